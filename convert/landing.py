@@ -1,0 +1,138 @@
+"""Moving a finished version into a repository that a server may be polling.
+
+Triton reads every folder in the repository as a model, and every numbered folder in a model as a
+version, so nothing is built in place. Callers hold the repository's lock.
+"""
+
+import errno
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from google.protobuf.text_format import ParseError
+
+from triton_parity.core import config as configs
+from triton_parity.core import files, repository
+from triton_parity.core.errors import InputError, UnavailableError
+from triton_parity.core.repository import Repository
+
+_PARTIAL = ".partial-"
+_ASSEMBLY = ".staging"
+
+
+@contextmanager
+def writing(repo: Repository) -> Iterator[Path]:
+    """Lock the repository, and yield a folder from which a rename reaches it."""
+    try:
+        with repo.locked():
+            root = repo.path.resolve()
+            beside = root.parent / f".{root.name}{_ASSEMBLY}"
+            _sweep(root, beside)
+            try:
+                # A mount point has no neighbour within reach. Triton ignores plain files at the
+                # top level, so they wait there instead.
+                yield beside if _can_rename(beside, root) else root
+            finally:
+                _sweep(root, beside)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        raise UnavailableError(
+            f"Cannot write to {repo.path}: {error.strerror or error}. What it serves is unchanged.",
+            "Free some space; `convert prune` removes old versions." if full else "Check --repo.",
+        ) from None
+
+
+def _sweep(root: Path, beside: Path) -> None:
+    """Also clears up after a process that was killed."""
+    for folder in (beside, *root.glob(f"*/{_ASSEMBLY}")):
+        shutil.rmtree(folder, ignore_errors=True)
+    for leftover in root.glob(f"{_PARTIAL}*"):
+        leftover.unlink()
+
+
+def _can_rename(beside: Path, root: Path) -> bool:
+    try:
+        beside.mkdir()
+        (beside / "probe").touch()
+        (beside / "probe").rename(root / f"{_PARTIAL}probe")
+    except OSError:
+        return False
+    (root / f"{_PARTIAL}probe").unlink()
+    return True
+
+
+def next_version(model: Path) -> int:
+    """An empty version folder, made by hand ahead of time, is still free."""
+    used = [
+        repository.version_number(child.name) or 0
+        for child in (model.iterdir() if model.is_dir() else ())
+        if child.is_dir() and any(child.iterdir())
+    ]
+    return max([0, *used]) + 1
+
+
+def land(model: Path, version: int, content: Mapping[str, Path], config: str, scratch: Path) -> None:
+    """Add a version and switch to it. `config` pins it, so it is not loaded any earlier."""
+    staged = {}
+    for name, source in content.items():
+        staged[name] = scratch / f"{_PARTIAL}{len(staged)}"
+        shutil.copyfile(source, staged[name])
+        files.sync(staged[name])
+    in_reach = scratch != model.resolve().parent
+    if in_reach and not model.exists():
+        _assemble(scratch / "model" / str(version), staged)
+        files.write_text(scratch / "model" / configs.FILE, config)
+        (scratch / "model").rename(model)
+        return
+    _pin_what_is_served(model, scratch)
+    new, target = not model.exists(), model / str(version)
+    assembly = scratch / "version" if in_reach else model / _ASSEMBLY
+    try:
+        _assemble(assembly, staged)
+        with suppress(FileNotFoundError):
+            target.rmdir()
+        assembly.rename(target)
+        switch(model, config, scratch)
+    except BaseException:
+        path = model / configs.FILE
+        if not path.exists() or configs.read_text(path) != config:
+            shutil.rmtree(model if new else target, ignore_errors=True)
+        raise
+
+
+def _assemble(folder: Path, staged: Mapping[str, Path]) -> None:
+    for name, path in staged.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.rename(folder / name)
+
+
+def _served(model: Path) -> tuple[configs.Config | None, list[int]]:
+    try:
+        config = configs.parse(configs.read_text(model / configs.FILE), skip_unknown=True)
+    except (ParseError, InputError):
+        return None, []
+    present = [v for v in repository.versions(model) if any((model / str(v)).glob("*"))]
+    return config, repository.served_versions(config, present)
+
+
+def _pin_what_is_served(model: Path, scratch: Path) -> None:
+    """A config that serves the latest version would load the new weights the moment they land."""
+    config, served = _served(model)
+    if config is not None and served and not config.version_policy.HasField("specific"):
+        configs.pin(config, served)
+        switch(model, configs.render(config), scratch)
+
+
+def switch(model: Path, config: str, scratch: Path) -> None:
+    """Replace the config in one step. The outgoing one is kept, with the version that it served."""
+    path = model / configs.FILE
+    if path.exists():
+        old, served = path.read_bytes(), _served(model)[1]
+        copies = [model / str(served[-1]) / repository.LAST_CONFIG] if served else []
+        if not configs.is_stamped(old.decode(errors="replace")):
+            copies.append(model / f"config.replaced-{len([*model.glob('config.replaced-*')]) + 1}")
+        for copy in copies:
+            with files.replacing(copy, scratch) as temporary:
+                temporary.write_bytes(old)
+    files.write_text(path, config, scratch)

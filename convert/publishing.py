@@ -1,0 +1,158 @@
+"""Publishing an artifact as a new version: its file, labels, manifest and config, all at once."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from triton_parity.convert import landing
+from triton_parity.core import config as configs
+from triton_parity.core import files, libtorch, repository, serving
+from triton_parity.core import manifest as manifests
+from triton_parity.core.config import Config
+from triton_parity.core.errors import InputError, RefusedError, UnavailableError
+from triton_parity.core.manifest import Manifest
+from triton_parity.core.repository import Artifact, Repository
+from triton_parity.core.serving import ServingOptions
+from triton_parity.core.signature import Signature, TensorSpec
+
+EditedConfig = Literal["refuse", "keep", "replace"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where an artifact goes, and how it is to be served."""
+
+    repo: Repository
+    name: str
+    serving: ServingOptions = field(default_factory=ServingOptions)
+    edited_config: EditedConfig = "refuse"
+
+    @classmethod
+    def checked(
+        cls, repo: files.StrPath, name: str, options: ServingOptions | None, edited: EditedConfig
+    ) -> "Target":
+        """Fails before the slow work, where publishing would fail after it."""
+        target = cls(Repository(repo), repository.check_name(name), options or ServingOptions(), edited)
+        if target.repo.path.exists() and not target.repo.path.is_dir():
+            raise InputError(f"The model repository {repo} is not a folder.", "Check --repo.")
+        target.base_config()
+        return target
+
+    @property
+    def folder(self) -> Path:
+        return self.repo.path / self.name
+
+    def base_config(self) -> tuple[Config | None, bool]:
+        """The config to build on, and whether the result is wholly ours."""
+        path = self.folder / configs.FILE
+        if not path.exists():
+            return None, True
+        if configs.is_stamped(configs.read_text(path)):
+            return configs.read(path), True
+        if self.edited_config == "refuse":
+            raise RefusedError(
+                f"{path} was written or edited by hand, so nothing was published.",
+                "Pass '--edited-config keep' to change only its tensors and version, "
+                "'--edited-config replace' to write it anew (a copy is kept), or another --name.",
+            )
+        if self.edited_config == "keep":
+            return configs.read(path, skip_unknown=False), False
+        return None, True
+
+
+@contextmanager
+def workspace() -> Iterator[Path]:
+    """A temporary folder for files that are not checked yet."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="triton-parity-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise UnavailableError(
+            f"Nothing was published: {error}.",
+            "If the disk is full, free some space, or point TMPDIR at another disk.",
+        ) from None
+
+
+def labelled_output(signature: Signature, count: int) -> TensorSpec | None:
+    """The output that has one entry for each class."""
+    matching = [s for s in signature.outputs if count in (s.shape[:1] + s.shape[-1:])]
+    return min(matching, key=lambda spec: "logit" not in spec.name.lower(), default=None)
+
+
+def publish(target: Target, file: Path, manifest: Manifest, parent: Artifact | None = None) -> Artifact:
+    """A variant's first config takes after its `parent`'s."""
+    manifest = replace(manifest, sha256=files.sha256(file))
+    content = {manifest.file: file, manifests.FILE: file.with_name(manifests.FILE)}
+    files.write_text(content[manifests.FILE], manifest.render())
+    if manifest.labels:
+        content[repository.LABELS] = file.with_name(repository.LABELS)
+        files.write_text(content[repository.LABELS], "".join(f"{x}\n" for x in manifest.labels))
+    with landing.writing(target.repo) as scratch:
+        base, ours = target.base_config()
+        version = landing.next_version(target.folder)
+        config = build_config(target.name, manifest, version, base, parent)
+        serving.apply(target.serving, config, manifest.signature)
+        pin_newest(config, target.repo, version, manifest)
+        landing.land(target.folder, version, content, configs.render(config, stamp=ours), scratch)
+    return Artifact(target.name, version, target.folder / str(version), config, manifest)
+
+
+def build_config(
+    name: str, manifest: Manifest, version: int, base: Config | None, parent: Artifact | None = None
+) -> Config:
+    """`base` with everything that follows from the artifact set anew."""
+    signature = manifest.signature
+    start = base if base is not None else parent.config if parent else None
+    config = configs.new() if start is None else configs.copy(start)
+    was_batched = bool(config.max_batch_size) and start is not None
+    platform = configs.PLAN if manifest.file.endswith(".plan") else configs.LIBTORCH
+    if start is None or configs.backend(config) != configs.backend_of_platform(platform):
+        for key in (*libtorch.BOOLEAN_PARAMETERS, *libtorch.INTEGER_PARAMETERS):
+            config.parameters.pop(key, None)
+        if platform == configs.LIBTORCH:
+            config.parameters["INFERENCE_MODE"].string_value = "true"
+    config.name, config.platform = name, platform
+    for stale in ("backend", "default_model_filename", "runtime"):
+        config.ClearField(stale)
+    configs.set_signature(config, signature)
+    if manifest.labels and (spec := labelled_output(signature, len(manifest.labels))):
+        # In the version's folder, so that the labels switch with the weights.
+        path = f"{version}/{repository.LABELS}"
+        config.output[signature.outputs.index(spec)].label_filename = path
+    if not signature.max_batch_size:
+        config.ClearField("dynamic_batching")
+    elif not was_batched:
+        config.dynamic_batching.SetInParent()
+    elif config.HasField("dynamic_batching"):
+        sizes = config.dynamic_batching.preferred_batch_size
+        sizes[:] = [size for size in sizes if size <= signature.max_batch_size]
+    warmups = [sample.name for sample in config.model_warmup]
+    if warmups and (base is None or all(each.startswith("zeros_") for each in warmups)):
+        del config.model_warmup[:]
+        serving.add_warmup(config, signature)
+    if manifest.kind == "tensorrt":
+        for group in config.instance_group or [config.instance_group.add()]:
+            group.kind = "KIND_GPU"
+    return config
+
+
+def pin_newest(config: Config, repo: Repository, version: int, manifest: Manifest | None) -> None:
+    """Pin `version`, and as many before it as were asked for and fit the same config."""
+    wanted = configs.parameters(config).get(serving.VERSIONS_KEY, "1")
+    count = int(wanted) if wanted.isdecimal() else 1
+    pinned = {version: manifest}
+    earlier = [v for v in repository.versions(repo.path / config.name) if v < version]
+    for number in earlier[::-1][: max(count - 1, 0)]:
+        other = repo.get(f"{config.name}:{number}").manifest
+        if _interface(other) != _interface(manifest):
+            break
+        pinned[number] = other
+    digests = [each.sha256 for _, each in sorted(pinned.items()) if each]
+    configs.pin(config, sorted(pinned), digests)
+
+
+def _interface(manifest: Manifest | None) -> object:
+    return manifest and (manifest.signature, manifest.labels, manifest.file)

@@ -1,0 +1,196 @@
+"""`convert trace`: from a model as its owner has it to a published TorchScript file."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from triton_parity.convert import publishing
+from triton_parity.convert.publishing import EditedConfig, Target
+from triton_parity.core import files, repository
+from triton_parity.core import labels as label_files
+from triton_parity.core import preprocessing as pixels
+from triton_parity.core.data import Data, open_data
+from triton_parity.core.errors import InputError, listing
+from triton_parity.core.manifest import Manifest, weights_digest
+from triton_parity.core.preprocessing import Preprocessing
+from triton_parity.core.repository import Artifact
+from triton_parity.core.samples import Wanted
+from triton_parity.core.serving import ServingOptions
+from triton_parity.core.signature import Signature, TensorSpec
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from triton_parity.convert.inputs import Shape
+    from triton_parity.runtime.adapter import Call
+    from triton_parity.runtime.hubs import Loaded
+
+log = logging.getLogger(__name__)
+
+MAX_BATCH_SIZE = 65_536
+
+
+def trace(
+    source: "files.StrPath | nn.Module",
+    *,
+    weights: files.StrPath | None = None,
+    input_shape: "Shape | Sequence[Shape] | None" = None,
+    name: str = "pt",
+    max_batch_size: int | None = None,
+    labels: files.StrPath | Sequence[str] | None = None,
+    preprocessing: Preprocessing | None = None,
+    embed_preprocessing: bool | None = None,
+    data: Data | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    weights_key: str | None = None,
+    pretrained: bool = True,
+    trust_pickle: bool = False,
+    serving: ServingOptions | None = None,
+    edited_config: EditedConfig = "refuse",
+    repo: files.StrPath = repository.DEFAULT,
+) -> Artifact:
+    """Publish a TorchScript file that equals the model, or raise RefusedError.
+
+    What is left at None comes from the source if it is pretrained, then from the version that
+    `name` has now. A module that is passed in is not changed.
+    """
+    target = Target.checked(repo, name, serving, edited_config)
+    before = _readable(target)
+    earlier = before.manifest if before else None
+    if max_batch_size is None:
+        max_batch_size = earlier.signature.max_batch_size if earlier else 0
+    if not 0 <= max_batch_size <= MAX_BATCH_SIZE:
+        raise InputError(f"--max-batch-size lies in 0..{MAX_BATCH_SIZE}, not {max_batch_size}.")
+    limit = max(max_batch_size, 1)
+    if isinstance(labels, str | os.PathLike):
+        labels = label_files.read_labels(labels)
+
+    from triton_parity.convert import audit, capture, inputs, probes
+    from triton_parity.runtime import sources
+
+    parsed = inputs.parse(input_shape) if input_shape else None
+    origin = sources.Source(
+        os.fspath(source) if isinstance(source, os.PathLike) else source,
+        Path(weights).expanduser() if weights else None,
+        weights_key,
+        arguments or {},
+        pretrained,
+        trust_pickle,
+    )
+    with sources.opened(origin) as loaded, publishing.workspace() as folder:
+        same_source = earlier is not None and earlier.source.get("name") == origin.name
+        if loaded.inputs and not same_source and loaded.preprocessing:
+            earlier = None
+        stored = [TensorSpec.from_json(s) for s in earlier.options.get("inputs", ())] if earlier else []
+        parsed = parsed or inputs.parse(stored or loaded.inputs or inputs.DEFAULT_SHAPE)
+        call = inputs.settle(loaded.model, _with_defaults(parsed, loaded), limit)
+        steps = _preprocessing(preprocessing, earlier, loaded, call)
+        if embed_preprocessing is None:
+            embed_preprocessing = bool(earlier and earlier.options.get("embed_preprocessing"))
+        if embed_preprocessing:
+            call = _embedding(call, steps)
+        dataset = None
+        if data is not None:
+            wanted = Wanted(Signature(call.served, ()), steps or Preprocessing(), tuple(labels or ()))
+            dataset = open_data(data, replace(wanted, limit=probes.DATA_SAMPLES, labelled=False))
+        subject = audit.Subject(loaded.model, call)
+        tried = list(probes.probes(call.served, limit, dataset))
+        log.info("Auditing the model on %d probes.", len(tried))
+        signature, expected = audit.examine(subject, tried, max_batch_size)
+        classes = _labels(labels, earlier, loaded, signature)
+        file = folder / "model.pt"
+        kind = capture.capture(loaded, subject, probes.example(call.served, limit), expected, file)
+        manifest = Manifest(
+            kind,
+            signature,
+            precision=_precision(loaded),
+            weights_sha256=weights_digest(file),
+            source=origin.describe(),
+            preprocessing=steps,
+            labels=classes,
+            options={
+                "inputs": [asdict(spec) for spec in call.inputs],
+                "embed_preprocessing": embed_preprocessing,
+                "probes": len(expected),
+            },
+        )
+        return publishing.publish(target, file, manifest)
+
+
+def _readable(target: Target) -> Artifact | None:
+    try:
+        return target.repo.find(target.name)
+    except InputError:
+        return None
+
+
+def _precision(loaded: "Loaded") -> str:
+    halves = any(str(weight.dtype) == "torch.float16" for weight in loaded.model.parameters())
+    return "fp16" if halves else "fp32"
+
+
+def _with_defaults(
+    parsed: list[tuple[TensorSpec, bool]], loaded: "Loaded"
+) -> list[tuple[TensorSpec, bool]]:
+    """A shape given for a pretrained model keeps what else the source knows of that input."""
+    known = {spec.name: spec for spec in loaded.inputs}
+    if len(parsed) == 1 and len(known) > 1 and not parsed[0][0].name:
+        parsed = [(replace(parsed[0][0], name=name), parsed[0][1]) for name in known]
+    merged = []
+    for at, (spec, doubt) in enumerate(parsed):
+        own = known.get(spec.name) or (loaded.inputs[at] if not spec.name and at < len(known) else None)
+        if own is not None:
+            dtype = own.dtype if spec.dtype == "FP32" else spec.dtype
+            spec = replace(spec, name=own.name, dtype=dtype, values=spec.values or own.values)
+        merged.append((spec, doubt))
+    return merged
+
+
+def _preprocessing(
+    given: Preprocessing | None, earlier: Manifest | None, loaded: "Loaded", call: "Call"
+) -> Preprocessing | None:
+    stored = (earlier.preprocessing if earlier else None) or loaded.preprocessing
+    spec = call.inputs[0]
+    if stored and stored is loaded.preprocessing and stored.resize and -1 not in spec.shape:
+        # Keep the pretrained model's crop ratio at another input size.
+        ratio = max(spec.shape[-2:]) / max(loaded.inputs[0].shape[-2:])
+        stored = replace(stored, resize=tuple(round(size * ratio) for size in stored.resize))
+    if given is None or given == Preprocessing():
+        return stored if len(call.inputs) == 1 and pixels.layout(spec.shape) else None
+    steps = given.over(stored)
+    images = [each for each in call.inputs if pixels.layout(each.shape)]
+    if not images:
+        raise InputError(f"Preprocessing is for images, and the model takes {listing(call.inputs)}.")
+    steps.check(pixels.geometry(images[0])[0])
+    return steps
+
+
+def _embedding(call: "Call", steps: Preprocessing | None) -> "Call":
+    if len(call.inputs) > 1 or steps is None or steps.mean is None:
+        raise InputError(
+            "--embed-preprocessing needs a model with one image input, and its normalisation.",
+            "Pass --mean and --std, or '--mean none'.",
+        )
+    return replace(call, pixels=steps)
+
+
+def _labels(
+    given: Sequence[str] | None, earlier: Manifest | None, loaded: "Loaded", signature: Signature
+) -> tuple[str, ...]:
+    kept = earlier.labels if earlier else ()
+    classes = label_files.clean(given) if given is not None else kept or loaded.labels
+    if not classes or publishing.labelled_output(signature, len(classes)):
+        return classes
+    indexes = any("INT" in spec.dtype for spec in signature.outputs)
+    binary = len(classes) == 2 and signature.outputs[0].shape in ((), (1,))
+    if given is not None and (indexes or binary):
+        return classes
+    problem = f"There are {len(classes)} labels, and the model returns {listing(signature.outputs)}."
+    if given is not None:
+        raise InputError(problem, "Give one name for each class, and no heading in a text file.")
+    if kept:
+        log.warning("%s They were not kept; pass --labels.", problem)
+    return ()

@@ -1,0 +1,142 @@
+"""What all variants share, and the one that any machine can make: the FP16 twin."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from triton_parity.convert import publishing
+from triton_parity.convert.publishing import EditedConfig, Target
+from triton_parity.core import files, libtorch, repository, samples
+from triton_parity.core.errors import InputError, ModelError, RefusedError
+from triton_parity.core.manifest import Manifest, Parent, weights_digest
+from triton_parity.core.repository import Artifact, Repository
+from triton_parity.core.serving import ServingOptions
+from triton_parity.core.signature import Signature
+from triton_parity.runtime import filekind
+
+log = logging.getLogger(__name__)
+
+
+def parent_of(target: Target, reference: str) -> Artifact:
+    parent = target.repo.get(reference)
+    if parent.name == target.name:
+        raise InputError(
+            f"A variant of '{parent.name}' cannot take that same name.", "Pass another --name."
+        )
+    if parent.manifest and parent.manifest.kind in ("twin", "tensorrt"):
+        origin = parent.manifest.parent.name if parent.manifest.parent else "pt"
+        raise InputError(
+            f"{parent} is itself a variant: {parent.manifest.description}.", f"Pass --from {origin}."
+        )
+    filekind.require_torchscript(parent.path)
+    if parent.manifest and parent.manifest.sha256 != files.sha256(parent.path):
+        raise RefusedError(
+            f"{parent.path} has changed since it was published, so its manifest does not describe it.",
+            f"Publish it anew: convert trace {parent.path} --name {parent.name}",
+        )
+    return parent
+
+
+def call_signature(parent: Artifact) -> Signature:
+    """The parent's signature with its inputs in the order of forward()'s arguments."""
+    from triton_parity.runtime import torchscript
+
+    signature = parent.signature
+    if parent.manifest:
+        return signature
+    arguments = torchscript.arguments(torchscript.load(parent.path))
+    for problem in (
+        *libtorch.config_problems(parent.config),
+        *libtorch.argument_problems(parent.config, arguments),
+        *libtorch.binding_problems(parent.config, arguments),
+    ):
+        raise InputError(f"{parent} cannot be served: {problem.cause}.", problem.fix)
+    order = libtorch.input_positions(parent.config, arguments)
+    inputs = [spec for _, spec in sorted(zip(order, signature.inputs, strict=True), key=lambda p: p[0])]
+    return replace(signature, inputs=tuple(inputs))
+
+
+def derived(parent: Artifact, kind: str, signature: Signature, **fields: Any) -> Manifest:
+    """A variant's manifest: its own fields, over what it inherits."""
+    above = parent.manifest
+    return Manifest(
+        kind,
+        signature,
+        weights_sha256=above.weights_sha256 if above else weights_digest(parent.path),
+        parent=Parent(parent.name, parent.version, files.sha256(parent.path)),
+        preprocessing=above.preprocessing if above else None,
+        labels=parent.labels,
+        **fields,
+    )
+
+
+def stale_variants(reference: Artifact) -> list[Artifact]:
+    """The variants of this model that were made from other weights than it has now."""
+    weights = reference.manifest.weights_sha256 if reference.manifest else None
+    repo = Repository(reference.folder.parent.parent)
+    return [
+        each
+        for each in repo.variants_of(reference.name)
+        if weights and each.manifest and each.manifest.weights_sha256 != weights
+    ]
+
+
+def largest_change(parent: Artifact, file: Path, signature: Signature) -> float:
+    """Reload a variant's file, run the smallest and the largest batch, and return its greatest
+    rms error as a share of the parent's output. It is infinite for a NaN."""
+    from triton_parity.runtime import torchscript
+    from triton_parity.runtime.local import FileRunner
+
+    original = FileRunner(parent, "cpu", torchscript.load(parent.path))
+    variant = FileRunner(parent, "cpu", torchscript.load(file))
+    worst = 0.0
+    for count in {1, signature.batch_limit}:
+        inputs = samples.random_inputs(signature.inputs, count, seed=count, at=(0.1,))
+        expected = original.run(inputs)
+        try:
+            found = variant.run(inputs)
+        except ModelError as error:
+            raise RefusedError(f"The variant fails on a batch of {count}: {error.message}") from None
+        for name, one in expected.items():
+            if one.shape == found[name].shape and one.dtype.kind == "f" and np.isfinite(one).all():
+                error_size = np.linalg.norm(one.astype("f8") - found[name])
+                share = error_size / (np.linalg.norm(one.astype("f8")) or 1)
+                worst = max(worst, float(np.nan_to_num(share, nan=np.inf, posinf=np.inf)))
+    return worst
+
+
+def fp16(
+    parent: str = "pt",
+    *,
+    name: str = "fp16",
+    keep_fp32: Sequence[str] = (),
+    serving: ServingOptions | None = None,
+    edited_config: EditedConfig = "refuse",
+    repo: files.StrPath = repository.DEFAULT,
+) -> Artifact:
+    """Publish the FP16 twin: TensorRT's cast plan, run as rounding around FP32 kernels.
+
+    It shows what FP16 does to the numbers. It is no engine, and says nothing of an engine's speed.
+    """
+    target = Target.checked(repo, name, serving, edited_config)
+    original = parent_of(target, parent)
+
+    from triton_parity.runtime import torchscript, twin
+
+    signature = call_signature(original)
+    with publishing.workspace() as folder:
+        file = folder / "model.pt"
+        torchscript.save(twin.build(original.path, keep_fp32), file)
+        change = largest_change(original, file, signature)
+        if change > 0.01:
+            log.warning(
+                "On random inputs FP16 %s. To find the layer, run: validate diagnose %s",
+                f"changes this model's outputs by {change:.0%}" if change < np.inf else "gives NaN or infinity",
+                original.name,
+            )
+        manifest = derived(original, "twin", signature, precision="fp16", keep_fp32=tuple(keep_fp32))
+        return publishing.publish(target, file, manifest, original)

@@ -1,0 +1,172 @@
+"""Reading and writing `config.pbtxt`, and its relation to a Signature."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as schema
+
+from triton_parity.core import files
+from triton_parity.core.errors import InputError
+from triton_parity.core.signature import Signature, TensorSpec
+
+Config = Any  # schema.ModelConfig, whose generated module has no annotations.
+
+FILE = "config.pbtxt"
+MAX_BYTES = 4 * files.MIB
+LIBTORCH = "pytorch_libtorch"
+PLAN = "tensorrt_plan"
+HASH_KEY = "triton_parity_sha256"
+_STAMP = "# Written by triton-parity, which asks before it replaces an edited copy. Checksum: "
+_BACKENDS = {
+    LIBTORCH: "pytorch",
+    "torch_aoti": "pytorch",
+    "libtorch": "pytorch",
+    PLAN: "tensorrt",
+    "onnxruntime_onnx": "onnxruntime",
+    "tensorflow_graphdef": "tensorflow",
+    "tensorflow_savedmodel": "tensorflow",
+}
+DEFAULT_FILES = {
+    "pytorch": "model.pt",
+    "tensorrt": "model.plan",
+    "onnxruntime": "model.onnx",
+    "python": "model.py",
+    "openvino": "model.xml",
+}
+
+
+def new(**fields: Any) -> Config:
+    return schema.ModelConfig(**fields)
+
+
+def copy(config: Config) -> Config:
+    twin = new()
+    twin.CopyFrom(config)
+    return twin
+
+
+def read_text(path: Path) -> str:
+    return files.read_bytes(path, "config", MAX_BYTES).decode("utf-8", "replace")
+
+
+def parse(text: str, *, skip_unknown: bool = False) -> Config:
+    """Raises protobuf's ParseError, which has a line and a column."""
+    try:
+        return text_format.Parse(text, new(), allow_unknown_field=skip_unknown)
+    except RecursionError:
+        raise text_format.ParseError("nested too deeply") from None
+
+
+def read(path: Path, *, skip_unknown: bool = True) -> Config:
+    try:
+        return parse(read_text(path), skip_unknown=skip_unknown)
+    except text_format.ParseError as error:
+        raise InputError(
+            f"{path} does not parse: {str(error)[:300]}", f"Run: validate lint {path}"
+        ) from None
+
+
+def render(config: Config, *, stamp: bool = False) -> str:
+    body = text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True)
+    return f"{_STAMP}{_checksum(body)}\n{body}" if stamp else body
+
+
+def is_stamped(text: str) -> bool:
+    """Whether we wrote this text and nobody has changed it since."""
+    head, _, body = text.replace("\r\n", "\n").partition("\n")
+    return head == _STAMP + _checksum(body)
+
+
+def _checksum(body: str) -> str:
+    return hashlib.sha256(body.encode()).hexdigest()[:12]
+
+
+def backend_of_platform(platform: str) -> str:
+    return _BACKENDS.get(platform, "")
+
+
+def backend(config: Config) -> str:
+    return str(config.backend) or backend_of_platform(config.platform)
+
+
+def parameters(config: Config) -> dict[str, str]:
+    return {key: value.string_value for key, value in config.parameters.items()}
+
+
+def hashes(config: Config) -> list[str]:
+    """The hashes of the files that this config was published for."""
+    return re.findall(r"[0-9a-f]{64}", parameters(config).get(HASH_KEY, ""))
+
+
+def pin(config: Config, versions: Sequence[int], digests: Sequence[str] = ()) -> None:
+    """Serve these versions only, so that replacing the config is what switches the weights."""
+    config.version_policy.specific.versions[:] = versions
+    config.parameters.pop(HASH_KEY, None)
+    if digests:
+        config.parameters[HASH_KEY].string_value = ",".join(digests)
+
+
+def type_name(tensor: Any) -> str:
+    """A config tensor's data type, as the inference protocol spells it."""
+    name: str = schema.DataType.Name(tensor.data_type).removeprefix("TYPE_")
+    return "BYTES" if name == "STRING" else name
+
+
+def config_type(dtype: str) -> str:
+    return "TYPE_STRING" if dtype == "BYTES" else f"TYPE_{dtype}"
+
+
+def model_dims(tensor: Any) -> tuple[int, ...]:
+    """The shape that the model has for a tensor, apart from Triton's batch dimension."""
+    return tuple(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
+
+
+def set_signature(config: Config, signature: Signature) -> None:
+    config.max_batch_size = signature.max_batch_size
+    for tensors, specs in ((config.input, signature.inputs), (config.output, signature.outputs)):
+        del tensors[:]
+        for spec in specs:
+            tensor = tensors.add(
+                name=spec.name, data_type=config_type(spec.dtype), dims=spec.shape or (1,)
+            )
+            if signature.max_batch_size and not spec.shape:
+                tensor.reshape.SetInParent()
+            elif not signature.max_batch_size and spec.shape and spec.batch_axis:
+                tensor.reshape.shape[:] = (1, *spec.shape)
+    for tensor, spec in zip(config.input, signature.inputs, strict=True):
+        if not signature.max_batch_size and len(spec.shape) == 3 and spec.shape[0] in (1, 3):
+            tensor.format = schema.ModelInput.FORMAT_NCHW
+
+
+def signature_of(config: Config, known: Signature | None = None) -> Signature:
+    """What a config says of one sample. `known` adds what no config can say, such as bounds."""
+    if known is not None:
+        expected = new()
+        set_signature(expected, known)
+        if _layout(expected) == _layout(config):
+            return replace(known, max_batch_size=config.max_batch_size)
+    # With max_batch_size 0, people put the batch dimension into dims, as 1 or as -1.
+    free = all(len(t.dims) > 1 and model_dims(t)[:1] == (-1,) for t in config.input)
+
+    def spec(tensor: Any) -> TensorSpec:
+        dims, inner = tuple(tensor.dims), model_dims(tensor)
+        if config.max_batch_size:
+            return TensorSpec(tensor.name, type_name(tensor), dims if inner else ())
+        leading = inner[:1] == (1,) or (free and inner[:1] == (-1,))
+        if leading and (tensor.HasField("reshape") or not getattr(tensor, "format", 0)):
+            return TensorSpec(tensor.name, type_name(tensor), inner[1:])
+        return TensorSpec(tensor.name, type_name(tensor), dims, batch_axis=False)
+
+    inputs = tuple(spec(tensor) for tensor in config.input if not tensor.optional)
+    return Signature(inputs, tuple(map(spec, config.output)), config.max_batch_size)
+
+
+def _layout(config: Config) -> object:
+    tensors = [*config.input, *config.output]
+    shapes = [(t.name, t.data_type, tuple(t.dims), model_dims(t)) for t in tensors]
+    return bool(config.max_batch_size), shapes

@@ -1,0 +1,79 @@
+"""The error tree. A mismatch between models is a result, never one of these.
+
+ParityError
+├── RefusedError        exit 1: going on would publish something unsafe
+├── InputError          exit 2: bad usage or bad input
+└── UnavailableError    exit 3: could not run
+    └── ModelError      a model was reached, and failed on the request
+"""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ParityError(Exception):
+    """What failed, and in `hint`, what to do next."""
+
+    exit_code = 3
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.hint}" if self.hint else self.message
+
+
+class RefusedError(ParityError):
+    """A conversion or a promotion was refused as unsafe."""
+
+    exit_code = 1
+
+
+class InputError(ParityError):
+    """An option or a file is wrong."""
+
+    exit_code = 2
+
+
+class UnavailableError(ParityError):
+    """Something that the job needs (a GPU, a server, a library, disk space) is not there."""
+
+
+class ModelError(UnavailableError):
+    """A model failed on a request."""
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """The first few items, and how many more there are."""
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A hint with the known names that are nearest to `word`."""
+    names = list(known)
+    near = difflib.get_close_matches(word, names, n=5)
+    if near:
+        return f"Did you mean: {listing(near)}?"
+    return f"Known names: {listing(names, 12)}." if names else ""
+
+
+def last_line(error: BaseException | str) -> str:
+    """The cause alone: TorchScript puts pages of source above it."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[-1][:400] if lines else type(error).__name__
+
+
+def first_line(error: BaseException | str) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[0][:400] if lines else type(error).__name__
+
+
+def missing_extra(package: str, extra: str) -> UnavailableError:
+    return UnavailableError(
+        f"This needs {package}, which is not installed.",
+        f"Run: pip install {package}  (it is this tool's '{extra}' extra)",
+    )

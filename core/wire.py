@@ -1,0 +1,137 @@
+"""The inference protocol's HTTP body: a JSON header, then the tensors in binary.
+
+tritonclient's own parser trusts every size, so a short reply would surface as a numpy error.
+"""
+
+import json
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from triton_parity.core.signature import NUMPY_TYPES, Array, Arrays, triton_type
+
+
+class MalformedError(ValueError):
+    """A body is cut, or contradicts itself."""
+
+
+def encode_tensor(array: Array) -> bytes:
+    if triton_type(array.dtype) != "BYTES":
+        return array.tobytes()
+    items = (item if isinstance(item, bytes) else str(item).encode() for item in array.flat)
+    return b"".join(struct.pack("<I", len(item)) + item for item in items)
+
+
+def encode_request(
+    inputs: Arrays, outputs: Sequence[str] = (), parameters: Mapping[str, object] | None = None
+) -> tuple[bytes, int]:
+    """The body, and the size of its header. With no `outputs` it asks for all of them."""
+    blobs = [encode_tensor(array) for array in inputs.values()]
+    header: dict[str, Any] = {
+        "parameters": {"binary_data_output": True, **(parameters or {})},
+        "inputs": [
+            {
+                "name": name,
+                "datatype": triton_type(array.dtype),
+                "shape": array.shape,
+                "parameters": {"binary_data_size": len(blob)},
+            }
+            for (name, array), blob in zip(inputs.items(), blobs, strict=True)
+        ],
+    }
+    if outputs:
+        header["outputs"] = [{"name": n, "parameters": {"binary_data": True}} for n in outputs]
+    text = json.dumps(header).encode()
+    return b"".join([text, *blobs]), len(text)
+
+
+def decode(body: bytes, header_size: int | None = None) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The header and the tensors of a reply or a request. Finds the header's end if need be."""
+    try:
+        return _decode(body, header_size)
+    except MalformedError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+        raise MalformedError(f"its header is cut or malformed ({error!r})") from None
+
+
+def _decode(body: bytes, size: int | None) -> tuple[dict[str, Any], dict[str, Array]]:
+    found = size is None
+    if size is None:
+        # Latin-1 has one character for each byte, so the offset is one in bytes.
+        start = len(body) - len(body.lstrip())
+        size = json.JSONDecoder().raw_decode(body.decode("latin-1"), start)[1]
+    if not 0 < size <= len(body):
+        raise MalformedError(f"its header should have {size} bytes, and the body has {len(body)}")
+    header = json.loads(body[:size].decode("utf-8", "surrogateescape"))
+    if "error" in header:
+        raise MalformedError(f"it is an error from the server: {header['error']}")
+    entries = header["inputs"] if "inputs" in header else header["outputs"]
+    sizes = [entry.get("parameters", {}).get("binary_data_size") for entry in entries]
+    if any(each is not None and (type(each) is not int or each < 0) for each in sizes):
+        raise MalformedError("a binary_data_size is not a size")
+    promised = sum(each or 0 for each in sizes)
+    if found and not promised:
+        size = len(body) - len(body[size:].lstrip())
+    if len(body) - size != promised:
+        raise MalformedError(
+            f"its header promises {promised} bytes of tensors, and {len(body) - size} follow"
+        )
+    tensors = {}
+    for entry, length in zip(entries, sizes, strict=True):
+        name, dtype, shape = entry["name"], entry["datatype"], entry["shape"]
+        if not isinstance(name, str) or name in tensors:
+            raise MalformedError(f"the tensor name {name!r} is repeated or is no text")
+        if length is None:
+            tensors[name] = _from_json(name, dtype, shape, entry["data"])
+        else:
+            tensors[name] = decode_tensor(name, dtype, shape, body[size : size + length])
+            size += length
+    return header, tensors
+
+
+def _count(name: str, dtype: str, shape: Sequence[int]) -> int:
+    if dtype not in NUMPY_TYPES and dtype != "BF16":
+        raise MalformedError(f"'{name}' has the unknown data type {dtype!r}")
+    if any(type(size) is not int or size < 0 for size in shape):
+        raise MalformedError(f"'{name}' has the shape {shape}")
+    return math.prod(shape)
+
+
+def decode_tensor(name: str, dtype: str, shape: Sequence[int], raw: bytes) -> Array:
+    """BF16, which numpy lacks, is widened to FP32."""
+    count = _count(name, dtype, shape)
+    if dtype == "BYTES":
+        items, at = [], 0
+        while at + 4 <= len(raw):
+            end = at + 4 + struct.unpack_from("<I", raw, at)[0]
+            items.append(raw[at + 4 : end])
+            at = end
+        if at != len(raw) or len(items) != count:
+            raise MalformedError(f"'{name}' does not hold the {count} strings of its shape")
+        return np.array(items, dtype=object).reshape(shape)
+    stored = np.dtype("u2") if dtype == "BF16" else NUMPY_TYPES[dtype]
+    if len(raw) != count * stored.itemsize:
+        raise MalformedError(
+            f"'{name}' has {len(raw)} bytes, and {dtype} {list(shape)} needs "
+            f"{count * stored.itemsize}"
+        )
+    array = np.frombuffer(raw, stored).reshape(shape)
+    return (array.astype("u4") << 16).view("f4") if dtype == "BF16" else array
+
+
+def _from_json(name: str, dtype: str, shape: Sequence[int], data: Any) -> Array:
+    count = _count(name, dtype, shape)
+    flat = np.array(data, dtype=object).ravel()
+    if flat.size != count:
+        raise MalformedError(f"'{name}' has {flat.size} values, and {list(shape)} needs {count}")
+    if dtype == "BYTES":
+        items = [item.encode("utf-8", "surrogateescape") for item in flat]
+        return np.array(items, dtype=object).reshape(shape)
+    allowed = (int, float) if "F" in dtype else (int, bool)
+    if any(type(item) not in allowed for item in flat):
+        raise MalformedError(f"'{name}' holds a value that is not {dtype}")
+    return flat.astype(NUMPY_TYPES.get(dtype, "f4")).reshape(shape)

@@ -1,0 +1,154 @@
+"""The cast plan: which operators of a model compute in FP16, and which stay in FP32.
+
+The plan is written onto the nodes of the model's frozen graph. The twin turns it into rounding,
+and `convert trt` turns it into casts.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from triton_parity.core.errors import InputError, first_line, suggest
+from triton_parity.runtime import jitgraph, torchscript
+from triton_parity.runtime.jitgraph import Graph, Node
+from triton_parity.runtime.torchscript import Script
+
+FP16_MAX = 65504.0
+# Masks hold values such as -1e9. Half of FP16's range still masks, and adding a score to it
+# cannot overflow.
+MASK_VALUE = -32768.0
+MATH = {
+    *("_convolution", "convolution", "_convolution_mode", "conv1d", "conv2d", "conv3d"),
+    *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    *("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"),
+    "scaled_dot_product_attention",
+}
+_WIDENING = {"to", "softmax", "log_softmax", "sum", "mean", "cumsum"}
+_FLOAT32, _FLOAT64 = 6, 7  # torch's ScalarType numbers.
+_PRECISION = "precision"
+
+
+def precision_of(node: Node) -> str | None:
+    return str(node.s(_PRECISION)) if node.hasAttribute(_PRECISION) else None
+
+
+def module_names(module: Script) -> list[str]:
+    return list(filter(None, (jitgraph.user_path(name) for name, _ in module.named_modules())))
+
+
+def check_keep(module: Script, keep: Sequence[str], path: Path) -> None:
+    names = module_names(module)
+    if keep and not names and not hasattr(module, "training"):
+        raise InputError(
+            f"{path} is frozen, so it has no module names to keep in FP32.",
+            "Run `convert trace` on the model's source, or on a file that is not frozen.",
+        )
+    for name in keep:
+        if name not in names:
+            raise InputError(f"The model has no module '{name}'.", suggest(name, names))
+
+
+def planned(
+    path: Path, keep: Sequence[str] = (), *, precision: str = "fp16", fold: bool = True
+) -> Script:
+    """The model in `path`, frozen, with a module path and a precision on every operator."""
+    module = torchscript.load(path)
+    check_keep(module, keep, path)
+    try:
+        with torchscript.quiet():
+            jitgraph.inline_with_paths(module)
+            _assign(module.forward.graph, keep if precision == "fp16" else [""])
+            ran = {jitgraph.path_of(node) for node in jitgraph.walk(module.forward.graph)}
+            frozen = jitgraph.freeze(module)
+    except RuntimeError as error:
+        raise InputError(f"Cannot plan casts for {path}: {first_line(error)}") from None
+    for name in keep:
+        if not any(jitgraph.inside(each, name) for each in ran if each):
+            raise InputError(
+                f"No operator of the traced model lies in '{name}', so keeping it would do nothing.",
+                "Name the module whose forward() does the work.",
+            )
+    graph = frozen.forward.graph
+    _fill_gaps(graph)
+    if fold and _can_fold(graph):
+        torch._C._jit_pass_fold_frozen_conv_bn(graph)
+    _clamp_masks(graph)
+    return frozen
+
+
+def _assign(graph: Graph, keep: Sequence[str]) -> None:
+    """A model's own `.float()` holds for what is computed from it inside the same module, up to
+    a convolution or matrix product whose other operand was not widened too."""
+    widened: dict[int, str] = {}
+    for node in jitgraph.walk(graph):
+        name, path = jitgraph.operator(node), jitgraph.path_of(node)
+        tensors = [value.unique() for value in node.inputs() if jitgraph.is_tensor(value)]
+        inputs = [value.unique() for value in node.inputs()]
+        owners = [widened[each] for each in inputs if each in widened]
+        owners = [owner for owner in owners if path is None or jitgraph.inside(path, owner)]
+        if name in _WIDENING and _widens(node):
+            owners.append(path or "")
+        elif name in (*MATH, "type_as") and not set(tensors[:2]) <= widened.keys():
+            owners = []
+        if owners:
+            widened.update({value.unique(): min(owners, key=len) for value in node.outputs()})
+        if path is not None:
+            kept = owners or any(jitgraph.inside(path, module) for module in keep)
+            node.s_(_PRECISION, "fp32" if kept else "fp16")
+
+
+def _widens(node: Node) -> bool:
+    named = jitgraph.named_inputs(node)
+    # A traced `.to(device)` records the type too, without meaning it.
+    if "dtype" not in named or "device" in named:
+        return False
+    return jitgraph.constant(named["dtype"]) in (_FLOAT32, _FLOAT64)
+
+
+def _fill_gaps(graph: Graph) -> None:
+    """Freezing rewrites a few nodes; each takes after the operator before it."""
+    operators = [node for node in jitgraph.walk(graph) if jitgraph.operator(node)]
+    last = next((node for node in operators if precision_of(node)), None)
+    for node in operators:
+        if precision_of(node) is None:
+            jitgraph.set_path(node, (last and jitgraph.path_of(last)) or "")
+            node.s_(_PRECISION, (last and precision_of(last)) or "fp16")
+        last = node
+
+
+def _can_fold(graph: Graph) -> bool:
+    """TensorRT fuses BatchNorm into its convolution, unless their precisions differ."""
+    return all(
+        precision_of(node.inputsAt(0).node()) in (None, precision_of(node))
+        for node in jitgraph.walk(graph)
+        if jitgraph.operator(node) == "batch_norm"
+    )
+
+
+def _clamp_masks(graph: Graph) -> None:
+    for node in jitgraph.walk(graph):
+        if precision_of(node) is None or jitgraph.operator(node) in MATH - {
+            "scaled_dot_product_attention"
+        }:
+            continue
+        for at, value in enumerate(list(node.inputs())):
+            known = jitgraph.constant(value)
+            if isinstance(known, torch.Tensor) and known.is_floating_point():
+                huge = known.isfinite() & (known < -FP16_MAX)
+                clamped = known.masked_fill(huge, MASK_VALUE) if huge.any() else None
+            else:
+                huge_scalar = isinstance(known, float) and -float("inf") < known < -FP16_MAX
+                clamped = MASK_VALUE if huge_scalar else None
+            if clamped is not None and _reaches_fp16(node):
+                with graph.insert_point_guard(node):
+                    node.replaceInput(at, graph.insertConstant(clamped))
+
+
+def _reaches_fp16(node: Node, depth: int = 6) -> bool:
+    """A mask is often built in FP32, a few steps before the FP16 operator that uses it."""
+    if precision_of(node) == "fp16":
+        return True
+    if not depth or jitgraph.operator(node) in ("softmax", "log_softmax"):
+        return False
+    return any(_reaches_fp16(use.user, depth - 1) for out in node.outputs() for use in out.uses())

@@ -1,0 +1,83 @@
+"""A `torch.export` file as a source."""
+
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from triton_parity.core.errors import InputError, first_line
+from triton_parity.core.signature import TensorSpec
+from triton_parity.runtime import filekind, torchscript, weights
+from triton_parity.runtime.hubs import Loaded
+
+_CHECKS = ("_assert", "sym_constrain_range")
+
+
+def load(path: Path, *, trusted: bool) -> Loaded:
+    if not trusted:
+        _refuse_pickles(path)
+    try:
+        with torchscript.quiet(), path.open("rb") as file:
+            program = torch.export.load(file)
+            module = program.module(check_guards=False)
+    except Exception as error:  # The deserialiser raises many types.
+        raise InputError(f"Cannot load the exported program {path}: {first_line(error)}") from None
+    nodes = [node for node in module.graph.nodes if node.op == "placeholder"]
+    inputs = tuple(_spec(node, program, named=len(nodes) > 1) for node in nodes)
+    try:
+        with torchscript.quiet():
+            script = torch.jit.script(_scriptable(module))
+    except Exception:  # Tracing is still to be tried, and the audit judges it.
+        script = None
+    return Loaded(module, tuple(spec for spec in inputs if spec), script=script)
+
+
+def _refuse_pickles(path: Path) -> None:
+    """torch.export.load falls back on full unpickling without asking."""
+    for name, raw in filekind.members(path, "_config.json"):
+        if re.search(rb'"use_pickle":\s*true', raw):
+            raise weights.untrusted(path, f"{name} lists pickled objects")
+    for name, raw in filekind.members(path, ".pt"):
+        try:
+            if raw:
+                torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
+        except Exception as error:  # Whatever stops the safe loader would reach the unsafe one.
+            classes = re.findall(r"GLOBAL (\S+)", str(error))
+            raise weights.untrusted(path, classes[0] if classes else name) from None
+
+
+def _spec(node: fx.Node, program: Any, *, named: bool) -> TensorSpec | None:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor) or value.dtype not in torchscript.TYPE_NAMES:
+        return None
+    shape, bounds = [], []
+    for size in value.shape[1:]:
+        limits = program.range_constraints.get(size.node.expr) if isinstance(size, torch.SymInt) else None
+        if limits is None or not limits.upper.is_Integer:
+            shape.append(size.node.hint or 2 if isinstance(size, torch.SymInt) else size)
+        else:
+            shape.append(-1)
+            bounds.append((max(int(limits.lower), 1), int(limits.upper)))
+    dtype = torchscript.TYPE_NAMES[value.dtype]
+    return TensorSpec(str(node.target) if named else "", dtype, tuple(shape), tuple(bounds))
+
+
+def _scriptable(module: fx.GraphModule) -> fx.GraphModule:
+    """Tracing such a graph bakes its sizes in, and scripting needs plain operators."""
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in module.graph.nodes:
+        if node.op == "call_function" and any(word in str(node.target) for word in _CHECKS):
+            continue
+        copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+        copy.type = None
+        if node.target is torch.ops.aten.sym_size.int:
+            copy.op, copy.target = "call_method", "size"
+        elif hasattr(node.target, "overloadpacket"):
+            copy.target = node.target.overloadpacket
+        elif node.op == "output":
+            copy.args = (tuple(value for value in copy.args[0] if value is not None),)
+    return fx.GraphModule(module, graph)

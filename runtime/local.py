@@ -1,0 +1,119 @@
+"""Runners for files and modules in this process."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from triton_parity.core import config as configs
+from triton_parity.core import files
+from triton_parity.core.errors import InputError, ModelError, last_line
+from triton_parity.core.repository import Artifact
+from triton_parity.core.signature import Array, Arrays, Signature, carry, fits
+from triton_parity.runtime import torchscript
+from triton_parity.runtime.executor import Executor, Value
+from triton_parity.runtime.runner import Identity, exchange
+
+
+def to_value(array: Array, device: str) -> Value:
+    if array.dtype.kind in "OSU":
+        return [i.decode() if isinstance(i, bytes) else str(i) for i in array.flat]
+    return torchscript.to_torch(array, device)
+
+
+def to_array(value: Value) -> Array:
+    if isinstance(value, list):
+        return np.array([item.encode() for item in value], dtype=object)
+    return torchscript.to_numpy(value)
+
+
+class FileRunner:
+    """A model of a repository, run through its config as the server would run it.
+
+    `module` takes the place of the file. The JIT's optimiser is off then, since such a module
+    sees too few batches to earn back the time.
+    """
+
+    def __init__(
+        self, artifact: Artifact, device: str | None = None, module: torchscript.Script = None
+    ) -> None:
+        if configs.backend(artifact.config) not in ("pytorch", ""):
+            raise InputError(
+                f"{artifact} is for the {configs.backend(artifact.config)} backend, and only "
+                "TorchScript runs in process.",
+                "Compare it on a server: drop --local.",
+            )
+        groups = artifact.config.instance_group
+        on_cpu = groups and all(group.kind == group.KIND_CPU for group in groups)
+        device = device or ("cpu" if on_cpu else torchscript.default_device())
+        try:
+            self.executor = Executor(
+                artifact.config, artifact.path if module is None else module, device, optimize=module is None
+            )
+        except InputError as error:
+            raise InputError(f"{artifact} does not load: {error.message}", error.hint) from None
+        self.signature = artifact.signature
+        self.identity = Identity(
+            artifact.name,
+            str(artifact.version),
+            device="cpu" if device == "cpu" else "gpu",
+            sha256=files.sha256(artifact.path) if module is None else None,
+            artifact=artifact,
+        )
+
+    def run(self, inputs: Arrays) -> dict[str, Array]:
+        return exchange(self.executor.config, self.signature, inputs, self.answer)
+
+    def answer(self, request: Arrays) -> dict[str, Array]:
+        """One request in Triton's shapes, with the reshaping that Triton's core does."""
+        config, lead = self.executor.config, int(self.executor.config.max_batch_size > 0)
+        values = {}
+        for tensor in config.input:
+            array = request[tensor.name]
+            inner = carry(array.shape[lead:], tuple(tensor.dims), configs.model_dims(tensor))
+            values[tensor.name] = to_value(
+                array.reshape(array.shape[:lead] + inner), self.executor.device
+            )
+        (reply,) = self.executor.execute([values])
+        if isinstance(reply, ModelError):
+            raise ModelError(f"{self.identity} failed: {reply.message}", reply.hint)
+        outputs = {}
+        for tensor in config.output:
+            array, dims = to_array(reply[tensor.name]), tuple(tensor.dims)
+            shape, inner = array.shape[lead:], configs.model_dims(tensor)
+            if tensor.HasField("reshape") and fits(shape, inner):
+                array = array.reshape(array.shape[:lead] + carry(shape, inner, dims))
+            elif tensor.HasField("reshape") and math.prod(shape) == math.prod(dims):
+                array = array.reshape(array.shape[:lead] + dims)
+            outputs[tensor.name] = array
+        return outputs
+
+
+class ModuleRunner:
+    """A callable that takes the signature's inputs in order and returns its outputs in order."""
+
+    def __init__(
+        self, module: Callable[..., Any], signature: Signature, name: str, device: str = "cpu"
+    ) -> None:
+        self._module, self._device = module, device
+        self.signature = signature
+        self.identity = Identity(name, device="cpu" if device == "cpu" else "gpu")
+
+    def run(self, inputs: Arrays) -> dict[str, Array]:
+        arguments = [
+            torchscript.to_torch(inputs[s.name] if s.batch_axis else inputs[s.name][0], self._device)
+            for s in self.signature.inputs
+        ]
+        try:
+            # Unoptimised, since the JIT would spend longer profiling each shape than running it.
+            with torch.no_grad(), torch.jit.optimized_execution(False):
+                returned = self._module(*arguments)
+        except Exception as error:  # The user's code can raise anything.
+            raise ModelError(f"{self.identity} failed: {last_line(error)}") from error
+        values = returned if isinstance(returned, tuple) else (returned,)
+        return {
+            spec.name: torchscript.to_numpy(value if spec.batch_axis else value[None])
+            for spec, value in zip(self.signature.outputs, values, strict=False)
+        }

@@ -1,0 +1,237 @@
+"""Building a model from SOURCE, as its owner has it."""
+
+import copy
+import functools
+import hashlib
+import importlib
+import importlib.util
+import logging
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from triton_parity.core import files
+from triton_parity.core.errors import InputError, ParityError, first_line, suggest
+from triton_parity.runtime import exported, filekind, hubs, jitgraph, torchscript, weights
+from triton_parity.runtime.hubs import Loaded
+
+log = logging.getLogger(__name__)
+
+_HUBS = {"torchvision": hubs.from_torchvision, "timm": hubs.from_timm, "hf": hubs.from_hugging_face}
+_FORMS = (
+    "SOURCE is file.py:name, package.module:name, torchvision:name, timm:name, hf:id, "
+    "or a TorchScript or .pt2 file."
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str | nn.Module
+    weights: Path | None = None
+    weights_key: str | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    pretrained: bool = True
+    trusted: bool = False
+
+    def describe(self) -> dict[str, Any]:
+        """For the manifest."""
+        return {
+            "name": self.name if isinstance(self.name, str) else f"<{type(self.name).__name__}>",
+            "weights": self.weights and str(self.weights),
+            "weights_sha256": self.weights and files.sha256(self.weights),
+            "weights_key": self.weights_key,
+            "arguments": {key: repr(value) for key, value in self.arguments.items()},
+            "pretrained": self.pretrained,
+        }
+
+
+def user_line(error: BaseException) -> str:
+    """Where in the user's code an error came from, as ` at file.py:12`."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not jitgraph.is_library_file(frame.filename)]
+    return f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+
+
+@contextmanager
+def opened(source: Source) -> Iterator[Loaded]:
+    """A private copy of the model: unwrapped, on the CPU, in eval mode, with its weights.
+
+    The source's folder stays importable for the length of the block, as forward() may import.
+    """
+    if source.weights:
+        files.require_file(source.weights, "weights file")
+    path, modules = list(sys.path), set(sys.modules)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield _finish(_build(source), source)
+    finally:
+        added = tuple(each for each in sys.path if each not in path)
+        sys.path[:] = path
+        # Or a later source's `utils.py` would be taken for this one's.
+        for name in set(sys.modules) - modules:
+            file = Path(vars(sys.modules[name]).get("__file__") or "/")
+            if any(Path(each, name.split(".")[0]) in (*file.parents, file.with_suffix("")) for each in added):
+                del sys.modules[name]
+
+
+def _finish(loaded: Loaded, source: Source) -> Loaded:
+    model = loaded.model
+    if source.weights:
+        weights.load_into(model, source.weights, key=source.weights_key, trusted=source.trusted)
+    elif loaded.random_weights or _untrained(model):
+        log.warning(
+            "THE MODEL HAS RANDOM WEIGHTS: nothing loaded trained ones into it. A faithful "
+            "conversion of it will pass every comparison, and answer nonsense. Pass --weights FILE."
+        )
+    if not isinstance(model, torch.fx.GraphModule) or "train" not in vars(model):
+        model.eval()
+    return replace(loaded, model=model.cpu())
+
+
+def _untrained(model: nn.Module) -> bool:
+    means = [b for name, b in model.named_buffers() if name.endswith("running_mean")]
+    return bool(means) and not any(nn.parameter.is_lazy(mean) or mean.any() for mean in means)
+
+
+def _build(source: Source) -> Loaded:
+    if not isinstance(source.name, str):
+        if not isinstance(source.name, nn.Module):
+            raise InputError(f"The source is a {type(source.name).__name__}, not an nn.Module.", _FORMS)
+        return Loaded(unwrap(duplicate(_outermost(source.name))))
+    where, _, name = source.name.rpartition(":")
+    hub, _, identifier = source.name.partition(":")
+    if hub in _HUBS and identifier:
+        return _HUBS[hub](identifier, source.arguments, source.pretrained and not source.weights)
+    if not where or "/" in name or "\\" in name:
+        return _from_file(Path(source.name).expanduser(), source.trusted)
+    try:
+        return _instantiate(_find(_import(where), name, where), source)
+    except ParityError:
+        raise
+    except (Exception, SystemExit) as error:  # The user's code can raise anything.
+        arguments = isinstance(error, TypeError) and "argument" in str(error)
+        raise InputError(
+            f"Building {source.name} failed{user_line(error)}: "
+            f"{type(error).__name__}: {first_line(error)}",
+            "Pass its arguments with --arg NAME=VALUE." if arguments else "--debug shows the traceback.",
+        ) from error
+
+
+def _from_file(path: Path, trusted: bool) -> Loaded:
+    if path.suffix == ".py" or not path.is_file():
+        problem = "needs the name of the model in it" if path.is_file() else "does not exist"
+        raise InputError(f"The source {path} {problem}.", _FORMS)
+    kind = filekind.kind_of(path)
+    if kind == "torchscript":
+        return Loaded(torchscript.load(path))
+    if kind == "export":
+        return exported.load(path, trusted=trusted)
+    if kind == "checkpoint":
+        sys.path[:0] = [str(path.parent.resolve()), str(Path.cwd())]
+        if isinstance(found := weights.read(path, trusted=trusted), nn.Module):
+            return Loaded(unwrap(found))
+    hint = f"Name the network too: convert trace file.py:Model --weights {path}"
+    raise InputError(
+        f"{path} is no model by itself: it is {filekind.DESCRIPTIONS[kind]}.",
+        hint if kind in ("checkpoint", "safetensors") else _FORMS,
+    )
+
+
+def _import(where: str) -> ModuleType:
+    if not where.endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(where)
+    path = files.require_file(where, "source file").resolve()
+    packages = [path.stem]
+    while (path.parents[len(packages) - 1] / "__init__.py").exists():
+        packages.insert(0, path.parents[len(packages) - 1].name)
+    sys.path[:0] = [str(path.parent), str(path.parents[len(packages) - 1]), str(Path.cwd())]
+    importlib.invalidate_caches()
+    if len(packages) > 1 and not any("." in name for name in packages):
+        return importlib.import_module(".".join(packages))
+    name = path.stem
+    if not name.isidentifier() or name in sys.modules:
+        name = f"source_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _find(module: ModuleType, name: str, where: str) -> Any:
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        names = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        raise InputError(f"{where} has no '{name}'.", suggest(name, names)) from None
+
+
+def _instantiate(found: Any, source: Source) -> Loaded:
+    if isinstance(found, nn.Module):
+        return Loaded(unwrap(duplicate(_outermost(found))))
+
+    def make(seed: int) -> Any:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return found(**source.arguments) if callable(found) else found
+
+    model = make(0)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{source.name} gives a {type(model).__name__}, not an nn.Module.", _FORMS)
+    # Weights that depend on the seed were never loaded.
+    pairs = () if source.weights else zip(model.parameters(), make(1).parameters(), strict=False)
+    random = any(nn.parameter.is_lazy(a) or not torch.equal(a, b) for a, b in pairs)
+    return Loaded(unwrap(duplicate(_outermost(model))), random_weights=random)
+
+
+def _outermost(model: nn.Module) -> nn.Module:
+    while True:
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif "_orig_mod" in (children := dict(model.named_children())):
+            model = children["_orig_mod"]
+        else:
+            return model
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """Take DataParallel and torch.compile off, at every depth."""
+    if isinstance(model, torch.jit.ScriptModule):
+        return model
+    model = _outermost(model)
+    model._compiled_call_impl = None
+    if original := getattr(vars(model).get("forward"), "_torchdynamo_orig_callable", None):
+        model.forward = original  # type: ignore[method-assign]
+    for name, child in model._modules.items():
+        model._modules[name] = child if child is None else unwrap(child)
+    return model
+
+
+def duplicate(model: nn.Module) -> Any:
+    if isinstance(model, torch.jit.ScriptModule):
+        # A deep copy would share its graphs, which the conversion edits.
+        return torchscript.reload(model)
+    # weight_norm leaves tensors that deepcopy refuses.
+    memo: dict[int, Any] = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    try:
+        with torchscript.quiet():
+            return copy.deepcopy(model, memo)
+    except Exception as error:  # Any attribute can refuse.
+        raise InputError(
+            f"The model cannot be copied: {first_line(error)}",
+            "Remove the attribute that cannot, or pass the inner network.",
+        ) from None

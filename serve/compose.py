@@ -1,0 +1,155 @@
+"""Triton, and the converter, in NVIDIA's images through Docker Compose."""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib import resources
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal, Self
+
+from triton_parity.core import files
+from triton_parity.core.errors import InputError, UnavailableError
+from triton_parity.core.repository import Repository
+
+Engine = Literal["embedded", "compose"]
+FILE = "docker-compose.yml"
+DEFAULT_TAG = "26.10"
+_SOURCE = "triton-parity-source"
+_PACKAGES = ("core", "runtime", "serve", "validate", "convert", "deploy", "cli", "data")
+
+
+def tag() -> str:
+    """The NGC release, from the environment or, as Compose itself has it, from `.env`."""
+    if given := os.environ.get("NGC_TAG"):
+        return given
+    lines = Path(".env").read_text(errors="replace").splitlines() if Path(".env").is_file() else []
+    values = [line.partition("=")[2] for line in lines if line.startswith("NGC_TAG=")]
+    return values[-1].partition("#")[0].strip("\"' ") if values else DEFAULT_TAG
+
+
+def _runtimes() -> list[str] | None:
+    """Docker's runtimes, or None where no engine answers."""
+    try:
+        command = ["docker", "info", "--format", "{{json .Runtimes}}"]
+        done = subprocess.run(command, capture_output=True, timeout=20, check=True)
+        return list(json.loads(done.stdout))
+    except (OSError, subprocess.SubprocessError, ValueError, TypeError):
+        return None
+
+
+def default_engine() -> Engine:
+    return "compose" if "nvidia" in (_runtimes() or ()) else "embedded"
+
+
+def require_docker(*, gpu: bool) -> None:
+    runtimes = _runtimes()
+    if runtimes is None:
+        raise UnavailableError("No Docker engine answers.", "Start Docker, or use --engine embedded.")
+    if gpu and "nvidia" not in runtimes and not shutil.which("nvidia-smi"):
+        raise UnavailableError(
+            "Docker has no NVIDIA runtime, and this machine shows no GPU.",
+            "Install the NVIDIA Container Toolkit. `serve --cpu` runs without a GPU.",
+        )
+
+
+def export(folder: files.StrPath) -> Path:
+    """Write the compose file, and beside it the copy of this tool that it installs."""
+    target = Path(folder) / FILE
+    text = (resources.files("triton_parity.data") / FILE).read_text()
+    text = text.replace("${TRITON_PARITY_SOURCE:-.}", f"${{TRITON_PARITY_SOURCE:-./{_SOURCE}}}")
+    if target.exists() and target.read_text(errors="replace") != text:
+        raise InputError(f"{target} exists, and differs.", "Move it, or export to another folder.")
+    _copy_source(Path(folder) / _SOURCE)
+    files.write_text(target, text)
+    return target
+
+
+def _copy_source(folder: Path) -> None:
+    for package in _PACKAGES:
+        shutil.copytree(
+            str(resources.files(f"triton_parity.{package}")),
+            folder / "triton_parity" / package,
+            ignore=shutil.ignore_patterns("__pycache__"),
+            dirs_exist_ok=True,
+        )
+    installed = importlib.metadata.distribution("triton-parity")
+    needs = [each for each in installed.requires or () if "extra ==" not in each]
+    scripts = "".join(f'{each.name} = "{each.value}"\n' for each in installed.entry_points)
+    files.write_text(
+        folder / "pyproject.toml",
+        f'[project]\nname = "triton-parity"\nversion = "{installed.version}"\n'
+        f"dependencies = {json.dumps(needs)}\n\n[project.scripts]\n{scripts}\n"
+        '[tool.setuptools.package-data]\n"*" = ["*"]\n',
+    )
+
+
+class Project:
+    """The `docker compose` command line for one repository."""
+
+    def __init__(self, folder: Path, repository: Repository, variables: Mapping[str, object]) -> None:
+        path = repository.require().path.resolve()
+        identity = hashlib.sha256(f"{path} {variables}".encode()).hexdigest()[:10]
+        name = os.environ.get("COMPOSE_PROJECT_NAME") or f"triton-parity-{identity}"
+        self.command = ["docker", "compose", "--file", str(export(folder)), "--project-name", name]
+        self.variables = {**os.environ, "NGC_TAG": tag(), "MODEL_REPOSITORY": str(path)}
+        if sys.platform != "win32":
+            self.variables |= {"HOST_UID": str(os.getuid()), "HOST_GID": str(os.getgid())}
+        self.variables |= {key: str(value) for key, value in variables.items()}
+
+    def read(self, *words: str) -> str:
+        done = subprocess.run(
+            [*self.command, *words], env=self.variables, capture_output=True, check=False
+        )
+        return done.stdout.decode(errors="replace")
+
+    def run(self, *words: str) -> int:
+        """Compose's progress goes to standard error."""
+        return subprocess.run(
+            [*self.command, *words], env=self.variables, stdout=2, check=False
+        ).returncode
+
+
+@contextmanager
+def project(repository: Repository, **variables: object) -> Iterator[Project]:
+    with TemporaryDirectory(prefix="triton-parity-") as folder:
+        yield Project(Path(folder), repository, variables)
+
+
+class ComposeServer:
+    """A context manager like EmbeddedServer. A service turned off gets a port that Docker picks."""
+
+    def __init__(self, compose: Project, *, gpu: bool) -> None:
+        self._compose, self._gpu = compose, gpu
+        self._service = "triton" if gpu else "triton-cpu"
+        self.url = f"http://127.0.0.1:{compose.variables['HTTP_PORT']}"
+        port = compose.variables["GRPC_PORT"]
+        self.grpc_url = f"grpc://127.0.0.1:{port}" if port != "0" else None
+
+    def log(self) -> str:
+        return self._compose.read("logs", "--no-color", "--tail", "500", self._service)
+
+    def check_running(self) -> None:
+        if not self._compose.read("ps", "--quiet", "--status", "running", self._service).strip():
+            tail = "\n".join(self.log().splitlines()[-8:])
+            raise UnavailableError(f"Triton's container is not running. Its log ends:\n{tail}")
+
+    def __enter__(self) -> Self:
+        require_docker(gpu=self._gpu)
+        try:
+            if self._compose.run("up", "--wait", self._service):
+                self.check_running()
+                raise UnavailableError("`docker compose up` failed; its output is above.")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._compose.run("--profile", "cpu", "down")

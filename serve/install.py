@@ -1,0 +1,154 @@
+"""NVIDIA's tritonserver binary, installed from the nvidia-pytriton wheel into the user's cache."""
+
+import hashlib
+import importlib.util
+import logging
+import os
+import platform
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import venv
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from triton_parity.core.errors import UnavailableError, last_line
+
+log = logging.getLogger(__name__)
+
+WHEEL = "nvidia-pytriton==0.7.0"
+RELEASE = "24.10"
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_ELSEWHERE = "Use `triton-parity serve --engine compose`, or `--local` to run without a server."
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TRITON_PARITY_CACHE") or user_cache_path("triton-parity")).absolute()
+
+
+def unsupported_reason() -> str | None:
+    """Why the binary cannot run on this machine, if it cannot."""
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        return f"it is built for Linux, and this is {platform.system()} on {platform.machine()}"
+    name, version = platform.libc_ver()
+    if name != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 35):
+        return f"it needs glibc 2.35 or later, and this is {name or 'another libc'} {version}"
+    if sys.version_info >= (3, 14):
+        return f"it supports Python up to 3.13, and this is {PYTHON}"
+    if _libpython_folder() is None:
+        return f"it needs libpython{PYTHON}.so.1.0 (Debian's and Ubuntu's package libpython{PYTHON})"
+    return None
+
+
+def _libpython_folder() -> Path | None:
+    """Without this interpreter's own library, the stub hangs or loads another build's."""
+    library = Path(sysconfig.get_config_var("LIBDIR") or "")
+    multiarch = library / (sysconfig.get_config_var("MULTIARCH") or "")
+    folders = (Path(sys.base_prefix, "lib"), library, multiarch)
+    return next((f for f in folders if (f / f"libpython{PYTHON}.so.1.0").exists()), None)
+
+
+@dataclass(frozen=True)
+class Installation:
+    packages: Path
+    environment: Path
+
+    @property
+    def home(self) -> Path:
+        return self.packages / "pytriton" / "tritonserver"
+
+    @property
+    def command(self) -> list[str]:
+        return [
+            str(self.home / "bin" / "tritonserver"),
+            f"--backend-directory={self.environment / 'backends'}",
+            f"--cache-directory={self.home / 'caches'}",
+        ]
+
+    def variables(self) -> dict[str, str]:
+        inherited = os.environ
+
+        def ahead(name: str, *folders: Path | None) -> str:
+            return os.pathsep.join(str(each) for each in (*folders, inherited.get(name)) if each)
+
+        return {
+            # Without these, page faults halve the speed of CPU inference.
+            "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
+            "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+            **inherited,
+            # The stub takes its packages from the first python3 on the PATH.
+            "PATH": ahead("PATH", self.environment / "bin"),
+            "LD_LIBRARY_PATH": ahead(
+                "LD_LIBRARY_PATH", self.packages / "nvidia_pytriton.libs", _libpython_folder()
+            ),
+            "PYTHONDONTWRITEBYTECODE": "1",
+        }
+
+
+def ensure_installed() -> Installation:
+    if reason := unsupported_reason():
+        raise UnavailableError(f"NVIDIA's server binary cannot run here: {reason}.", _ELSEWHERE)
+    cache = cache_folder()
+    cache.mkdir(parents=True, exist_ok=True)
+    sites = site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])
+    key = hashlib.sha256(repr((WHEEL, sys.executable, sites, cache)).encode()).hexdigest()[:16]
+    installation = Installation(cache / f"server-{RELEASE}-py{PYTHON}", cache / f"environment-{key}")
+    with FileLock(cache / "install.lock"):
+        _once(installation.packages, _download)
+        _once(installation.environment, lambda at: _make_environment(at, installation, sites))
+    return installation
+
+
+def _once(folder: Path, make: Callable[[Path], None]) -> None:
+    """An interrupted attempt has no marker, and is made again."""
+    if not (folder / "complete").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        make(folder)
+        (folder / "complete").touch()
+
+
+def _download(folder: Path) -> None:
+    log.info("Installing NVIDIA's tritonserver into %s (once, about 75 MB to download).", folder)
+    # The stub corrupts arrays under numpy 2. numpy 1 has no build for Python 3.13.
+    wheels = [WHEEL, "numpy==1.26.4"] if sys.version_info < (3, 13) else [WHEEL]
+    with tempfile.TemporaryDirectory() as scratch:
+        python = sys.executable
+        if importlib.util.find_spec("pip") is None:
+            subprocess.run([python, "-m", "venv", scratch], capture_output=True, check=False)
+            python = str(Path(scratch, "bin", "python"))
+        command = [python, "-m", "pip", "install", "--no-deps", "--only-binary=:all:"]
+        # A constraints file for the user's environment would forbid this numpy.
+        done = subprocess.run(
+            [*command, "--target", str(folder), *wheels],
+            capture_output=True,
+            text=True,
+            env={name: value for name, value in os.environ.items() if name != "PIP_CONSTRAINT"},
+            check=False,
+        )
+    if done.returncode:
+        raise UnavailableError(f"pip could not install {WHEEL}: {last_line(done.stderr)}", _ELSEWHERE)
+    (Installation(folder, folder).home / "bin" / "tritonserver").chmod(0o755)
+
+
+def _make_environment(folder: Path, installation: Installation, sites: list[str]) -> None:
+    """The private numpy first, then the user's packages, editable ones included."""
+    venv.create(folder, symlinks=True)
+    lines = [str(installation.packages)]
+    lines += [f"import site; site.addsitedir({each!a})" for each in sites]
+    (folder / "lib" / f"python{PYTHON}" / "site-packages" / "user.pth").write_text("\n".join(lines))
+    # Copies, since Triton refuses links that lead out of its backend folder.
+    python = folder / "backends" / "python"
+    shutil.copytree(installation.home / "backends" / "python", python)
+    stub = installation.home / "python_backend_stubs" / PYTHON / "triton_python_backend_stub"
+    Path(shutil.copy(stub, python)).chmod(0o755)
+    (folder / "backends" / "pytorch").mkdir()
+    (folder / "backends" / "pytorch" / "model.py").write_text(
+        "from triton_parity.serve.backend import TritonPythonModel\n"
+    )

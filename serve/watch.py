@@ -1,0 +1,76 @@
+"""`serve`: run either server, and follow its models' states."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from triton_parity.core import files
+from triton_parity.core.errors import UnavailableError
+from triton_parity.core.repository import Repository
+from triton_parity.serve import compose, states
+from triton_parity.serve.client import open_server
+from triton_parity.serve.compose import ComposeServer, Engine
+from triton_parity.serve.embedded import EmbeddedServer
+
+
+@contextmanager
+def running(
+    repo: Path,
+    engine: Engine,
+    *,
+    http_port: int,
+    grpc_port: int | None,
+    metrics_port: int | None,
+    poll_seconds: int,
+    gpu: bool,
+    log_file: Path | None,
+) -> Iterator[EmbeddedServer | ComposeServer]:
+    with ExitStack() as stack:
+        if engine == "embedded":
+            server = EmbeddedServer(
+                repo,
+                http_port=http_port,
+                grpc_port=grpc_port,
+                metrics_port=metrics_port,
+                poll_seconds=poll_seconds,
+                gpu=gpu,
+                log_file=log_file,
+            )
+            yield stack.enter_context(server)
+            return
+        ports = {"HTTP_PORT": http_port, "GRPC_PORT": grpc_port or 0, "METRICS_PORT": metrics_port or 0}
+        project = compose.project(Repository(repo), POLL_SECONDS=poll_seconds, **ports)
+        container = stack.enter_context(ComposeServer(stack.enter_context(project), gpu=gpu))
+        if log_file:
+            stack.callback(lambda: files.write_text(log_file, container.log()))
+        yield container
+
+
+def changes(server: EmbeddedServer | ComposeServer, repo: Path) -> Iterator[list[states.State]]:
+    """The states at first, and from then on those that change. Raises if the server ends."""
+    shown: dict[tuple[str, str], states.State] | None = None
+    with open_server(server.url) as client:
+        while True:
+            try:
+                index = client.transport.index()
+            except UnavailableError:
+                time.sleep(1)
+                server.check_running()
+                continue
+            names = Repository(repo).names()
+            silent = {row["name"] for row in index if row.get("state")} != set(names)
+            found = states.of(index, server.log() if silent else "", names)
+            # A failed load is tried again at every poll, which is no news.
+            news = [
+                state
+                for state in found
+                if state.state != "LOADING" and (shown is None or state.state != "NOT LOADED")
+                if state != (shown or {}).get((state.name, state.version))
+            ]
+            if news or shown is None:
+                yield news
+            present = {(state.name, state.version) for state in found}
+            shown = {key: state for key, state in (shown or {}).items() if key in present}
+            shown |= {(state.name, state.version): state for state in news}
+            time.sleep(1)
