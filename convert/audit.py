@@ -80,7 +80,9 @@ class Subject:
         return None
 
     def _sensitivity(self, inputs: Arrays, output: int) -> float:
-        nudged = {n: np.nextafter(a, 2 * a) if a.dtype.kind == "f" else a for n, a in inputs.items()}
+        nudged = {
+            n: np.nextafter(a, 2 * a) if a.dtype.kind == "f" else a for n, a in inputs.items()
+        }
         first, again, moved = (self.run(each)[output] for each in (inputs, inputs, nudged))
         steady = first.shape == again.shape == moved.shape and not _gap(first, again)
         return CONDITIONING * _gap(first, moved) if steady else 0
@@ -123,7 +125,9 @@ def examine(
         expectations.append(Expectation(probe, outputs))
     for each in (*expectations[:2], expectations[-1]):
         _require_repeatable(subject, each)
-    if any(not torch.equal(*pair) for pair in zip(statistics, _statistics(subject.model), strict=True)):
+    if any(
+        not torch.equal(*pair) for pair in zip(statistics, _statistics(subject.model), strict=True)
+    ):
         raise RefusedError(
             "Running the model moves its BatchNorm statistics: it was traced in training mode, or "
             "stays in it.",
@@ -215,7 +219,9 @@ def _among_others(subject: Subject, inputs: Arrays, row: int) -> dict[str, Array
 
 
 def _require_separate_rows(subject: Subject, expectations: Sequence[Expectation]) -> None:
-    batches = [e for e in expectations if e.probe.description.startswith("a batch") and len(e.probe) > 1]
+    batches = [
+        e for e in expectations if e.probe.description.startswith("a batch") and len(e.probe) > 1
+    ]
     for each in {len(e.probe): e for e in (*batches[:2], batches[-1])}.values():
         inputs, last = each.probe.inputs, len(each.probe) - 1
         for row in sorted({*range(min(last, 7)), last}):

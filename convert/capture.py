@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 
 
 def capture(
-    loaded: Loaded, subject: Subject, example: Arrays, expectations: Sequence[Expectation], path: Path
+    loaded: Loaded,
+    subject: Subject,
+    example: Arrays,
+    expectations: Sequence[Expectation],
+    path: Path,
 ) -> str:
     """Write the file to `path`, and return how it was made: traced, scripted or imported."""
     escapes = [step.line for step in subject.watch(example) if step.escapes]
@@ -47,24 +51,27 @@ def capture(
             continue
         except Exception as error:  # The compiler raises many types.
             place = re.search(r'File "(.*?)", line (\d+)', str(error))
-            problems[route] = first_line(error) + (f" ({place[1]}:{place[2]})" if place else "")
+            problems[route] = first_line(error).rstrip(".:") + (
+                f" ({place[1]}:{place[2]})" if place else ""
+            )
             continue
-        suspects += [
+        warned = [
             spy.describe_line(each.filename, each.lineno)
             for each in caught
             if issubclass(each.category, torch.jit.TracerWarning)
             if not jitgraph.is_library_file(each.filename)
         ]
+        suspects += warned
         if problem := audit.mismatch(subject, torchscript.load(path), expectations):
             problems[route] = f"it differs from the model: {problem}"
             continue
         if "traced" in problems:
             log.info("A trace would be wrong (%s), so the model was scripted.", problems["traced"])
-        elif route == "traced" and escapes:
+        elif route == "traced" and (baked := [line for line in escapes if line in warned]):
             log.warning(
                 "This line hands a tensor's values to Python, which a trace cannot follow. It made "
                 "no difference on any probe; --data tries your own inputs too.\n  %s",
-                escapes[0],
+                baked[0],
             )
         return route
     raise _refusal(problems, list(dict.fromkeys(suspects)), expectations, subject, example)

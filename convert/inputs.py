@@ -70,7 +70,9 @@ def settle(model: Any, parsed: Sequence[tuple[TensorSpec, bool]], limit: int) ->
                     "1 is the batch.",
                     f"Write N,{short} if it is, and N,{long} if it is not.",
                 )
-            log.info("The first dimension of %s is taken as the batch: a sample is %s.", long, short)
+            log.info(
+                "The first dimension of %s is taken as the batch: a sample is %s.", long, short
+            )
             return shorter
     if failure:
         raise InputError(

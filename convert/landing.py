@@ -72,7 +72,9 @@ def next_version(model: Path) -> int:
     return max([0, *used]) + 1
 
 
-def land(model: Path, version: int, content: Mapping[str, Path], config: str, scratch: Path) -> None:
+def land(
+    model: Path, version: int, content: Mapping[str, Path], config: str, scratch: Path
+) -> None:
     """Add a version and switch to it. `config` pins it, so it is not loaded any earlier."""
     staged = {}
     for name, source in content.items():
@@ -136,3 +138,10 @@ def switch(model: Path, config: str, scratch: Path) -> None:
             with files.replacing(copy, scratch) as temporary:
                 temporary.write_bytes(old)
     files.write_text(path, config, scratch)
+
+
+def remove(version: Path, scratch: Path) -> None:
+    """Move it away first, so that no poll sees half of it."""
+    model = version.parent
+    doomed = scratch / "removed" if scratch != model.resolve().parent else model / _ASSEMBLY
+    shutil.rmtree(version.rename(doomed))

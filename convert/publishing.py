@@ -17,6 +17,7 @@ from triton_parity.core.manifest import Manifest
 from triton_parity.core.repository import Artifact, Repository
 from triton_parity.core.serving import ServingOptions
 from triton_parity.core.signature import Signature, TensorSpec
+from triton_parity.validate import linting
 
 EditedConfig = Literal["refuse", "keep", "replace"]
 
@@ -35,7 +36,9 @@ class Target:
         cls, repo: files.StrPath, name: str, options: ServingOptions | None, edited: EditedConfig
     ) -> "Target":
         """Fails before the slow work, where publishing would fail after it."""
-        target = cls(Repository(repo), repository.check_name(name), options or ServingOptions(), edited)
+        target = cls(
+            Repository(repo), repository.check_name(name), options or ServingOptions(), edited
+        )
         if target.repo.path.exists() and not target.repo.path.is_dir():
             raise InputError(f"The model repository {repo} is not a folder.", "Check --repo.")
         target.base_config()
@@ -82,7 +85,9 @@ def labelled_output(signature: Signature, count: int) -> TensorSpec | None:
     return min(matching, key=lambda spec: "logit" not in spec.name.lower(), default=None)
 
 
-def publish(target: Target, file: Path, manifest: Manifest, parent: Artifact | None = None) -> Artifact:
+def publish(
+    target: Target, file: Path, manifest: Manifest, parent: Artifact | None = None
+) -> Artifact:
     """A variant's first config takes after its `parent`'s."""
     manifest = replace(manifest, sha256=files.sha256(file))
     content = {manifest.file: file, manifests.FILE: file.with_name(manifests.FILE)}
@@ -95,9 +100,22 @@ def publish(target: Target, file: Path, manifest: Manifest, parent: Artifact | N
         version = landing.next_version(target.folder)
         config = build_config(target.name, manifest, version, base, parent)
         serving.apply(target.serving, config, manifest.signature)
-        pin_newest(config, target.repo, version, manifest)
+        pin_newest(config, target.repo, target.name, version, manifest)
+        require_clean(target.name, config, file, run=bool(config.model_warmup))
         landing.land(target.folder, version, content, configs.render(config, stamp=ours), scratch)
     return Artifact(target.name, version, target.folder / str(version), config, manifest)
+
+
+def require_clean(name: str, config: Config, file: Path, *, run: bool = False) -> None:
+    """Lint a config against the file that it is about to serve."""
+    errors = [
+        each for each in linting.lint_pair(name, config, file, run=run) if each.severity == "error"
+    ]
+    if errors:
+        lines = "".join(f"\n  {each.rule}: {each.message}" for each in errors)
+        raise InputError(
+            f"Triton could not serve '{name}' so, and nothing was changed:{lines}", errors[0].fix
+        )
 
 
 def build_config(
@@ -139,14 +157,16 @@ def build_config(
     return config
 
 
-def pin_newest(config: Config, repo: Repository, version: int, manifest: Manifest | None) -> None:
+def pin_newest(
+    config: Config, repo: Repository, name: str, version: int, manifest: Manifest | None
+) -> None:
     """Pin `version`, and as many before it as were asked for and fit the same config."""
     wanted = configs.parameters(config).get(serving.VERSIONS_KEY, "1")
     count = int(wanted) if wanted.isdecimal() else 1
     pinned = {version: manifest}
-    earlier = [v for v in repository.versions(repo.path / config.name) if v < version]
+    earlier = [v for v in repository.versions(repo.path / name) if v < version]
     for number in earlier[::-1][: max(count - 1, 0)]:
-        other = repo.get(f"{config.name}:{number}").manifest
+        other = repo.get(f"{name}:{number}").manifest
         if _interface(other) != _interface(manifest):
             break
         pinned[number] = other

@@ -55,7 +55,9 @@ class _Spy(TorchFunctionMode):
                     escapes=func.__name__ in _ESCAPES,
                     random=not torch.equal(before, torch.get_rng_state()),
                     shape=tuple(result.shape) if tensor else None,
-                    first_row=float(result[0].abs().nan_to_num().sum()) if filled and result.is_floating_point() else 0,
+                    first_row=float(result[0].abs().nan_to_num().sum())
+                    if filled and result.is_floating_point()
+                    else 0,
                 )
             )
         return result

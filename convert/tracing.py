@@ -65,8 +65,7 @@ def trace(
     if not 0 <= max_batch_size <= MAX_BATCH_SIZE:
         raise InputError(f"--max-batch-size lies in 0..{MAX_BATCH_SIZE}, not {max_batch_size}.")
     limit = max(max_batch_size, 1)
-    if isinstance(labels, str | os.PathLike):
-        labels = label_files.read_labels(labels)
+    labels = None if labels is None else label_files.resolve(labels)
 
     from triton_parity.convert import audit, capture, inputs, probes
     from triton_parity.runtime import sources
@@ -84,7 +83,9 @@ def trace(
         same_source = earlier is not None and earlier.source.get("name") == origin.name
         if loaded.inputs and not same_source and loaded.preprocessing:
             earlier = None
-        stored = [TensorSpec.from_json(s) for s in earlier.options.get("inputs", ())] if earlier else []
+        stored = (
+            [TensorSpec.from_json(s) for s in earlier.options.get("inputs", ())] if earlier else []
+        )
         parsed = parsed or inputs.parse(stored or loaded.inputs or inputs.DEFAULT_SHAPE)
         call = inputs.settle(loaded.model, _with_defaults(parsed, loaded), limit)
         steps = _preprocessing(preprocessing, earlier, loaded, call)
@@ -94,7 +95,9 @@ def trace(
             call = _embedding(call, steps)
         dataset = None
         if data is not None:
-            wanted = Wanted(Signature(call.served, ()), steps or Preprocessing(), tuple(labels or ()))
+            wanted = Wanted(
+                Signature(call.served, ()), steps or Preprocessing(), tuple(labels or ())
+            )
             dataset = open_data(data, replace(wanted, limit=probes.DATA_SAMPLES, labelled=False))
         subject = audit.Subject(loaded.model, call)
         tried = list(probes.probes(call.served, limit, dataset))
@@ -141,7 +144,9 @@ def _with_defaults(
         parsed = [(replace(parsed[0][0], name=name), parsed[0][1]) for name in known]
     merged = []
     for at, (spec, doubt) in enumerate(parsed):
-        own = known.get(spec.name) or (loaded.inputs[at] if not spec.name and at < len(known) else None)
+        own = known.get(spec.name) or (
+            loaded.inputs[at] if not spec.name and at < len(known) else None
+        )
         if own is not None:
             dtype = own.dtype if spec.dtype == "FP32" else spec.dtype
             spec = replace(spec, name=own.name, dtype=dtype, values=spec.values or own.values)
@@ -163,7 +168,9 @@ def _preprocessing(
     steps = given.over(stored)
     images = [each for each in call.inputs if pixels.layout(each.shape)]
     if not images:
-        raise InputError(f"Preprocessing is for images, and the model takes {listing(call.inputs)}.")
+        raise InputError(
+            f"Preprocessing is for images, and the model takes {listing(call.inputs)}."
+        )
     steps.check(pixels.geometry(images[0])[0])
     return steps
 
@@ -181,14 +188,16 @@ def _labels(
     given: Sequence[str] | None, earlier: Manifest | None, loaded: "Loaded", signature: Signature
 ) -> tuple[str, ...]:
     kept = earlier.labels if earlier else ()
-    classes = label_files.clean(given) if given is not None else kept or loaded.labels
+    classes = tuple(given) if given is not None else kept or loaded.labels
     if not classes or publishing.labelled_output(signature, len(classes)):
         return classes
     indexes = any("INT" in spec.dtype for spec in signature.outputs)
     binary = len(classes) == 2 and signature.outputs[0].shape in ((), (1,))
     if given is not None and (indexes or binary):
         return classes
-    problem = f"There are {len(classes)} labels, and the model returns {listing(signature.outputs)}."
+    problem = (
+        f"There are {len(classes)} labels, and the model returns {listing(signature.outputs)}."
+    )
     if given is not None:
         raise InputError(problem, "Give one name for each class, and no heading in a text file.")
     if kept:

@@ -30,7 +30,8 @@ def parent_of(target: Target, reference: str) -> Artifact:
     if parent.manifest and parent.manifest.kind in ("twin", "tensorrt"):
         origin = parent.manifest.parent.name if parent.manifest.parent else "pt"
         raise InputError(
-            f"{parent} is itself a variant: {parent.manifest.description}.", f"Pass --from {origin}."
+            f"{parent} is itself a variant: {parent.manifest.description}.",
+            f"Pass --from {origin}.",
         )
     filekind.require_torchscript(parent.path)
     if parent.manifest and parent.manifest.sha256 != files.sha256(parent.path):
@@ -56,7 +57,9 @@ def call_signature(parent: Artifact) -> Signature:
     ):
         raise InputError(f"{parent} cannot be served: {problem.cause}.", problem.fix)
     order = libtorch.input_positions(parent.config, arguments)
-    inputs = [spec for _, spec in sorted(zip(order, signature.inputs, strict=True), key=lambda p: p[0])]
+    inputs = [
+        spec for _, spec in sorted(zip(order, signature.inputs, strict=True), key=lambda p: p[0])
+    ]
     return replace(signature, inputs=tuple(inputs))
 
 
@@ -100,7 +103,9 @@ def largest_change(parent: Artifact, file: Path, signature: Signature) -> float:
         try:
             found = variant.run(inputs)
         except ModelError as error:
-            raise RefusedError(f"The variant fails on a batch of {count}: {error.message}") from None
+            raise RefusedError(
+                f"The variant fails on a batch of {count}: {error.message}"
+            ) from None
         for name, one in expected.items():
             if one.shape == found[name].shape and one.dtype.kind == "f" and np.isfinite(one).all():
                 error_size = np.linalg.norm(one.astype("f8") - found[name])
@@ -135,8 +140,12 @@ def fp16(
         if change > 0.01:
             log.warning(
                 "On random inputs FP16 %s. To find the layer, run: validate diagnose %s",
-                f"changes this model's outputs by {change:.0%}" if change < np.inf else "gives NaN or infinity",
+                f"changes this model's outputs by {change:.0%}"
+                if change < np.inf
+                else "gives NaN or infinity",
                 original.name,
             )
-        manifest = derived(original, "twin", signature, precision="fp16", keep_fp32=tuple(keep_fp32))
+        manifest = derived(
+            original, "twin", signature, precision="fp16", keep_fp32=tuple(keep_fp32)
+        )
         return publishing.publish(target, file, manifest, original)

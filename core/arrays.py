@@ -101,7 +101,9 @@ def _columns(path: Path, wanted: Wanted) -> Iterator[tuple[dict[str, Column], Ar
             else:
                 archive = stack.enter_context(zipfile.ZipFile(path))
                 check_expansion(archive, path)
-                members = {m.filename[:-4]: m for m in archive.infolist() if m.filename[-4:] == ".npy"}
+                members = {
+                    m.filename[:-4]: m for m in archive.infolist() if m.filename[-4:] == ".npy"
+                }
 
                 def column(key: str) -> Column:
                     file = stack.enter_context(archive.open(members[key]))
@@ -116,7 +118,9 @@ def _columns(path: Path, wanted: Wanted) -> Iterator[tuple[dict[str, Column], Ar
                     except InputError as error:
                         log.warning("%s Its class names are not used.", error.message)
                 stored = conform.label_key(members, keys.values())
-                classes = class_indexes(column(stored).all(), names, wanted, path) if stored else None
+                classes = (
+                    class_indexes(column(stored).all(), names, wanted, path) if stored else None
+                )
             if all(conform.is_one_sample(columns[spec.name].shape, spec) for spec in specs):
                 for each in columns.values():
                     each.shape = (1, *each.shape)

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2 as schema
+from tritonclient.grpc import model_config_pb2
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError
 from triton_parity.core.signature import Signature, TensorSpec
 
 Config = Any  # schema.ModelConfig, whose generated module has no annotations.
+
+schema = model_config_pb2
 
 FILE = "config.pbtxt"
 MAX_BYTES = 4 * files.MIB

@@ -53,7 +53,9 @@ class Conformer:
         self._white: dict[str, float | None] = {}
 
     def __call__(self, arrays: Arrays) -> dict[str, Array]:
-        return {spec.name: self._one(arrays[spec.name], spec) for spec in self._wanted.signature.inputs}
+        return {
+            spec.name: self._one(arrays[spec.name], spec) for spec in self._wanted.signature.inputs
+        }
 
     def _one(self, array: Array, spec: TensorSpec) -> Array:
         found = array.shape[1:]

@@ -21,6 +21,13 @@ _KINDS = (
 )
 
 
+def require_data(data: Data | None) -> None:
+    """Lets a mistyped path fail before a server is started or waited for."""
+    named = isinstance(data, str | os.PathLike) and data != "cifar10"
+    if named and not Path(str(data)).expanduser().exists():
+        raise InputError(f"The data {data} does not exist.", _KINDS)
+
+
 def open_data(data: Data | None, wanted: Wanted) -> Dataset:
     if wanted.limit is not None and wanted.limit < 1:
         raise InputError(f"--limit must be at least 1, not {wanted.limit}.")

@@ -84,7 +84,9 @@ def parse_versioned(raw: bytes, where: object, newest: int) -> dict[str, Any]:
         document: dict[str, Any] = json.loads(raw)
         later = document["format_version"] > newest
     except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise InputError(f"{where} is damaged: {error!r}.", "Restore it, or make it again.") from None
+        raise InputError(
+            f"{where} is damaged: {error!r}.", "Restore it, or make it again."
+        ) from None
     if later:
         raise InputError(
             f"{where} has format version {document['format_version']}; "
@@ -103,7 +105,7 @@ def sync(path: Path) -> None:
 @contextmanager
 def replacing(target: StrPath, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `target` if the block succeeds."""
-    target = Path(target)
+    target = Path(target) if scratch else Path(target).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = (scratch or target.parent) / f".partial-{uuid.uuid4().hex}"
     try:
@@ -115,8 +117,12 @@ def replacing(target: StrPath, scratch: Path | None = None) -> Iterator[Path]:
 
 
 def write_text(target: StrPath, text: str, scratch: Path | None = None) -> None:
+    raw = text.encode("utf-8", "backslashreplace")
+    if Path(target).exists() and not Path(target).is_file():  # Such as /dev/stdout.
+        Path(target).write_bytes(raw)
+        return
     with replacing(target, scratch) as temporary:
-        temporary.write_bytes(text.encode("utf-8", "backslashreplace"))
+        temporary.write_bytes(raw)
 
 
 def write_json(target: StrPath, document: object) -> None:

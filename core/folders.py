@@ -66,7 +66,9 @@ def list_folder(root: Path) -> list[Entry]:
     if depth and all(len(path.parts) == depth + 1 for path in found):
         depth -= 1
     return [
-        Entry(root / path, path.as_posix(), path.parts[depth] if len(path.parts) > depth + 1 else "")
+        Entry(
+            root / path, path.as_posix(), path.parts[depth] if len(path.parts) > depth + 1 else ""
+        )
         for path in found
     ]
 
@@ -82,7 +84,9 @@ def list_table(path: Path) -> list[Entry]:
     column = next(at for at, cell in enumerate(first) if _is_image_name(cell))
     above = [[tables.heading(cell) for cell in row] for _, row in reversed(rows[:start])]
     titled = [row.index(word) for row in above for word in _LABEL_HEADINGS if word in row]
-    others = [at for at in range(len(first)) if at != column and any(r[at] for _, r in rows[start:])]
+    others = [
+        at for at in range(len(first)) if at != column and any(r[at] for _, r in rows[start:])
+    ]
     if not titled and len(others) > 1:
         raise InputError(
             f"Cannot tell which column of {path} holds the labels.", "Give it the heading 'label'."

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -39,6 +40,10 @@ def read_labels(source: files.StrPath) -> tuple[str, ...]:
     if not names:
         raise InputError(f"The {_WHAT} {path} holds no names.", "Write one name on each line.")
     return clean(names)
+
+
+def resolve(labels: files.StrPath | Iterable[str]) -> tuple[str, ...]:
+    return read_labels(labels) if isinstance(labels, str | os.PathLike) else clean(labels)
 
 
 def clean(names: Iterable[str]) -> tuple[str, ...]:
@@ -138,7 +143,9 @@ def _from_json(text: str, path: Path) -> list[str]:
     numbers = [tables.whole_number(key) for key in found]
     if None in numbers:
         raise shape
-    return _by_index([(n or 0, name(v)) for n, v in zip(numbers, found.values(), strict=True)], path)
+    return _by_index(
+        [(n or 0, name(v)) for n, v in zip(numbers, found.values(), strict=True)], path
+    )
 
 
 def _key(name: str) -> str:

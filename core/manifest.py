@@ -91,7 +91,9 @@ class Manifest:
     def rebuild_command(self, name: str, parent: str | None = None) -> str:
         """The command that makes this variant again, from today's parent."""
         if self.parent is None:
-            return shlex.join(["convert", "trace", self.source.get("name", "SOURCE"), "--name", name])
+            return shlex.join(
+                ["convert", "trace", self.source.get("name", "SOURCE"), "--name", name]
+            )
         words = ["convert", _COMMANDS[self.kind], "--from", parent or self.parent.name]
         words += ["--name", name]
         for module in self.keep_fp32:
@@ -116,7 +118,9 @@ class Manifest:
             )
             return cls(**known)
         except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{where} is damaged: {error!r}.", "Convert the model again.") from None
+            raise InputError(
+                f"{where} is damaged: {error!r}.", "Convert the model again."
+            ) from None
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":

@@ -127,7 +127,9 @@ def _apply_batching(options: ServingOptions, config: Config) -> None:
     if options.preferred_batch_sizes is not None:
         batcher.preferred_batch_size[:] = options.preferred_batch_sizes
     for level, policy in options.queue_policies.items():
-        policy.write(batcher.priority_queue_policy[level] if level else batcher.default_queue_policy)
+        policy.write(
+            batcher.priority_queue_policy[level] if level else batcher.default_queue_policy
+        )
 
 
 def add_warmup(config: Config, signature: Signature) -> None:

@@ -54,7 +54,14 @@ def decode(body: bytes, header_size: int | None = None) -> tuple[dict[str, Any],
         return _decode(body, header_size)
     except MalformedError:
         raise
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise MalformedError(f"its header is cut or malformed ({error!r})") from None
 
 

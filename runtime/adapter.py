@@ -74,19 +74,27 @@ def plan_call(model: Any, inputs: Sequence[TensorSpec]) -> Call:
     if len(inputs) == 1 and not given[0]:
         names = ["input__0"]
     else:
-        names = [n or (known[at] if at < len(known) else f"input_{at}") for at, n in enumerate(given)]
+        names = [
+            n or (known[at] if at < len(known) else f"input_{at}") for at, n in enumerate(given)
+        ]
     if len(set(names)) < len(names) or libtorch.indexes(names) not in (None, [*range(len(names))]):
         raise InputError(
             f"The input names {listing(names)} are repeated, or their __N endings are out of order."
         )
     for name in names:
-        if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name) or name == "self":
+        if (
+            not (name.isidentifier() and name.isascii())
+            or keyword.iskeyword(name)
+            or name == "self"
+        ):
             raise InputError(f"{name!r} cannot name an input.", "Use a Python identifier.")
     by_name = any(name in known for name in names) or (any_keyword and not known and all(given))
     style = "keyword" if by_name and (any_keyword or set(names) <= set(known)) else "position"
     if style == "position" and len(required) == 1 and len(known) < len(names) and all(given):
         style = "dict"
-    missing = [n for n in required if n not in names] if style == "keyword" else required[len(names) :]
+    missing = (
+        [n for n in required if n not in names] if style == "keyword" else required[len(names) :]
+    )
     if missing:
         raise InputError(
             f"forward() also needs {listing(missing)}.",

@@ -93,7 +93,7 @@ def _assign(graph: Graph, keep: Sequence[str]) -> None:
             owners = []
         if owners:
             widened.update({value.unique(): min(owners, key=len) for value in node.outputs()})
-        if path is not None:
+        if name and path is not None:
             kept = owners or any(jitgraph.inside(path, module) for module in keep)
             node.s_(_PRECISION, "fp32" if kept else "fp16")
 

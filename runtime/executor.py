@@ -22,19 +22,26 @@ Value = torch.Tensor | list[str]
 
 
 class Executor:
-    def __init__(self, config: Config, model: Path | Script, device: str = "cpu", *, optimize: bool = True) -> None:
+    def __init__(
+        self, config: Config, model: Path | Script, device: str = "cpu", *, optimize: bool = True
+    ) -> None:
         """Raises InputError where the backend fails the load."""
         self.config, self.device = config, device
         self.module = torchscript.load(model, device) if isinstance(model, Path) else model
         self.arguments = torchscript.arguments(self.module)
-        problems = libtorch.config_problems(config), libtorch.argument_problems(config, self.arguments)
+        problems = (
+            libtorch.config_problems(config),
+            libtorch.argument_problems(config, self.arguments),
+        )
         for problem in (*problems[0], *problems[1]):
             raise InputError(f"{problem.cause}.", problem.fix)
         self._unbound = next(libtorch.binding_problems(config, self.arguments), None)
         self._inputs = libtorch.input_positions(config, self.arguments)
         self._outputs = libtorch.output_positions(config)
         self._inference_mode = libtorch.flag(config, "INFERENCE_MODE", True)
-        self._optimize = optimize and not libtorch.flag(config, "DISABLE_OPTIMIZED_EXECUTION", False)
+        self._optimize = optimize and not libtorch.flag(
+            config, "DISABLE_OPTIMIZED_EXECUTION", False
+        )
         self._clean = libtorch.flag(config, "ENABLE_CACHE_CLEANING", False) and device != "cpu"
         # Triton never enters one instance twice at a time.
         self._lock = threading.Lock()
@@ -113,7 +120,9 @@ class Executor:
                 )
         return outputs
 
-    def execute(self, requests: Sequence[Mapping[str, Value]]) -> list[dict[str, Value] | ModelError]:
+    def execute(
+        self, requests: Sequence[Mapping[str, Value]]
+    ) -> list[dict[str, Value] | ModelError]:
         """A dynamic batch as one forward pass, with each output sliced back out by rows."""
         if not self.config.max_batch_size:
             return [self._try(request) for request in requests]

@@ -55,7 +55,11 @@ def _spec(node: fx.Node, program: Any, *, named: bool) -> TensorSpec | None:
         return None
     shape, bounds = [], []
     for size in value.shape[1:]:
-        limits = program.range_constraints.get(size.node.expr) if isinstance(size, torch.SymInt) else None
+        limits = (
+            program.range_constraints.get(size.node.expr)
+            if isinstance(size, torch.SymInt)
+            else None
+        )
         if limits is None or not limits.upper.is_Integer:
             shape.append(size.node.hint or 2 if isinstance(size, torch.SymInt) else size)
         else:

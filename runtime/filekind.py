@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from triton_parity.core import arrays, files
 from triton_parity.core.errors import InputError
@@ -77,11 +78,11 @@ def members(path: Path, suffix: str) -> Iterator[tuple[str, bytes]]:
         raise InputError(f"{path} is damaged: {error}.", "Copy or save it again.") from None
 
 
-def pickled_words(raw: bytes) -> Iterator[tuple[str, str]]:
+def pickled_words(raw: bytes | IO[bytes]) -> Iterator[tuple[str, str]]:
     """The strings and the class names in a pickle, in order, as ("str" or "global", text)."""
     memo: dict[int, tuple[str, str] | None] = {}
     last: tuple[str, str] | None = None
-    with suppress(ValueError):
+    with suppress(ValueError, MemoryError, OverflowError):
         for opcode, argument, _ in pickletools.genops(raw):
             if opcode.name.endswith("PUT"):
                 memo[int(argument or 0)] = last

@@ -72,7 +72,9 @@ def from_torchvision(name: str, arguments: Mapping[str, Any], pretrained: bool) 
     return Loaded(
         model,
         (TensorSpec("", "FP32", (3, size[0], size[-1])),),
-        Preprocessing(tuple(steps.mean), tuple(steps.std), tuple(resize), None, steps.interpolation.value),
+        Preprocessing(
+            tuple(steps.mean), tuple(steps.std), tuple(resize), None, steps.interpolation.value
+        ),
         classes,
         random_weights=not pretrained,
     )
@@ -120,7 +122,9 @@ def from_hugging_face(name: str, arguments: Mapping[str, Any], pretrained: bool)
         options = {"trust_remote_code": False, **arguments}
         config = transformers.AutoConfig.from_pretrained(name, **options)
         config.use_cache = False
-        kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+        kind = getattr(
+            transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel
+        )
         if pretrained:
             model, report = kind.from_pretrained(name, config=config, output_loading_info=True)
         else:
@@ -133,11 +137,15 @@ def from_hugging_face(name: str, arguments: Mapping[str, Any], pretrained: bool)
     return Loaded(model.float(), inputs, steps, named, random_weights=bool(report["missing_keys"]))
 
 
-def _hugging_face_inputs(name: str, model: Any) -> tuple[tuple[TensorSpec, ...], Preprocessing | None]:
+def _hugging_face_inputs(
+    name: str, model: Any
+) -> tuple[tuple[TensorSpec, ...], Preprocessing | None]:
     import transformers
 
     if model.main_input_name == "input_ids":
-        length = ((1, min(getattr(model.config, "max_position_embeddings", MAX_TOKENS), MAX_TOKENS)),)
+        length = (
+            (1, min(getattr(model.config, "max_position_embeddings", MAX_TOKENS), MAX_TOKENS)),
+        )
         tokens = TensorSpec("input_ids", "INT64", (-1,), length, (0, model.config.vocab_size - 1))
         inputs = [tokens, TensorSpec("attention_mask", "INT64", (-1,), length, (0, 1))]
         if getattr(model.config, "type_vocab_size", 0) > 1:

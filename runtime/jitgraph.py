@@ -15,6 +15,7 @@ Node = Any
 Value = Any
 
 _OWN_FOLDERS = tuple(str(Path(__file__).parents[1] / name) for name in ("runtime", "convert"))
+CONTROL_FLOW = ("prim::If", "prim::Loop")
 WRAPPED = "wrapped_model"
 _PATH = "module_path"
 # These only move values about, though their schemas do not say so.
@@ -144,7 +145,7 @@ def inline_with_paths(module: Script) -> None:
         if text is not None:
             stack = [*stack, text[1:]] if text[0] == "+" else stack[:-1]
             node.destroy()
-        elif operator(node):
+        elif operator(node) or node.kind() in CONTROL_FLOW:
             set_path(node, stack[-1])
 
 
@@ -160,7 +161,8 @@ def follow_input_device(module: Script) -> int:
             baked = [
                 node
                 for node in walk(graph)
-                if node.kind() == "prim::Constant" and node.output().type().kind() == "DeviceObjType"
+                if node.kind() == "prim::Constant"
+                and node.output().type().kind() == "DeviceObjType"
             ]
             if not baked:
                 continue

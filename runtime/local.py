@@ -29,15 +29,26 @@ def to_array(value: Value) -> Array:
     return torchscript.to_numpy(value)
 
 
+def device_for(config: configs.Config) -> str:
+    groups = config.instance_group
+    on_cpu = groups and all(group.kind == group.KIND_CPU for group in groups)
+    return "cpu" if on_cpu else torchscript.default_device()
+
+
 class FileRunner:
     """A model of a repository, run through its config as the server would run it.
 
-    `module` takes the place of the file. The JIT's optimiser is off then, since such a module
-    sees too few batches to earn back the time.
+    `module` takes the place of the file. The JIT's optimiser is then off unless asked for, since
+    such a module seldom sees enough batches to earn back the time.
     """
 
     def __init__(
-        self, artifact: Artifact, device: str | None = None, module: torchscript.Script = None
+        self,
+        artifact: Artifact,
+        device: str | None = None,
+        module: torchscript.Script = None,
+        *,
+        optimize: bool = False,
     ) -> None:
         if configs.backend(artifact.config) not in ("pytorch", ""):
             raise InputError(
@@ -45,12 +56,13 @@ class FileRunner:
                 "TorchScript runs in process.",
                 "Compare it on a server: drop --local.",
             )
-        groups = artifact.config.instance_group
-        on_cpu = groups and all(group.kind == group.KIND_CPU for group in groups)
-        device = device or ("cpu" if on_cpu else torchscript.default_device())
+        device = device or device_for(artifact.config)
         try:
             self.executor = Executor(
-                artifact.config, artifact.path if module is None else module, device, optimize=module is None
+                artifact.config,
+                artifact.path if module is None else module,
+                device,
+                optimize=optimize or module is None,
             )
         except InputError as error:
             raise InputError(f"{artifact} does not load: {error.message}", error.hint) from None
@@ -103,7 +115,9 @@ class ModuleRunner:
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
         arguments = [
-            torchscript.to_torch(inputs[s.name] if s.batch_axis else inputs[s.name][0], self._device)
+            torchscript.to_torch(
+                inputs[s.name] if s.batch_axis else inputs[s.name][0], self._device
+            )
             for s in self.signature.inputs
         ]
         try:

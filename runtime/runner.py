@@ -9,20 +9,32 @@ import numpy as np
 from triton_parity.core import config as configs
 from triton_parity.core.config import Config
 from triton_parity.core.errors import InputError
+from triton_parity.core.manifest import Manifest
 from triton_parity.core.repository import Artifact
 from triton_parity.core.signature import Array, Arrays, Signature, carry, fits
+
+IN_PROCESS = "in process"
 
 
 @dataclass(frozen=True)
 class Identity:
-    """What answered. `device` is cpu, gpu or unknown."""
+    """What answered. `device` is cpu, gpu or unknown.
+
+    `artifact` is the local copy, where one is known to be the same model. `concurrency` is how many
+    calls it takes to keep the model busy.
+    """
 
     name: str
     version: str | None = None
-    location: str = "in process"
+    location: str = IN_PROCESS
     device: str = "unknown"
     sha256: str | None = None
     artifact: Artifact | None = None
+    concurrency: int = 1
+
+    @property
+    def manifest(self) -> Manifest | None:
+        return self.artifact.manifest if self.artifact else None
 
     def __str__(self) -> str:
         return f"{self.name}:{self.version}" if self.version else self.name

@@ -78,7 +78,10 @@ def opened(source: Source) -> Iterator[Loaded]:
         # Or a later source's `utils.py` would be taken for this one's.
         for name in set(sys.modules) - modules:
             file = Path(vars(sys.modules[name]).get("__file__") or "/")
-            if any(Path(each, name.split(".")[0]) in (*file.parents, file.with_suffix("")) for each in added):
+            if any(
+                Path(each, name.split(".")[0]) in (*file.parents, file.with_suffix(""))
+                for each in added
+            ):
                 del sys.modules[name]
 
 
@@ -104,7 +107,9 @@ def _untrained(model: nn.Module) -> bool:
 def _build(source: Source) -> Loaded:
     if not isinstance(source.name, str):
         if not isinstance(source.name, nn.Module):
-            raise InputError(f"The source is a {type(source.name).__name__}, not an nn.Module.", _FORMS)
+            raise InputError(
+                f"The source is a {type(source.name).__name__}, not an nn.Module.", _FORMS
+            )
         return Loaded(unwrap(duplicate(_outermost(source.name))))
     where, _, name = source.name.rpartition(":")
     hub, _, identifier = source.name.partition(":")
@@ -121,7 +126,9 @@ def _build(source: Source) -> Loaded:
         raise InputError(
             f"Building {source.name} failed{user_line(error)}: "
             f"{type(error).__name__}: {first_line(error)}",
-            "Pass its arguments with --arg NAME=VALUE." if arguments else "--debug shows the traceback.",
+            "Pass its arguments with --arg NAME=VALUE."
+            if arguments
+            else "--debug shows the traceback.",
         ) from error
 
 

@@ -77,8 +77,10 @@ def _rounded_input(graph: Graph, value: Value, exact: set[int]) -> Value:
         return graph.insertConstant(known.half().to(known.dtype))
     if str(value.type()) == "List[Tensor]" and isinstance(known, list):
         items = [_rounded_input(graph, graph.insertConstant(item), exact) for item in known]
-        return graph.insertNode(graph.create("prim::ListConstruct", items)).output().setType(
-            value.type()
+        return (
+            graph.insertNode(graph.create("prim::ListConstruct", items))
+            .output()
+            .setType(value.type())
         )
     if not jitgraph.is_tensor(value) or value.unique() in exact:
         return value

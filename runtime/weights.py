@@ -77,7 +77,10 @@ def _align(state: State, expected: list[str]) -> tuple[State, str]:
     names = {_plain(key): key for key in expected}
     plain = {_plain(key): value for key, value in state.items()}
     prefixes = {""} | {
-        key[: at + 1] for key in plain for at, c in enumerate(key) if c == "." and key[at + 1 :] in names
+        key[: at + 1]
+        for key in plain
+        for at, c in enumerate(key)
+        if c == "." and key[at + 1 :] in names
     }
 
     def matches(prefix: str) -> tuple[int, bool, int]:
@@ -95,7 +98,9 @@ def _align(state: State, expected: list[str]) -> tuple[State, str]:
         log.warning("Left out of the weights, as not under '%s': %s.", prefix, listing(outside, 4))
     inner = {k.removeprefix(prefix): value for k, value in plain.items() if k.startswith(prefix)}
     wrappers = [f"{w}." for w in _WRAPPERS if any(w in key.split(".") for key in state)]
-    return {names.get(k, k): v for k, v in inner.items()}, listing(filter(None, [*wrappers, prefix]))
+    return {names.get(k, k): v for k, v in inner.items()}, listing(
+        filter(None, [*wrappers, prefix])
+    )
 
 
 def _choose(found: Any, path: Path, key: str | None, expected: list[str]) -> tuple[str, State]:
@@ -120,7 +125,8 @@ def _choose(found: Any, path: Path, key: str | None, expected: list[str]) -> tup
     usual = [where for word in _USUAL_KEYS for where in fitting if where == word]
     if len(fitting) > 1 and not usual:
         raise InputError(
-            f"{path} holds several sets of weights: {listing(fitting)}.", "Choose with --weights-key."
+            f"{path} holds several sets of weights: {listing(fitting)}.",
+            "Choose with --weights-key.",
         )
     chosen = (usual or fitting)[0]
     if len(fitting) > 1:
@@ -150,7 +156,9 @@ def load_into(model: nn.Module, path: Path, *, key: str | None, trusted: bool) -
         ],
     }
     if any(faults.values()):
-        lines = [f"\n  {len(keys)} {what}: {listing(keys, 6)}" for what, keys in faults.items() if keys]
+        lines = [
+            f"\n  {len(keys)} {what}: {listing(keys, 6)}" for what, keys in faults.items() if keys
+        ]
         raise InputError(
             f"The weights in {path} do not fit {type(model).__name__}:{''.join(lines)}",
             "Check that SOURCE builds the network that was trained. --arg NAME=VALUE passes "
@@ -160,5 +168,7 @@ def load_into(model: nn.Module, path: Path, *, key: str | None, trusted: bool) -
         model.load_state_dict(state)
     except RuntimeError as error:
         raise InputError(f"The weights in {path} do not load: {error}") from None
-    details = [f" from '{where}'"] * bool(where) + [f", without the prefix {stripped}"] * bool(stripped)
+    details = [f" from '{where}'"] * bool(where) + [f", without the prefix {stripped}"] * bool(
+        stripped
+    )
     log.info("Loaded %d tensors of %s%s", len(state), path, "".join(details))

@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from triton_parity.core import config as configs
@@ -70,7 +69,9 @@ def open_transport(endpoint: Endpoint) -> Transport:
         try:
             return attempt(HttpTransport(endpoint, address))
         except TransientError as error:
-            if not address.scheme and (isinstance(error, WrongProtocolError) or "broke" in error.message):
+            if not address.scheme and (
+                isinstance(error, WrongProtocolError) or "broke" in error.message
+            ):
                 with suppress(UnavailableError):
                     return attempt(GrpcTransport(endpoint, address))
             raise
@@ -98,6 +99,7 @@ class ServedModel:
             device="unknown" if not kinds else "cpu" if all(kinds) else "gpu",
             sha256=manifest.sha256 if manifest else digests[-1] if len(digests) == 1 else None,
             artifact=local,
+            concurrency=2 if config.max_batch_size > 1 else 4,
         )
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
@@ -248,15 +250,15 @@ def _pinned(artifact: Artifact) -> list[int]:
 
 @contextmanager
 def open_server(endpoint: Endpoint | str, server_log: Callable[[], str] = str) -> Iterator[Server]:
-    endpoint = replace(Endpoint(), url=endpoint) if isinstance(endpoint, str) else endpoint
+    endpoint = Endpoint(endpoint) if isinstance(endpoint, str) else endpoint
     with closing(open_transport(endpoint)) as transport:
         yield Server(transport, endpoint.wait, server_log)
 
 
 @contextmanager
 def connect(
-    model: str, url: Endpoint | str = "localhost:8000", *, repo: files.StrPath = DEFAULT
+    model: str, url: Endpoint | str | None = None, *, repo: files.StrPath = DEFAULT
 ) -> Iterator[ServedModel]:
     """A served model as a Runner. `repo` supplies its manifest, if the served config names it."""
-    with open_server(url) as server:
+    with open_server(url or Endpoint()) as server:
         yield server.model(model, repo)

@@ -14,13 +14,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, Self
 
-from triton_parity.core import files
+from triton_parity.core import files, releases
 from triton_parity.core.errors import InputError, UnavailableError
 from triton_parity.core.repository import Repository
 
 Engine = Literal["embedded", "compose"]
 FILE = "docker-compose.yml"
-DEFAULT_TAG = "26.10"
 _SOURCE = "triton-parity-source"
 _PACKAGES = ("core", "runtime", "serve", "validate", "convert", "deploy", "cli", "data")
 
@@ -31,7 +30,7 @@ def tag() -> str:
         return given
     lines = Path(".env").read_text(errors="replace").splitlines() if Path(".env").is_file() else []
     values = [line.partition("=")[2] for line in lines if line.startswith("NGC_TAG=")]
-    return values[-1].partition("#")[0].strip("\"' ") if values else DEFAULT_TAG
+    return values[-1].partition("#")[0].strip("\"' ") if values else releases.DEFAULT
 
 
 def _runtimes() -> list[str] | None:
@@ -51,7 +50,9 @@ def default_engine() -> Engine:
 def require_docker(*, gpu: bool) -> None:
     runtimes = _runtimes()
     if runtimes is None:
-        raise UnavailableError("No Docker engine answers.", "Start Docker, or use --engine embedded.")
+        raise UnavailableError(
+            "No Docker engine answers.", "Start Docker, or use --engine embedded."
+        )
     if gpu and "nvidia" not in runtimes and not shutil.which("nvidia-smi"):
         raise UnavailableError(
             "Docker has no NVIDIA runtime, and this machine shows no GPU.",
@@ -93,7 +94,9 @@ def _copy_source(folder: Path) -> None:
 class Project:
     """The `docker compose` command line for one repository."""
 
-    def __init__(self, folder: Path, repository: Repository, variables: Mapping[str, object]) -> None:
+    def __init__(
+        self, folder: Path, repository: Repository, variables: Mapping[str, object]
+    ) -> None:
         path = repository.require().path.resolve()
         identity = hashlib.sha256(f"{path} {variables}".encode()).hexdigest()[:10]
         name = os.environ.get("COMPOSE_PROJECT_NAME") or f"triton-parity-{identity}"

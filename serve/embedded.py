@@ -133,7 +133,10 @@ class EmbeddedServer:
         ]
         for service in self._asked:
             if service in self._ports:
-                command += [f"--{service}-address={HOST}", f"--{service}-port={self._ports[service]}"]
+                command += [
+                    f"--{service}-address={HOST}",
+                    f"--{service}-port={self._ports[service]}",
+                ]
             else:
                 command.append(f"--allow-{service}=false")
         # The kernel's signal comes when the parent *thread* ends.

@@ -2,6 +2,7 @@
 
 import base64
 import ipaddress
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,16 +21,20 @@ _PORTS = {"": 8000, "http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
 class Endpoint:
     """`url` is `host:port`, or begins with http://, https://, grpc:// or grpcs://.
 
-    `timeout` bounds one request, and `wait` the time that a model may take to load, in seconds.
+    Without one, it is TRITON_URL or localhost:8000. `timeout` bounds one request, and `wait` the time that a model may take to load, in seconds.
     """
 
-    url: str = field(default="localhost:8000", repr=False)
+    url: str | None = field(default=None, repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     timeout: float = 60
     wait: float = 60
     ca_cert: files.StrPath | None = None
     client_cert: files.StrPath | None = None
     client_key: files.StrPath | None = None
+
+    @property
+    def address(self) -> str:
+        return self.url or os.environ.get("TRITON_URL") or "localhost:8000"
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Address:
 
     @classmethod
     def of(cls, endpoint: Endpoint) -> "Address":
-        text = endpoint.url.strip()
+        text = endpoint.address.strip()
         bad = InputError(
             f"Cannot read the URL '{re.sub(r'[^/]*@', '', text)}'.",
             "Write host:port, with http://, https://, grpc:// or grpcs:// in front if you like.",

@@ -86,7 +86,9 @@ class GrpcTransport:
                 for out, raw in zip(reply.outputs, reply.raw_output_contents, strict=True)
             }
         except ValueError as error:
-            raise TransientError(f"The reply of '{name}' at {self.url} is damaged: {error}.") from None
+            raise TransientError(
+                f"The reply of '{name}' at {self.url} is damaged: {error}."
+            ) from None
 
     def close(self) -> None:
         self._channel.close()

@@ -137,7 +137,9 @@ class HttpTransport:
         try:
             header, outputs = wire.decode(content, int(told) if told else None)
         except ValueError as error:
-            raise TransientError(f"The reply of '{name}' at {self.url} is damaged: {error}.") from None
+            raise TransientError(
+                f"The reply of '{name}' at {self.url} is damaged: {error}."
+            ) from None
         return str(header.get("model_version", version)), outputs
 
     def close(self) -> None:

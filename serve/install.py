@@ -30,7 +30,9 @@ _ELSEWHERE = "Use `triton-parity serve --engine compose`, or `--local` to run wi
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("TRITON_PARITY_CACHE") or user_cache_path("triton-parity")).absolute()
+    return Path(
+        os.environ.get("TRITON_PARITY_CACHE") or user_cache_path("triton-parity")
+    ).absolute()
 
 
 def unsupported_reason() -> str | None:
@@ -43,7 +45,9 @@ def unsupported_reason() -> str | None:
     if sys.version_info >= (3, 14):
         return f"it supports Python up to 3.13, and this is {PYTHON}"
     if _libpython_folder() is None:
-        return f"it needs libpython{PYTHON}.so.1.0 (Debian's and Ubuntu's package libpython{PYTHON})"
+        return (
+            f"it needs libpython{PYTHON}.so.1.0 (Debian's and Ubuntu's package libpython{PYTHON})"
+        )
     return None
 
 
@@ -99,7 +103,9 @@ def ensure_installed() -> Installation:
     cache.mkdir(parents=True, exist_ok=True)
     sites = site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])
     key = hashlib.sha256(repr((WHEEL, sys.executable, sites, cache)).encode()).hexdigest()[:16]
-    installation = Installation(cache / f"server-{RELEASE}-py{PYTHON}", cache / f"environment-{key}")
+    installation = Installation(
+        cache / f"server-{RELEASE}-py{PYTHON}", cache / f"environment-{key}"
+    )
     with FileLock(cache / "install.lock"):
         _once(installation.packages, _download)
         _once(installation.environment, lambda at: _make_environment(at, installation, sites))
@@ -133,7 +139,9 @@ def _download(folder: Path) -> None:
             check=False,
         )
     if done.returncode:
-        raise UnavailableError(f"pip could not install {WHEEL}: {last_line(done.stderr)}", _ELSEWHERE)
+        raise UnavailableError(
+            f"pip could not install {WHEEL}: {last_line(done.stderr)}", _ELSEWHERE
+        )
     (Installation(folder, folder).home / "bin" / "tritonserver").chmod(0o755)
 
 

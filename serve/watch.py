@@ -39,7 +39,11 @@ def running(
             )
             yield stack.enter_context(server)
             return
-        ports = {"HTTP_PORT": http_port, "GRPC_PORT": grpc_port or 0, "METRICS_PORT": metrics_port or 0}
+        ports = {
+            "HTTP_PORT": http_port,
+            "GRPC_PORT": grpc_port or 0,
+            "METRICS_PORT": metrics_port or 0,
+        }
         project = compose.project(Repository(repo), POLL_SECONDS=poll_seconds, **ports)
         container = stack.enter_context(ComposeServer(stack.enter_context(project), gpu=gpu))
         if log_file:

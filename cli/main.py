@@ -1,0 +1,122 @@
+"""The entry points, and the one place where an exception becomes a message and an exit code."""
+
+import ctypes
+import importlib.metadata
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, NoReturn
+
+import typer
+
+from triton_parity.cli import (
+    commands,
+    console,
+    convert,
+    defaults,
+    demo,
+    deploy,
+    repository,
+    serve,
+    validate,
+)
+from triton_parity.core import InputError, ParityError, UnavailableError
+from triton_parity.core.errors import first_line
+
+app = commands.group(
+    "Convert a PyTorch model for Triton, and prove that it is still the same model."
+)
+repository.register(convert.app)
+app.add_typer(convert.app, name="convert")
+app.add_typer(validate.app, name="validate")
+app.add_typer(deploy.app, name="deploy")
+commands.command(app)(serve.serve)
+commands.command(app)(demo.demo)
+
+INTERRUPTED = 130
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        console.say("triton-parity", importlib.metadata.version("triton-parity"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def run(arguments: Sequence[str], group: typer.Typer = app, name: str = "triton-parity") -> int:
+    debug = "--debug" in arguments
+    try:
+        with console.showing_notes(debug):
+            command = typer.main.get_command(group)
+            everything = command if group is app else typer.main.get_command(app)
+            command(
+                list(arguments),
+                name,
+                default_map=defaults.default_map(command, everything, list(arguments)),
+            )
+    except SystemExit as done:
+        return done.code if isinstance(done.code, int) else UnavailableError.exit_code
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:  # Exit code 1 must never mean a crash.
+        if debug:
+            traceback.print_exc()
+        shown = _explain(error)
+        console.say("Error:", shown.message, to=console.err)
+        if shown.hint:
+            console.say(shown.hint, to=console.err)
+        return shown.exit_code
+    return 0
+
+
+def _explain(error: Exception) -> ParityError:
+    if isinstance(error, ParityError):
+        return error
+    if isinstance(error, OSError) and error.filename:
+        wrong_path = FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError
+        kind = InputError if isinstance(error, wrong_path | PermissionError) else UnavailableError
+        return kind(f"{error.filename}: {error.strerror}.")
+    return UnavailableError(
+        f"{type(error).__name__}: {first_line(error)}", "--debug shows where it happened."
+    )
+
+
+def _start(group: typer.Typer, name: str) -> NoReturn:
+    # As Ctrl-C, so that servers are stopped and half-made files removed. A shell starts
+    # background jobs with SIGINT ignored.
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, signal.default_int_handler)
+    with suppress(AttributeError, OSError, TypeError):
+        # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. Page faults halve CPU inference's speed.
+        for setting in (-1, -3):
+            ctypes.CDLL(None).mallopt(setting, 1 << 30)
+    code = run(sys.argv[1:], group, name)
+    if code in (UnavailableError.exit_code, INTERRUPTED):
+        # Threads may still be waiting on a server that hangs.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+    sys.exit(code)
+
+
+def main() -> NoReturn:
+    _start(app, "triton-parity")
+
+
+def convert_main() -> NoReturn:
+    _start(convert.app, "convert")
+
+
+def validate_main() -> NoReturn:
+    _start(validate.app, "validate")

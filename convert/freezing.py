@@ -1,0 +1,89 @@
+"""`convert freeze`: an FP32 variant, tuned for the device at hand."""
+
+import logging
+import shutil
+import time
+from pathlib import Path
+
+from triton_parity.convert import publishing, variants
+from triton_parity.convert.publishing import EditedConfig, Target
+from triton_parity.core import files, repository, samples
+from triton_parity.core.errors import RefusedError, first_line
+from triton_parity.core.repository import Artifact
+from triton_parity.core.serving import ServingOptions
+
+log = logging.getLogger(__name__)
+
+_WARM_UP_RUNS, _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 3, 30, 3.0
+# Another order of summing stays far below this, and a wrong rewrite does not.
+_SAME = 1e-3
+
+
+def freeze(
+    parent: str = "pt",
+    *,
+    name: str = "frozen",
+    serving: ServingOptions | None = None,
+    edited_config: EditedConfig = "refuse",
+    repo: files.StrPath = repository.DEFAULT,
+) -> Artifact:
+    """Time the model as it is, frozen, and frozen with channels-last; publish the fastest."""
+    target = Target.checked(repo, name, serving, edited_config)
+    original = variants.parent_of(target, parent)
+    signature = variants.call_signature(original)
+    with publishing.workspace() as folder:
+        forms = _forms(original, folder)
+        for method, file in list(forms.items())[1:]:
+            try:
+                if not variants.largest_change(original, file, signature) < _SAME:
+                    raise RefusedError("it changes the outputs")
+            except RefusedError as error:
+                log.info("Not using %s: %s", method, first_line(error))
+                del forms[method]
+        rates, device = _rates(original, forms)
+        method = max(rates, key=rates.__getitem__)
+        options = {"method": method, "device": device, "samples_per_second": rates}
+        precision = original.manifest.precision if original.manifest else "fp32"
+        manifest = variants.derived(
+            original, "frozen", signature, precision=precision, options=options
+        )
+        return publishing.publish(target, forms[method], manifest, original)
+
+
+def _forms(parent: Artifact, folder: Path) -> dict[str, Path]:
+    import torch
+
+    from triton_parity.runtime import castplan, layout, torchscript
+
+    forms = {"unchanged": Path(shutil.copyfile(parent.path, folder / "unchanged.pt"))}
+    module = castplan.planned(parent.path, precision="fp32")
+    torch._C._jit_pass_optimize_frozen_graph(module.forward.graph, True)
+    torchscript.save(module, forms.setdefault("frozen", folder / "frozen.pt"))
+    if layout.use_channels_last(module.forward.graph):
+        torchscript.save(module, forms.setdefault("frozen, channels-last", folder / "last.pt"))
+    return forms
+
+
+def _rates(parent: Artifact, forms: dict[str, Path]) -> tuple[dict[str, float], str]:
+    """Each form's best of several rounds in turn, so that a busy moment favours none."""
+    from triton_parity.runtime import torchscript
+    from triton_parity.runtime.local import FileRunner, device_for
+
+    device = device_for(parent.config)
+    runners = {
+        m: FileRunner(parent, device, torchscript.load(f, device), optimize=True)
+        for m, f in forms.items()
+    }
+    count = min(parent.signature.batch_limit, 64)
+    inputs = samples.random_inputs(parent.signature.inputs, count)
+    for runner in list(runners.values()) * _WARM_UP_RUNS:
+        runner.run(inputs)
+    rates, deadline = dict.fromkeys(runners, 0.0), time.monotonic() + _SECONDS
+    for done in range(_MOST_ROUNDS):
+        if done >= _LEAST_ROUNDS and time.monotonic() > deadline:
+            break
+        for method, runner in runners.items():
+            started = time.perf_counter()
+            runner.run(inputs)
+            rates[method] = max(rates[method], round(count / (time.perf_counter() - started), 1))
+    return rates, device

@@ -1,0 +1,91 @@
+"""`convert inspect`: what a model file is, with no GPU, no torch and no unpickling."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_parity.core import files, repository
+from triton_parity.core import manifest as manifests
+from triton_parity.core.manifest import Manifest
+from triton_parity.core.repository import Repository
+from triton_parity.runtime import engines, filekind
+from triton_parity.runtime.engines import Engine
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    """`forward` is the method as TorchScript declares it. `pickled` are the classes that
+    unpickling would call. `manifest` is the one beside the file, if it is this file's."""
+
+    path: str
+    kind: str
+    description: str
+    size: int
+    sha256: str
+    forward: str | None = None
+    engines: tuple[Engine, ...] = ()
+    pickled: tuple[str, ...] = ()
+    tensors: int | None = None
+    manifest: Manifest | None = None
+
+
+def inspect(path: files.StrPath, *, repo: files.StrPath = repository.DEFAULT) -> FileInfo:
+    """`path` is a file, a model's or a version's folder, or a model's name."""
+    file = _locate(Path(path).expanduser(), Repository(repo))
+    kind, digest = filekind.kind_of(file), files.sha256(file)
+    beside = file.with_name(manifests.FILE)
+    manifest = (
+        Manifest.read(beside)
+        if beside.is_file() and digest.encode() in beside.read_bytes()
+        else None
+    )
+    return FileInfo(
+        str(file),
+        kind,
+        filekind.DESCRIPTIONS[kind],
+        file.stat().st_size,
+        digest,
+        _forward(file) if kind == "torchscript" else None,
+        tuple(engines.engines_in(file)),
+        _pickled(file) if kind == "checkpoint" else (),
+        len(filekind.safetensors_names(file)) if kind == "safetensors" else None,
+        manifest if manifest and manifest.sha256 == digest else None,
+    )
+
+
+def _locate(path: Path, repo: Repository) -> Path:
+    if path.is_dir():
+        folder = path.resolve()
+        if folder.name.isdecimal():
+            return Repository(folder.parents[1]).get(f"{folder.parent.name}:{folder.name}").path
+        return Repository(folder.parent).get(folder.name).path
+    named = not path.exists() and str(path).partition(":")[0] in repo.names()
+    return repo.get(str(path)).path if named else path
+
+
+def _forward(file: Path) -> str | None:
+    """The pickle's first class is the model's, and its code lies in the archive as text."""
+    raw = dict(filekind.members(file, "/data.pkl")).get("data.pkl", b"")
+    root = next((text for sort, text in filekind.pickled_words(raw) if sort == "global"), "")
+    module, _, name = root.rpartition(".")
+    code = dict(filekind.members(file, ".py")).get(f"code/{module.replace('.', '/')}.py", b"")
+    body = code.decode(errors="replace").partition(f"class {name}(")[2].partition("\nclass ")[0]
+    found = re.search(r"def forward\(self: [\w.]+,?(.*?):\n", body, re.DOTALL)
+    return f"{name}.forward({' '.join(found[1].split())}" if found else None
+
+
+def _pickled(file: Path) -> tuple[str, ...]:
+    with file.open("rb") as stream:
+        zipped = stream.read(2) == b"PK"
+        stream.seek(0)
+        # The old format is five pickles in a row, and then the tensors.
+        sources = (
+            [raw for _, raw in filekind.members(file, "/data.pkl")] if zipped else [stream] * 4
+        )
+        names = {
+            text
+            for each in sources
+            for sort, text in filekind.pickled_words(each)
+            if sort == "global"
+        }
+    return tuple(sorted(names))

@@ -1,0 +1,217 @@
+"""Looking after a repository: its configs, its versions, and promotion to another."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_parity.convert import landing, publishing
+from triton_parity.convert.publishing import EditedConfig, Target
+from triton_parity.core import config as configs
+from triton_parity.core import files, repository, results, serving
+from triton_parity.core import manifest as manifests
+from triton_parity.core.errors import InputError, RefusedError, listing
+from triton_parity.core.repository import Artifact, Repository
+from triton_parity.core.results import Subject
+from triton_parity.core.serving import ServingOptions
+
+
+@dataclass(frozen=True)
+class Version:
+    """`verdict` is the latest of `validate compare` on exactly this file."""
+
+    artifact: Artifact
+    served: bool
+    verdict: str | None
+
+
+def list_versions(
+    name: str | None = None, *, repo: files.StrPath = repository.DEFAULT
+) -> list[Version]:
+    store = Repository(repo).require()
+    noted, found = results.read(store), []
+    for current in [store.get(name)] if name else store.current():
+        present = repository.versions(current.folder.parent)
+        served = repository.served_versions(store.get(current.name).config, present)
+        for number in present:
+            artifact = store.get(f"{current.name}:{number}")
+            judged = any(
+                v.subject.name == artifact.name and v.subject.version == number
+                for v in noted.verdicts
+            )
+            verdict = noted.verdict(Subject.of(artifact)) if judged else None
+            found.append(Version(artifact, number in served, verdict.verdict if verdict else None))
+    return found
+
+
+def _current(store: Repository, name: str) -> Artifact:
+    return store.get(repository.check_name(name))
+
+
+def configure(
+    name: str,
+    options: ServingOptions,
+    *,
+    dry_run: bool = False,
+    repo: files.StrPath = repository.DEFAULT,
+) -> str:
+    """Change how a model is served, keeping every other field. Returns the change as a diff."""
+    store = Repository(repo)
+    _current(store, name)
+    with landing.writing(store) as scratch:
+        artifact = _current(store, name)
+        path = artifact.folder.parent / configs.FILE
+        config = configs.read(path, skip_unknown=False)
+        before = configs.render(config)
+        serving.apply(options, config, artifact.signature)
+        if options.serve_versions is not None:
+            publishing.pin_newest(config, store, name, artifact.version, artifact.manifest)
+        lines = (text.splitlines(keepends=True) for text in (before, configs.render(config)))
+        diff = "".join(difflib.unified_diff(*lines, str(path), str(path)))
+        if diff:
+            publishing.require_clean(name, config, artifact.path, run=bool(options.warmup))
+        if diff and not dry_run:
+            ours = configs.is_stamped(configs.read_text(path))
+            landing.switch(path.parent, configs.render(config, stamp=ours), scratch)
+    return diff
+
+
+def rollback(
+    name: str,
+    version: int | None = None,
+    *,
+    edited_config: EditedConfig = "refuse",
+    repo: files.StrPath = repository.DEFAULT,
+) -> Artifact:
+    """Serve an earlier version again, under the config that it had. Nothing is deleted."""
+    store = Repository(repo)
+    _current(store, name)
+    with landing.writing(store) as scratch:
+        current = _current(store, name)
+        folder = current.folder.parent
+        kept, ours = Target(store, name, edited_config=edited_config).base_config()
+        earlier = [number for number in repository.versions(folder) if number < current.version]
+        # A publish that was killed leaves a version that has never been served.
+        served = [n for n in earlier if (folder / str(n) / repository.LAST_CONFIG).exists()]
+        if version is None and not earlier:
+            raise InputError(f"{current} is the earliest version.", f"See: convert list {name}")
+        chosen = store.get(f"{name}:{(served or earlier)[-1] if version is None else version}")
+        if chosen.version == current.version:
+            return current
+        saved = chosen.folder / repository.LAST_CONFIG
+        if ours and saved.exists():
+            config, ours = (
+                configs.read(saved, skip_unknown=False),
+                configs.is_stamped(configs.read_text(saved)),
+            )
+        elif chosen.manifest:
+            config = publishing.build_config(
+                name, chosen.manifest, chosen.version, kept or current.config
+            )
+        else:
+            config = configs.copy(current.config)
+        publishing.pin_newest(config, store, name, chosen.version, chosen.manifest)
+        publishing.require_clean(name, config, chosen.path)
+        landing.switch(folder, configs.render(config, stamp=ours), scratch)
+    return _current(store, name)
+
+
+def prune(
+    name: str | None = None,
+    *,
+    keep: int = 2,
+    dry_run: bool = False,
+    repo: files.StrPath = repository.DEFAULT,
+) -> list[Artifact]:
+    """Remove all but the `keep` newest versions. One that is served always stays."""
+    if keep < 1:
+        raise InputError(f"--keep must be at least 1, not {keep}.")
+    store = Repository(repo).require()
+    removed = []
+    with landing.writing(store) as scratch:
+        listed = list_versions(name, repo=repo)
+        for each in listed:
+            model = each.artifact.folder.parent
+            if not each.served and each.artifact.version not in repository.versions(model)[-keep:]:
+                removed.append(each.artifact)
+        for artifact in () if dry_run else removed:
+            if artifact.folder.is_dir():
+                landing.remove(artifact.folder, scratch)
+    return removed
+
+
+def promote(
+    destination: files.StrPath,
+    models: Sequence[str] = (),
+    *,
+    edited_config: EditedConfig = "refuse",
+    repo: files.StrPath = repository.DEFAULT,
+) -> list[Artifact]:
+    """Copy versions that passed `compare`, or were the reference of one that did.
+
+    With no `models`, every served version that passed. Each keeps its number if that is free.
+    """
+    source, store = Repository(repo).require(), Repository(destination)
+    if store.path.resolve().is_relative_to(source.path.resolve()):
+        raise InputError("The destination is, or lies inside, the repository itself.")
+    noted = results.read(source)
+    asked = [source.get(model) for model in models] or source.current()
+    subjects = [Subject.of(artifact) for artifact in asked]
+    failed = [a for a, subject in zip(asked, subjects, strict=True) if not noted.passed(subject)]
+    if len(failed) == len(asked) or (failed and models):
+        raise RefusedError(
+            f"Nothing was promoted: {listing(failed) or 'no model'} did not pass `validate compare`, "
+            "or has changed since.",
+            "Run: validate compare REFERENCE CANDIDATE --data DATA",
+        )
+    chosen = [(a, subject) for a, subject in zip(asked, subjects, strict=True) if a not in failed]
+    promoted = []
+    with landing.writing(store) as scratch:
+        for artifact, _ in chosen:
+            Target(store, artifact.name, edited_config=edited_config).base_config()
+            publishing.require_clean(artifact.name, artifact.config, artifact.path)
+        copies = {}
+        for artifact, subject in chosen:
+            promoted.append(
+                _copy(
+                    artifact,
+                    subject,
+                    Target(store, artifact.name, edited_config=edited_config),
+                    scratch,
+                )
+            )
+            copies[subject] = Subject(subject.name, promoted[-1].version, subject.sha256)
+        results.carry(noted, copies, store)
+    return promoted
+
+
+def _copy(artifact: Artifact, subject: Subject, target: Target, scratch: Path) -> Artifact:
+    kept, ours = target.base_config()
+    there = target.repo.find(artifact.name) if ours and kept else None
+    same = there is not None and there.manifest == artifact.manifest
+    same = same and there is not None and Subject.of(there).sha256 == subject.sha256
+    version = (
+        there.version
+        if there and same
+        else max(landing.next_version(target.folder), artifact.version)
+    )
+    content = {
+        path.relative_to(artifact.folder).as_posix(): path
+        for path in artifact.folder.rglob("*")
+        if path.is_file() and path.name != repository.LAST_CONFIG
+    }
+    config = configs.copy(artifact.config if ours or kept is None else kept)
+    if not ours and artifact.manifest:
+        config = publishing.build_config(artifact.name, artifact.manifest, version, config)
+    for at, output in enumerate(config.output if ours else ()):
+        if output.label_filename:
+            name = repository.LABELS if artifact.manifest else f"labels-{at}.txt"
+            content[name] = artifact.folder.parent / output.label_filename
+            output.label_filename = f"{version}/{name}"
+    configs.pin(config, [version], [subject.sha256] if manifests.FILE in content else [])
+    text = configs.render(config, stamp=ours)
+    if not same:
+        landing.land(target.folder, version, content, text, scratch)
+    elif there and config != there.config:
+        landing.switch(target.folder, text, scratch)
+    return target.repo.get(f"{artifact.name}:{version}")

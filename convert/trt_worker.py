@@ -1,0 +1,162 @@
+"""The child process of `convert trt`: `python -m triton_parity.convert.trt_worker JOB`."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from triton_parity.convert import trt_build, trt_export, trt_job, trt_network
+from triton_parity.convert.trt_job import Job, Network
+from triton_parity.core import files, samples
+from triton_parity.core.errors import ParityError, RefusedError, UnavailableError, listing
+from triton_parity.core.manifest import Manifest
+from triton_parity.core.repository import Artifact, Repository
+from triton_parity.core.signature import Arrays
+from triton_parity.runtime import torchscript
+from triton_parity.runtime.local import FileRunner, ModuleRunner
+from triton_parity.validate import DataOptions, Policy, compare
+
+
+def _require_tools(job: Job) -> None:
+    flavour, gpu = trt_network.flavour(), torch.cuda.is_available()
+    if job.dry_run:
+        if flavour is None or (flavour == "regular" and not gpu):
+            raise UnavailableError(
+                "A dry run with no GPU needs Torch-TensorRT's RTX flavour.",
+                "Run, in an environment without torch-tensorrt: pip install torch-tensorrt-rtx",
+            )
+        return
+    in_image = f"{job.command} --engine compose"
+    if not gpu:
+        raise UnavailableError(
+            "Building a TensorRT engine needs an NVIDIA GPU, and torch sees none.",
+            f"On the GPU that will serve it, run: {job.command}\n"
+            f"Here, `{job.command} --dry-run` checks the network, and `convert fp16` shows what "
+            "FP16 does to the numbers.",
+        )
+    if flavour is None:
+        raise UnavailableError(
+            "Torch-TensorRT is not installed.",
+            f"Run: pip install torch-tensorrt && {job.command}\nOr in NVIDIA's image: {in_image}",
+        )
+    if flavour == "rtx":
+        raise UnavailableError(
+            "Only Torch-TensorRT's RTX flavour is installed, and Triton cannot load its engines.",
+            f"Run in NVIDIA's image: {in_image}\nOr: pip uninstall torch-tensorrt-rtx && "
+            f"pip install torch-tensorrt && {job.command}",
+        )
+
+
+def _check_inputs(job: Job, folder: Path, count: int) -> Iterator[Arrays]:
+    """The user's samples if there are any, and each end of the variable sizes."""
+    stored = sorted(folder.glob("samples/*.npz"))
+    for path in stored:
+        with np.load(path) as arrays:
+            yield dict(arrays)
+    inputs = job.signature.inputs
+    if not stored:
+        yield samples.random_inputs(inputs, max(count, 32))
+    if any(-1 in spec.shape for spec in inputs):
+        yield from (samples.random_inputs(inputs, count, seed=1, at=(at,)) for at in (0, 1))
+
+
+def verify(
+    engine: Callable[..., Any], device: str, parent: Artifact, job: Job, folder: Path
+) -> None:
+    """Compare with the parent at the smallest, the optimal and the largest batch."""
+    options, lock = job.options, threading.Lock()
+
+    def one_at_a_time(*inputs: torch.Tensor) -> Any:
+        with lock:
+            return engine(*inputs)
+
+    manifest = Manifest("tensorrt", job.signature, options.precision, keep_fp32=options.keep_fp32)
+    precision = "tf32" if options.precision == "fp32" and options.tf32 else options.precision
+    reference = FileRunner(parent, "cpu")
+    for size in sorted(set(options.batches(job.signature))):
+        signature = replace(
+            job.signature, max_batch_size=size if job.signature.max_batch_size else 0
+        )
+        candidate = ModuleRunner(one_at_a_time, signature, "the engine", device)
+        candidate.identity = replace(
+            candidate.identity, artifact=replace(parent, manifest=manifest)
+        )
+        report = compare(
+            reference,
+            [candidate],
+            data=_check_inputs(job, folder, size),
+            data_options=DataOptions(preprocessed=True),
+            policy=Policy(precision=precision),
+        )
+        (result,) = report.candidates
+        if failed := [check for check in result.checks if check.failed]:
+            found = listing(f"{c.name} {c.value_text} {c.detail}".strip() for c in failed)
+            raise RefusedError(
+                f"In batches of up to {size}, the engine is not the same model: {found}.",
+                " ".join(result.causes) or "`validate diagnose` finds the layers to keep in FP32.",
+            )
+
+
+def _refuse_fallback(network: Network, job: Job) -> None:
+    if network.unsupported and not (job.options.allow_fallback and network.engines):
+        lines = "".join(f"\n  {each}" for each in network.unsupported[:20])
+        raise RefusedError(
+            f"TensorRT cannot take this model whole:{lines}",
+            "Rewrite those operators."
+            + " Or pass --allow-fallback to leave them to PyTorch." * bool(network.engines),
+        )
+
+
+def work(folder: Path) -> dict[str, Any]:
+    job = Job.read(folder)
+    signature, options = job.signature, job.options
+    _require_tools(job)
+    trt_network.import_library()
+    environment = {} if job.dry_run else trt_build.environment()
+    if environment and environment == job.unchanged_in:
+        return {"skipped": True}
+    parent = Repository(folder / "repository").get("pt")
+
+    def export() -> Any:
+        program = trt_export.export(parent.path, signature, options)
+        return trt_build.on_gpu(program) if torch.cuda.is_available() else program
+
+    try:
+        network = trt_network.dry_run(export(), signature, options, build=job.dry_run)
+    except trt_export.UnsupportedError as error:
+        network = Network(options.batches(signature), unsupported=error.found)
+    if network.unsupported:
+        root = torchscript.load(parent.path).original_name
+        named = (replace(each, module=each.module or root) for each in network.unsupported)
+        network = replace(network, unsupported=tuple(named))
+    trt_network.check_precision(network, signature, options)
+    if job.dry_run:
+        return {"network": network.to_json()}
+    _refuse_fallback(network, job)
+    file = folder / options.file
+    with trt_network.recording() as seen:
+        # Exported anew, since compiling consumes the program's weights.
+        trt_build.build(export(), signature, options, file, folder / trt_job.TIMING_CACHE)
+    network = seen.network(options.batches(signature), list(network.unsupported))
+    if not network.engines:
+        raise RefusedError("Torch-TensorRT built no engine for this model.")
+    trt_network.check_precision(network, signature, options)
+    verify(trt_build.load(file, signature, options), trt_build.DEVICE, parent, job, folder)
+    return {"network": network.to_json(), "environment": environment}
+
+
+def main(folder: Path) -> None:
+    try:
+        result = work(folder)
+    except ParityError as error:
+        result = {"error": {"code": error.exit_code, "message": error.message, "hint": error.hint}}
+    files.write_json(folder / trt_job.RESULT, result)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,66 @@
+"""Turning a trace's arithmetic on sizes back into arithmetic on numbers.
+
+The tracer wraps each size in a tensor. Exported, those would be data that no shape may depend on.
+"""
+
+import torch
+
+from triton_parity.runtime import jitgraph
+from triton_parity.runtime.jitgraph import Graph, Node, Value
+
+_OPERATORS = {
+    "add": "add",
+    "sub": "sub",
+    "mul": "mul",
+    "floor_divide": "floordiv",
+    "remainder": "remainder",
+}
+
+
+def keep_as_numbers(graph: Graph) -> None:
+    numbers: dict[int, Value] = {}
+
+    def number(value: Value) -> Value | None:
+        known = jitgraph.constant(value)
+        if isinstance(known, torch.Tensor) and not known.dim() and known.dtype == torch.int64:
+            known = int(known)
+        return graph.insertConstant(known) if type(known) is int else numbers.get(value.unique())
+
+    def insert(name: str, *operands: Value) -> Value:
+        node = graph.insertNode(graph.create(f"aten::{name}", list(operands)))
+        return node.output().setType(torch._C.IntType.get())
+
+    for node in jitgraph.walk(graph):
+        if node.kind() == "prim::NumToTensor" and node.input().type().kind() == "IntType":
+            numbers[node.output().unique()] = node.input()
+        elif any(value.unique() in numbers for value in node.inputs()):
+            with graph.insert_point_guard(node):
+                operands = [number(value) for value in list(node.inputs())[:2]]
+                name = jitgraph.operator(node)
+                if name in ("Int", "ScalarImplicit"):
+                    node.output().replaceAllUsesWith(operands[0])
+                elif name == "neg":
+                    numbers[node.output().unique()] = insert(
+                        "mul", operands[0], graph.insertConstant(-1)
+                    )
+                elif None not in operands and (plain := _integer_operator(node)):
+                    ordered = operands[::-1] if name == "rsub" else operands
+                    numbers[node.output().unique()] = insert(plain, *ordered)
+                    if name.endswith("_"):
+                        # `n += 1`: the tracer reads the result from here on, and not the operand.
+                        copy = graph.insertNode(
+                            graph.create("prim::NumToTensor", [numbers[node.output().unique()]])
+                        )
+                        node.output().replaceAllUsesWith(copy.output())
+                        numbers[copy.output().unique()] = numbers[node.output().unique()]
+                        node.destroy()
+    torch._C._jit_pass_dce(graph)
+
+
+def _integer_operator(node: Node) -> str | None:
+    name, named = jitgraph.operator(node).rstrip("_"), jitgraph.named_inputs(node)
+    if "alpha" in named and jitgraph.constant(named["alpha"]) != 1:
+        return None
+    if name == "div" and "rounding_mode" in named:
+        return "floordiv" if jitgraph.constant(named["rounding_mode"]) == "floor" else None
+    return "sub" if name == "rsub" else _OPERATORS.get(name)

@@ -1,0 +1,134 @@
+"""Does a sample get the same answer however it is batched? And how fast is the answer?"""
+
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
+
+import numpy as np
+
+from triton_parity.core import samples
+from triton_parity.core.errors import ModelError
+from triton_parity.core.signature import Array, Arrays
+from triton_parity.runtime.runner import Runner, rows
+from triton_parity.validate import metrics, policy
+from triton_parity.validate.measuring import Side
+from triton_parity.validate.report import Check
+
+CLIENTS = 4
+# Every size is tried while that takes at most this many times the samples of the data.
+_EVERY_SIZE = 2.5
+_TIMING_SECONDS = (2.0, 0.25)
+Request = list[int]
+
+
+def sizes(limit: int, count: int) -> list[int]:
+    """Otherwise, the sizes where kernels and padding change: around the powers of two."""
+    if limit * (limit + 1) / 2 <= _EVERY_SIZE * count:
+        return list(range(2, limit + 1))
+    near = {2**power + step for power in range(1, limit.bit_length()) for step in (0, 1)}
+    return sorted(size for size in {*near, 7, limit - 1, limit} if 1 < size <= limit)
+
+
+class _Probe:
+    """Sends samples again, and holds the answers against the candidate's own first ones."""
+
+    def __init__(self, side: Side, limits: Mapping[str, float]) -> None:
+        self.model, self._limits = side.model, limits
+        forms = [(each.sample.form, [a.shape for a in each.found.values()]) for each in side.first]
+        usual = max(forms, key=forms.count)
+        pool = [each for each, form in zip(side.first, forms, strict=True) if form == usual]
+        self.batch = samples.join([each.sample for each in pool])
+        self._first = {n: np.concatenate([each.found[n] for each in pool]) for n in pool[0].found}
+        self._rng = np.random.default_rng(0)
+
+    def pick(self, size: int) -> Request:
+        return list(np.resize(self._rng.permutation(len(self.batch)), size))
+
+    def _ask(self, request: Request) -> dict[str, Array] | str:
+        try:
+            return self.model.run(rows(self.batch.inputs, request))
+        except ModelError as error:
+            return error.message
+
+    def checks(self, name: str, requests: Sequence[Request], clients: int = 1) -> Iterator[Check]:
+        found: dict[str, list[tuple[float, str, str]]] = {output: [] for output in self._first}
+        with ThreadPoolExecutor(clients) as pool:
+            for request, answer in zip(requests, pool.map(self._ask, requests), strict=True):
+                for output in found:
+                    found[output].append(self._gap(output, request, answer))
+        for output, gaps in found.items():
+            gaps.sort(key=lambda gap: -gap[0])
+            limit = self._limits[output]
+            if self._first[output].dtype.kind != "f":
+                limit = policy.changed_allowance(
+                    limit, self._first[output][0].size * min(map(len, requests))
+                )
+                limit = max(
+                    limit, min(0.5, 1 / max(self._first[output][0].size * len(requests[0]), 1))
+                )
+            names = list(dict.fromkeys(sample for gap, sample, _ in gaps if gap))[: metrics.WORST]
+            detail = gaps[0][2] if gaps[0][0] > limit else ""
+            yield policy.bounded(name, output, gaps[0][0], limit, names, detail)
+
+    def _gap(self, output: str, request: Request, answer: Arrays | str) -> tuple[float, str, str]:
+        expected = self._first[output][request]
+        if (
+            isinstance(answer, str)
+            or output not in answer
+            or answer[output].shape != expected.shape
+        ):
+            problem = answer if isinstance(answer, str) else "the answer has another shape"
+            return np.inf, self.batch.names[request[0]], f"in a batch of {len(request)}, {problem}"
+        error = metrics.errors(expected, answer[output])
+        gaps = metrics.largest(error)
+        row = int(gaps.argmax())
+        value = (
+            float(gaps[row])
+            if expected.dtype.kind == "f"
+            else float(error.mean())
+            if error.size
+            else 0
+        )
+        return value, self.batch.names[request[row]], f"row {row} of a batch of {len(request)}"
+
+
+def checks(side: Side, limits: Mapping[str, float], count: int) -> Iterator[Check]:
+    probe, limit = _Probe(side, limits), side.model.signature.batch_limit
+    yield from probe.checks("alone", [[row] for row in probe.pick(min(8, len(probe.batch)))])
+    if limit > 1:
+        # Large and small in turn: a buffer kept from one size shows in the next.
+        rising = sizes(limit, count)
+        turns = [size for pair in zip(rising[::-1], rising, strict=True) for size in pair]
+        yield from probe.checks(
+            "batch-sizes", [*map(probe.pick, turns[: len(rising)]), probe.pick(1)]
+        )
+        full = probe.pick(limit)
+        yield from probe.checks("positions", [full[::-1], full[1:] + full[:1]])
+    else:
+        for name in ("batch-sizes", "positions"):
+            yield Check(name, "not applicable", detail="the model takes one sample at a time")
+    yield from probe.checks("repeated", [probe.pick(min(limit, 5))] * 3)
+    requests = [probe.pick(min(limit, 1 + at % 3)) for at in range(4 * CLIENTS)]
+    yield from probe.checks("concurrent", requests, CLIENTS)
+
+
+def speedup(reference: Runner, candidate: Runner, batch: samples.Batch) -> float:
+    """A quick figure, from a few requests to each in turn. `validate profile` measures properly."""
+
+    def rate(runner: Runner) -> float:
+        size = min(runner.signature.batch_limit, 64)
+        inputs = rows(batch.inputs, list(np.resize(np.arange(len(batch)), size)))
+        calls = 1 if size > 1 else 2 * runner.identity.concurrency
+        with ThreadPoolExecutor(runner.identity.concurrency) as pool:
+            started = time.perf_counter()
+            list(pool.map(runner.run, repeat(inputs, calls)))
+            return size * calls / (time.perf_counter() - started)
+
+    ratios: list[float] = []
+    started = time.monotonic()
+    # At least three rounds and a moment's worth, unless the model is very slow.
+    while not ratios or time.monotonic() - started < _TIMING_SECONDS[len(ratios) >= 3]:
+        ratios.append(1 / rate(reference) * rate(candidate))
+    return statistics.median(ratios)

@@ -1,0 +1,200 @@
+"""Golden files: inputs with the reference's answers, which stand in for the reference and the data.
+
+A zip of `golden.json` and, for each batch, a folder of `.npy` arrays. Nothing in it is pickled.
+"""
+
+import functools
+import hashlib
+import io
+import json
+import threading
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from triton_parity.core import arrays, files, wire
+from triton_parity.core.errors import InputError, UnavailableError, first_line
+from triton_parity.core.manifest import library_versions, now
+from triton_parity.core.preprocessing import Preprocessing
+from triton_parity.core.samples import Batch, Dataset
+from triton_parity.core.signature import Array, Arrays, Signature
+from triton_parity.runtime.runner import Identity, count_samples, rows
+from triton_parity.validate.rounding import Rounded
+
+FORMAT_VERSION = 1
+HEADER = "golden.json"
+
+
+@dataclass(frozen=True)
+class Header:
+    name: str
+    version: str | None
+    device: str
+    sha256: str | None
+    weights_sha256: str | None
+    signature: Signature
+    preprocessing: Preprocessing | None
+    classes: tuple[str, ...]
+    data: str
+    generated: bool
+
+
+@dataclass(frozen=True)
+class Entry:
+    batch: Batch
+    outputs: dict[str, Array]
+    twin_errors: list[dict[str, Array]]
+
+
+def write(path: files.StrPath, header: Header, entries: Iterable[Entry]) -> int:
+    """Returns the number of samples. A failure leaves an earlier file as it was."""
+    sizes, twins = [], 0
+    with (
+        files.replacing(path) as temporary,
+        zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        for number, entry in enumerate(entries):
+            groups = {"input": entry.batch.inputs, "output": entry.outputs}
+            groups |= {f"twin{at}": errors for at, errors in enumerate(entry.twin_errors)}
+            for group, named in groups.items():
+                specs = header.signature.inputs if group == "input" else header.signature.outputs
+                for at, spec in enumerate(specs):
+                    _write_array(archive, f"{number}/{group}-{at}", named[spec.name])
+            about = {"names": entry.batch.names, "labels": entry.batch.labels.tolist()}
+            archive.writestr(f"{number}/samples.json", json.dumps(about))
+            twins = min(twins, len(entry.twin_errors)) if sizes else len(entry.twin_errors)
+            sizes.append(len(entry.batch))
+        if not sizes:
+            raise InputError("The data hold no samples.")
+        fields = {
+            "format_version": FORMAT_VERSION,
+            **asdict(header),
+            "batches": sizes,
+            "twins": twins,
+        }
+        fields |= {"libraries": library_versions(), "created": now()}
+        archive.writestr(HEADER, json.dumps(fields, indent=2))
+    return sum(sizes)
+
+
+def _write_array(archive: zipfile.ZipFile, name: str, array: Array) -> None:
+    if array.dtype.hasobject:
+        archive.writestr(f"{name}.strings", wire.encode_request({"": array})[0])
+        return
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        np.save(member, array, allow_pickle=False)
+
+
+def _keys(inputs: Arrays) -> list[bytes]:
+    digests = [hashlib.blake2b(digest_size=16) for _ in range(count_samples(inputs))]
+    for name in sorted(inputs):
+        for row, digest in enumerate(digests):
+            digest.update(str(inputs[name].shape[1:]).encode())
+            digest.update(wire.encode_tensor(inputs[name][row : row + 1]))
+    return [digest.digest() for digest in digests]
+
+
+class Recording:
+    """A Runner that answers for the samples that it holds, once they have been read."""
+
+    def __init__(self, archive: zipfile.ZipFile, path: Path) -> None:
+        self._archive, self._path, self._lock = archive, path, threading.Lock()
+        self._places: dict[bytes, tuple[int, int]] = {}
+        self._entry = functools.lru_cache(8)(self._read_entry)
+        fields = files.parse_versioned(archive.read(HEADER), path, FORMAT_VERSION)
+        self._sizes, self.twins = list(map(int, fields["batches"])), int(fields["twins"])
+        self.libraries = dict(fields["libraries"])
+        steps = fields["preprocessing"]
+        self.header = replace(
+            Header(**{name: fields[name] for name in Header.__dataclass_fields__}),
+            signature=Signature.from_json(fields["signature"]),
+            preprocessing=Preprocessing.from_json(steps) if steps else None,
+            classes=tuple(fields["classes"]),
+        )
+        self.signature = self.header.signature
+        own = self.header
+        self.identity = Identity(
+            own.name, own.version, f"recorded in {path}", own.device, own.sha256
+        )
+
+    def _array(self, name: str) -> Array:
+        if f"{name}.strings" in self._archive.NameToInfo:
+            return wire.decode(self._archive.read(f"{name}.strings"))[1][""]
+        raw = self._archive.read(f"{name}.npy")
+        return arrays.Column(io.BytesIO(raw), len(raw), f"{name} in {self._path}").all()
+
+    def _read_entry(self, number: int) -> Entry:
+        def group(name: str) -> dict[str, Array]:
+            specs = self.signature.inputs if name == "input" else self.signature.outputs
+            found = {
+                spec.name: self._array(f"{number}/{name}-{at}") for at, spec in enumerate(specs)
+            }
+            if any(len(array) != self._sizes[number] for array in found.values()):
+                raise ValueError(f"batch {number} has another size than the header says")
+            return found
+
+        with self._lock, _reading(self._path):
+            about = json.loads(self._archive.read(f"{number}/samples.json"))
+            batch = Batch(
+                group("input"), tuple(about["names"]), np.array(about["labels"], np.int64)
+            )
+            return Entry(batch, group("output"), [group(f"twin{at}") for at in range(self.twins)])
+
+    def dataset(self, limit: int | None) -> Dataset:
+        size = min(sum(self._sizes), limit or sum(self._sizes))
+
+        def read() -> Iterator[Batch]:
+            left = size
+            for number in range(len(self._sizes)):
+                batch = self._entry(number).batch
+                self._places |= {key: (number, row) for row, key in enumerate(_keys(batch.inputs))}
+                yield batch.take(range(min(left, len(batch))))
+                if (left := left - len(batch)) <= 0:
+                    return
+
+        return Dataset(f"{self.header.data}, from {self._path}", size, read, self.header.generated)
+
+    def _find(self, inputs: Arrays, twin: int | None) -> dict[str, Array]:
+        parts = []
+        for key in _keys(inputs):
+            if key not in self._places:
+                raise UnavailableError(f"{self._path} holds no answer for that input.")
+            number, row = self._places[key]
+            entry = self._entry(number)
+            parts.append(rows(entry.outputs if twin is None else entry.twin_errors[twin], [row]))
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def run(self, inputs: Arrays) -> dict[str, Array]:
+        return self._find(inputs, None)
+
+    def rounding(self, inputs: Arrays) -> Rounded:
+        return Rounded(self.run(inputs), [self._find(inputs, at) for at in range(self.twins)])
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (*arrays.DAMAGE, KeyError, AttributeError) as error:
+        raise InputError(
+            f"{path} is no golden file, or is damaged: {first_line(error)}",
+            "Make one with: validate record MODEL --data DATA --output FILE",
+        ) from None
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Recording]:
+    files.require_file(path, "golden file")
+    with _reading(path):
+        archive = zipfile.ZipFile(path)
+    with archive:
+        with _reading(path):
+            arrays.check_expansion(archive, path)
+            if max(member.file_size for member in archive.infolist()) > 2 * arrays.MAX_READ_BYTES:
+                raise ValueError("one batch is above 2 GiB")
+            recording = Recording(archive, path)
+        yield recording

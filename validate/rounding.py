@@ -1,0 +1,53 @@
+"""What honest FP16 rounding does to a reference: its twins' errors, on any samples asked for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from triton_parity.core.repository import Artifact
+from triton_parity.core.signature import Array, Arrays
+from triton_parity.runtime.runner import Runner, run_all
+from triton_parity.validate import metrics
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """The FP32 file's outputs, and each twin's errors against them."""
+
+    base: dict[str, Array]
+    errors: list[dict[str, Array]]
+
+
+class Rounding(Protocol):
+    def __call__(self, inputs: Arrays) -> Rounded: ...
+
+
+def twins_of(artifact: Artifact, keep: Sequence[str]) -> Rounding:
+    """BatchNorm apart, as `.half()` has it, and folded, as TensorRT has it.
+
+    Rounding the weights shifts every sample alike, so one twin alone can be lucky.
+    """
+    from triton_parity.runtime import jitgraph, torchscript, twin
+    from triton_parity.runtime.local import FileRunner
+
+    modules = [twin.build(artifact.path, keep, fold=False)]
+    if any(jitgraph.operator(n) == "batch_norm" for n in jitgraph.walk(modules[0].forward.graph)):
+        modules.append(twin.build(artifact.path, keep))
+    base: Runner = FileRunner(artifact, "cpu", torchscript.load(artifact.path))
+    twins = [FileRunner(artifact, "cpu", module) for module in modules]
+
+    def rounding(inputs: Arrays) -> Rounded:
+        expected = run_all(base, inputs)
+        errors = []
+        for answer in (run_all(each, inputs) for each in twins):
+            errors.append(
+                {
+                    name: metrics.errors(values, answer[name])
+                    if answer[name].shape == values.shape
+                    else metrics.errors(values, values) + float("inf")
+                    for name, values in expected.items()
+                }
+            )
+        return Rounded(expected, errors)
+
+    return rounding
