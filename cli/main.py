@@ -1,6 +1,7 @@
 """The entry points, and the one place where an exception becomes a message and an exit code."""
 
 import ctypes
+import gc
 import importlib.metadata
 import os
 import signal
@@ -101,12 +102,16 @@ def _start(group: typer.Typer, name: str) -> NoReturn:
         # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. Page faults halve CPU inference's speed.
         for setting in (-1, -3):
             ctypes.CDLL(None).mallopt(setting, 1 << 30)
+    # Importing torch makes a million objects, and a third of its time goes on scanning them.
+    gc.set_threshold(200_000)
     code = run(sys.argv[1:], group, name)
     if code in (UnavailableError.exit_code, INTERRUPTED):
         # Threads may still be waiting on a server that hangs.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(code)
+    # Spares the second that Python would spend collecting torch's objects on its way out.
+    gc.freeze()
     sys.exit(code)
 
 

@@ -40,6 +40,17 @@ def quiet() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def sharing_cores() -> Iterator[None]:
+    """For work beside a busy server: threads that outnumber the free cores spin on each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // 2))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 

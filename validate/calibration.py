@@ -7,7 +7,7 @@ from triton_parity.core.errors import ParityError
 from triton_parity.core.repository import Artifact
 from triton_parity.core.samples import Batch
 from triton_parity.core.signature import Array
-from triton_parity.runtime.runner import Identity, Runner
+from triton_parity.runtime.runner import IN_PROCESS, Identity, Runner
 from triton_parity.validate import golden, metrics, noise, rounding
 from triton_parity.validate.measuring import Measurements, Side
 from triton_parity.validate.noise import Noise
@@ -35,7 +35,7 @@ def rounding_of(reference: Runner, keep: Keep = ()) -> Rounding | str:
     ):
         return "the reference's local file has another signature"
     try:
-        return rounding.twins_of(artifact, keep)
+        return rounding.twins_of(artifact, keep, beside_server=reference.identity.location != IN_PROCESS)
     except ParityError as error:
         return f"no twin can be made ({error.message})"
 

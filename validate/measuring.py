@@ -24,7 +24,9 @@ Progress = Callable[[int, int | None], None]
 # The first samples are kept, for the twin and for the batching checks. Large ones cost more to
 # run and average over more values, so fewer are needed.
 KEPT_MOST, KEPT_LEAST, KEPT_BYTES = 128, 32, 4 << 20
-_IN_FLIGHT_BYTES = 256 << 20
+# Larger batches fall out of a CPU's cache. The batching checks try the model's largest.
+_BATCH = 32
+_IN_FLIGHT_BYTES = 64 << 20
 
 
 @dataclass
@@ -108,7 +110,7 @@ def answers(
             ]
             return lambda: _join(parts)
 
-        ahead = 2 + max(runner.identity.concurrency for runner in runners)
+        ahead = 8 + max(runner.identity.concurrency for runner in runners)
         waiting: deque[tuple[Batch, list[Callable[[], dict[str, Array]]]]] = deque()
         for batch in batches:
             waiting.append((batch, [ask(at, batch) for at in range(len(runners))]))
@@ -123,7 +125,7 @@ def batch_size(runners: Sequence[Runner]) -> int:
     if any(-1 in spec.shape for s in signatures if not s.max_batch_size for spec in s.outputs):
         return 1
     limit = max(signature.batch_limit for signature in signatures)
-    return min(limit, 256) if limit > 1 else 16
+    return min(limit, _BATCH) if limit > 1 else _BATCH
 
 
 def measure(

@@ -1,6 +1,7 @@
 """What honest FP16 rounding does to a reference: its twins' errors, on any samples asked for."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -22,7 +23,7 @@ class Rounding(Protocol):
     def __call__(self, inputs: Arrays) -> Rounded: ...
 
 
-def twins_of(artifact: Artifact, keep: Sequence[str]) -> Rounding:
+def twins_of(artifact: Artifact, keep: Sequence[str], *, beside_server: bool) -> Rounding:
     """BatchNorm apart, as `.half()` has it, and folded, as TensorRT has it.
 
     Rounding the weights shifts every sample alike, so one twin alone can be lucky.
@@ -30,16 +31,19 @@ def twins_of(artifact: Artifact, keep: Sequence[str]) -> Rounding:
     from triton_parity.runtime import jitgraph, torchscript, twin
     from triton_parity.runtime.local import FileRunner
 
-    modules = [twin.build(artifact.path, keep, fold=False)]
-    if any(jitgraph.operator(n) == "batch_norm" for n in jitgraph.walk(modules[0].forward.graph)):
-        modules.append(twin.build(artifact.path, keep))
-    base: Runner = FileRunner(artifact, "cpu", torchscript.load(artifact.path))
-    twins = [FileRunner(artifact, "cpu", module) for module in modules]
+    cores = torchscript.sharing_cores if beside_server else nullcontext
+    with cores():
+        modules = [twin.build(artifact.path, keep, fold=False)]
+        if any(jitgraph.operator(n) == "batch_norm" for n in jitgraph.walk(modules[0].forward.graph)):
+            modules.append(twin.build(artifact.path, keep))
+        base: Runner = FileRunner(artifact, "cpu", torchscript.load(artifact.path))
+        twins = [FileRunner(artifact, "cpu", module) for module in modules]
 
     def rounding(inputs: Arrays) -> Rounded:
-        expected = run_all(base, inputs)
+        with cores():
+            expected, *answers = (run_all(runner, inputs) for runner in (base, *twins))
         errors = []
-        for answer in (run_all(each, inputs) for each in twins):
+        for answer in answers:
             errors.append(
                 {
                     name: metrics.errors(values, answer[name])

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+GPU_VENV := .venv-gpu
+# Torch-TensorRT's RTX flavour is built for Linux on x86-64.
+TRT_CHECK := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),trt-check,dev)
+PACKAGES := core runtime serve validate convert deploy cli data
+
+.PHONY: demo test lint acceptance benchmarks test-gpu
+
+demo: $(VENV)/demo.stamp
+	$(BIN)/triton-parity demo
+
+test: $(VENV)/test.stamp
+	$(BIN)/pytest
+
+# mypy cannot follow setuptools' mapping of folders to one namespace, so it is given links.
+lint: $(VENV)/test.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p $(VENV)/typing/triton_parity
+	for each in $(PACKAGES); do ln -sfn ../../../$$each $(VENV)/typing/triton_parity/$$each; done
+	cd $(VENV)/typing && ../bin/mypy --config-file ../../pyproject.toml -p triton_parity
+
+acceptance: $(VENV)/test.stamp
+	$(BIN)/pytest -m acceptance
+
+benchmarks: $(VENV)/demo.stamp
+	$(BIN)/python benchmarks/verdict_speed.py
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/serving_speed.py
+
+# Its own environment, since the two flavours of Torch-TensorRT install the same package.
+test-gpu:
+	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 3; }
+	test -x $(GPU_VENV)/bin/python || $(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[dev,trt]'
+	$(GPU_VENV)/bin/pytest --require-gpu -m 'cuda or tensorrt'
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/demo.stamp: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into $(VENV). torch is large, so this takes a few minutes the first time."
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(VENV)/test.stamp: $(VENV)/demo.stamp
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,timm,hf,sagemaker,pack,$(TRT_CHECK)]'
+	touch $@

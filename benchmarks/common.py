@@ -1,0 +1,68 @@
+"""What the benchmarks share: ResNet-20 and the CIFAR-10 test set, published and served."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from triton_parity.core.signature import Array
+
+CIFAR = Path(os.environ.get("TRITON_PARITY_SHARED", Path(__file__).parents[2] / "shared")) / "cifar10"
+DATA = CIFAR / "cifar10-test.npz"
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MALLOC = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 30))
+TOOL = str(Path(sys.executable).with_name("triton-parity"))
+
+
+def start() -> None:
+    """Run under the server's malloc settings, which glibc reads only as a process starts."""
+    if not DATA.exists():
+        sys.exit(f"The benchmarks need {CIFAR}; docs/development.md says what goes there.")
+    if not MALLOC.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | MALLOC)
+
+
+def tool(*words: object) -> None:
+    done = subprocess.run([TOOL, *map(str, words)], capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+
+
+def publish(repo: Path, suffix: str, max_batch_size: int) -> None:
+    tool(
+        *("convert", "trace", f"{CIFAR}/cifar_resnet.py:resnet20", "--repo", repo),
+        *("--weights", CIFAR / "resnet20-12fca82f.th", "--name", f"pt{suffix}"),
+        *("--mean", MEAN, "--std", STD, "--max-batch-size", max_batch_size),
+    )
+    tool("convert", "fp16", "--from", f"pt{suffix}", "--name", f"fp16{suffix}", "--repo", repo)
+
+
+@contextmanager
+def repository() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        publish(Path(folder, "models"), "", 64)
+        yield Path(folder, "models")
+
+
+def images() -> Array:
+    pixels = np.load(DATA)["images"] / np.float32(255)
+    return np.ascontiguousarray(((pixels - MEAN) / STD).transpose(0, 3, 1, 2), np.float32)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def verdict(what: str, value: float, *, most: float = np.inf, least: float = 0) -> bool:
+    met = least <= value <= most
+    target = f"at most {most:g}" if least == 0 else f"at least {least:g}"
+    print(f"{what}: {value:.2f} (target: {target}) {'met' if met else 'MISSED'}")
+    return met

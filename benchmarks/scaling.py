@@ -1,0 +1,47 @@
+"""Time and the client's peak memory of `validate compare`, on 10,000 and on 100,000 samples."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import common
+import numpy as np
+
+from triton_parity.serve import EmbeddedServer
+
+
+def measure(repo: Path, url: str, data: Path) -> tuple[float, float]:
+    """Seconds, and MiB. The peak is read from /proc: a child's rusage begins at its parent's."""
+    words = ["validate", "compare", "pt", "fp16", "--repo", repo, "--url", url, "--data", data]
+    started, peak = time.perf_counter(), 0
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([common.TOOL, *map(os.fspath, words)], **quiet) as process:
+        while process.poll() is None:
+            time.sleep(0.05)
+            status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
+            peak = int(status[0]) if status else peak
+    if process.returncode:
+        sys.exit(f"compare ended with {process.returncode} on {data}")
+    return time.perf_counter() - started, peak / 1024
+
+
+def main() -> None:
+    common.start()
+    stored, found = dict(np.load(common.DATA)), []
+    with common.repository() as repo, EmbeddedServer(repo) as server:
+        for copies in (1, 10):
+            data = repo.parent / f"{copies}.npz"
+            np.savez(data, **{key: np.concatenate([stored[key]] * copies) for key in ("images", "labels")})
+            found.append(measure(repo, server.url, data))
+            print(f"{copies * 10_000:,} samples: {found[-1][0]:.1f} s, {found[-1][1]:.0f} MiB")
+    met = [
+        common.verdict("time at ten times the samples", found[1][0] / found[0][0], most=11),
+        common.verdict("peak memory at ten times the samples", found[1][1] / found[0][1], most=1.2),
+    ]
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""The whole `validate compare` command on 10,000 images, against two baselines.
+
+One is the 20,000 bare FP32 forward passes. The other is a client that sends each model one image
+at a time as JSON, timed on 500 images and scaled. Ratios are medians of five interleaved runs.
+"""
+
+import statistics
+import sys
+import warnings
+
+import common
+import numpy as np
+import torch
+import tritonclient.http as triton
+
+from triton_parity.serve import EmbeddedServer
+
+RUNS, LOOP_IMAGES = 5, 500
+
+
+def main() -> None:
+    common.start()
+    warnings.simplefilter("ignore")
+    images = common.images()
+    with common.repository() as repo:
+        common.publish(repo, "_one", 0)
+        model = torch.jit.load(repo / "pt/1/model.pt")
+
+        def bare() -> None:
+            with torch.inference_mode():
+                for batch in torch.from_numpy(images).split(64) * 2:
+                    model(batch)
+
+        def loop() -> None:
+            with triton.InferenceServerClient(server.url.removeprefix("http://")) as client:
+                for image in images[:LOOP_IMAGES]:
+                    for name in ("pt_one", "fp16_one"):
+                        given = triton.InferInput("input__0", image.shape, "FP32")
+                        given.set_data_from_numpy(image, binary_data=False)
+                        asked = triton.InferRequestedOutput("output__0", False, class_count=10)
+                        client.infer(name, [given], outputs=[asked]).as_numpy("output__0")
+
+        def compare(*names: str) -> None:
+            common.tool("validate", "compare", *names, "--data", common.DATA, "--repo", repo, "--url", server.url)
+
+        with EmbeddedServer(repo) as server:
+            jobs = {
+                "bare": bare,
+                "batched": lambda: compare("pt", "fp16"),
+                "loop": loop,
+                "unbatched": lambda: compare("pt_one", "fp16_one"),
+            }
+            runs = []
+            for _ in range(int(sys.argv[1]) if sys.argv[1:] else RUNS):
+                run = {name: common.seconds(job) for name, job in jobs.items()}
+                run["loop"] *= len(images) / LOOP_IMAGES
+                print(", ".join(f"{name} {value:.1f} s" for name, value in run.items()), flush=True)
+                runs.append(run)
+
+    def ratio(one: str, other: str) -> float:
+        return statistics.median(run[one] / run[other] for run in runs)
+
+    met = [
+        common.verdict("compare / bare forward passes", ratio("batched", "bare"), most=1.5),
+        common.verdict("one-image loop / compare", ratio("loop", "batched"), least=10),
+    ]
+    print(f"unbatched: {ratio('unbatched', 'bare'):.2f} times bare, loop / it {ratio('loop', 'unbatched'):.2f}")
+    sys.exit(not np.all(met))
+
+
+if __name__ == "__main__":
+    main()
