@@ -33,7 +33,10 @@ def main() -> None:
     with common.repository() as repo, EmbeddedServer(repo) as server:
         for copies in (1, 10):
             data = repo.parent / f"{copies}.npz"
-            np.savez(data, **{key: np.concatenate([stored[key]] * copies) for key in ("images", "labels")})
+            np.savez(
+                data,
+                **{key: np.concatenate([stored[key]] * copies) for key in ("images", "labels")},
+            )
             found.append(measure(repo, server.url, data))
             print(f"{copies * 10_000:,} samples: {found[-1][0]:.1f} s, {found[-1][1]:.0f} MiB")
     met = [

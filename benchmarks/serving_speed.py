@@ -32,13 +32,20 @@ def main() -> None:
             location = validate.Location(repo, server=Endpoint(server.url))
             for _ in range(RUNS):
                 local = in_process(BATCHES)
-                found = validate.profile(["pt", "frozen"], batch_sizes=[64], concurrency=[2], location=location)
+                found = validate.profile(
+                    ["pt", "frozen"], batch_sizes=[64], concurrency=[2], location=location
+                )
                 plain, frozen = (each.points[0] for each in found)
                 # From the server's own count of samples, and from its own time for computing them.
                 counted = (plain.server_throughput or 0, 64_000 / (plain.compute_ms or 1))
                 gap = max(abs(plain.throughput / each - 1) for each in counted)
-                print(f"in process {local:.0f}/s, served {plain.throughput:.0f}/s, frozen {frozen.throughput:.0f}/s")
-                runs.append((plain.throughput / local, frozen.throughput / plain.throughput, 100 * gap))
+                print(
+                    f"in process {local:.0f}/s, served {plain.throughput:.0f}/s, "
+                    f"frozen {frozen.throughput:.0f}/s"
+                )
+                runs.append(
+                    (plain.throughput / local, frozen.throughput / plain.throughput, 100 * gap)
+                )
     served, tuned, gap = map(statistics.median, zip(*runs, strict=True))
     met = [
         common.verdict("served / in process", served, least=0.9),

@@ -41,7 +41,17 @@ def main() -> None:
                         client.infer(name, [given], outputs=[asked]).as_numpy("output__0")
 
         def compare(*names: str) -> None:
-            common.tool("validate", "compare", *names, "--data", common.DATA, "--repo", repo, "--url", server.url)
+            common.tool(
+                "validate",
+                "compare",
+                *names,
+                "--data",
+                common.DATA,
+                "--repo",
+                repo,
+                "--url",
+                server.url,
+            )
 
         with EmbeddedServer(repo) as server:
             jobs = {
@@ -64,7 +74,10 @@ def main() -> None:
         common.verdict("compare / bare forward passes", ratio("batched", "bare"), most=1.5),
         common.verdict("one-image loop / compare", ratio("loop", "batched"), least=10),
     ]
-    print(f"unbatched: {ratio('unbatched', 'bare'):.2f} times bare, loop / it {ratio('loop', 'unbatched'):.2f}")
+    print(
+        f"unbatched: {ratio('unbatched', 'bare'):.2f} times bare, "
+        f"loop / it {ratio('loop', 'unbatched'):.2f}"
+    )
     sys.exit(not np.all(met))
 
 

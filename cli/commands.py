@@ -30,7 +30,7 @@ def group(help: str) -> typer.Typer:
 def command(
     app: typer.Typer, name: str | None = None
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """As `app.command`, where an argument that is a dataclass stands for the options of its fields."""
+    """As `app.command`, where a dataclass argument stands for the options of its fields."""
 
     def register(function: Callable[..., None]) -> Callable[..., None]:
         groups: dict[str, Any] = {}

@@ -54,7 +54,10 @@ def trace(
     source: Annotated[
         str,
         Argument(
-            help="file.py:name, package.module:name, torchvision:name, timm:name, hf:id, or a model file."
+            help=(
+                "file.py:name, package.module:name, torchvision:name, timm:name, hf:id, "
+                "or a model file."
+            )
         ),
     ],
     pixels: PixelFlags,
@@ -188,7 +191,8 @@ def trt(
         files.write_json(json, {"format_version": 1, **built})
     published(artifact)
     console.say(
-        f"  {_counts(built['math_layers'])} convolutions and matrix products, on {artifact.manifest.gpu}"
+        f"  {_counts(built['math_layers'])} convolutions and matrix products, "
+        f"on {artifact.manifest.gpu}"
     )
 
 
@@ -212,7 +216,8 @@ def _show_network(network: Network) -> None:
             console.say(f"Fused attention: {_counts(network.attention_layers)}")
         for each in network.inputs:
             console.say(
-                f"Input: {each['precision'].upper()}, from {each['min']} to {each['max']}, tuned for {each['opt']}"
+                f"Input: {each['precision'].upper()}, from {each['min']} to {each['max']}, "
+                f"tuned for {each['opt']}"
             )
         console.say(f"Output: {', '.join(each['precision'].upper() for each in network.outputs)}")
     console.say("Batch: min {}, opt {}, max {}".format(*network.batch))

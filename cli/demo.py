@@ -31,7 +31,8 @@ def demo(
         typer.Option(help="Keep the models in this new folder. Default: a temporary one."),
     ] = None,
 ) -> None:
-    """Train a tiny model, convert and serve it, and see a sound variant pass and a broken one fail."""
+    """Train a tiny model, convert and serve it, and see a sound variant pass and a broken one
+    fail."""
     if repo and Repository(repo).names():
         raise InputError(f"{repo} holds models already.", "Give the demo an empty folder.")
     from triton_parity.cli import demo_model

@@ -19,7 +19,7 @@ def draw(count: int, seed: int) -> tuple[Array, Array]:
     for at, label in enumerate(labels):
         image = Image.fromarray(images[at])
         pen, colour = ImageDraw.Draw(image), tuple(rng.integers(130, 256, 3).tolist())
-        x, y, r = *rng.integers(12, 21, 2).tolist(), int(rng.integers(7, 12))
+        x, y, r = map(int, rng.integers((12, 12, 7), (21, 21, 12)))
         box = (x - r, y - r, x + r, y + r)
         match CLASSES[label]:
             case "disc":

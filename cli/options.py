@@ -187,7 +187,8 @@ class ServingFlags:
         list[str] | None,
         Option(
             metavar="POLICY",
-            help="[level=1,]max-size=16,timeout-us=5000,action=reject|delay,override=true. Repeatable.",
+            help="[level=1,]max-size=16,timeout-us=5000,action=reject|delay,override=true. "
+            "Repeatable.",
         ),
     ] = None
     warmup: Annotated[bool | None, Option(help="Run the smallest and largest batch at load.")] = (

@@ -39,7 +39,8 @@ def _candidate(found: Report, candidate: CandidateResult, brief: bool) -> None:
     checks = [check for check in candidate.checks if check.failed or not brief]
     several = len({check.output for check in candidate.checks if check.output}) > 1
     console.say(
-        f"{candidate.title} against {found.reference.title}, judged as {candidate.precision.upper()}:",
+        f"{candidate.title} against {found.reference.title}, "
+        f"judged as {candidate.precision.upper()}:",
         candidate.verdict.upper(),
     )
     if checks:
@@ -87,7 +88,8 @@ def diagnosis(found: Diagnosis) -> None:
     notable |= {*sorted(modules, key=lambda m: -m.growth)[: _MODULES_SHOWN // 3]}
     notable |= {m for m in sorted(modules, key=lambda m: -m.underflow)[:3] if m.underflow}
     console.say(
-        f"{found.model} in FP16, on {found.samples:,} samples; {len(notable)} of {len(modules)} modules:"
+        f"{found.model} in FP16, on {found.samples:,} samples; "
+        f"{len(notable)} of {len(modules)} modules:"
     )
     console.table(
         ("Module", "Largest value", "Headroom to 65504", "Underflow", "Error", "Growth"),
@@ -112,7 +114,8 @@ def diagnosis(found: Diagnosis) -> None:
     if found.keep_fp32 is None:
         console.say(
             "No set of modules was found that makes `compare` pass. An operator of the model's own "
-            "forward() cannot be kept: move it into a module, or put .float() before it. Or build in FP32:"
+            "forward() cannot be kept: move it into a module, or put .float() before it. "
+            "Or build in FP32:"
         )
     elif found.keep_fp32:
         console.say(f"With {', '.join(found.keep_fp32)} kept in FP32, `compare` passes:")

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from triton_parity import validate
 from triton_parity.cli import commands, console, options, show
 from triton_parity.cli.options import DEFAULT_REPO, DataFlags, PixelFlags, PlaceFlags, ServerFlags
+from triton_parity.cli.sagemaker import EndpointFlags
 from triton_parity.core import InputError, files, shapes
 from triton_parity.validate import DataOptions, Policy, Strategy, findings, plots, profiling
 from triton_parity.validate.rendering import Format
@@ -36,8 +37,11 @@ def _write_png(path: Path, png: bytes) -> None:
 def compare(
     data: DataFlags,
     place: PlaceFlags,
+    endpoints: EndpointFlags,
     reference: Annotated[str, Argument(help="NAME, NAME:VERSION or a golden file.")] = "pt",
-    candidates: Annotated[list[str] | None, Argument(help="Default: trt.")] = None,
+    candidates: Annotated[
+        list[str] | None, Argument(help="The same, or sagemaker://ENDPOINT[/MODEL]. Default: trt.")
+    ] = None,
     precision: Annotated[
         Literal["fp16", "tf32", "fp32"] | None,
         Option(help="What candidates are held to. Default: the manifest's, or fp16."),
@@ -68,7 +72,8 @@ def compare(
         Path | None, Option(metavar="FILE", help="On failure, save the worst samples.")
     ] = None,
 ) -> None:
-    """Send the same inputs to the reference and each candidate. Exit 1 unless they are one model."""
+    """Send the same inputs to the reference and each candidate. Exit 1 unless they are one
+    model."""
     limits = {
         k: shapes.parse_numbers(v, "--tolerance")[0]
         for k, v in options.pairs(tolerance, "--tolerance").items()
@@ -77,10 +82,11 @@ def compare(
         precision, limits, options.pairs(output_kind, "--output-kind"), min_top1, require_data
     )
     _prepare(json, junit, markdown, html, save_worst)
-    with console.progress("Comparing") as progress:
+    names = [reference, *(candidates or ["trt"])]
+    with endpoints.resolved(names, place.repo) as models, console.progress("Comparing") as progress:
         report = validate.compare(
-            reference,
-            candidates or ["trt"],
+            models[0],
+            models[1:],
             data=data.data,
             data_options=data.options(),
             location=place.location(),
@@ -123,14 +129,16 @@ def predict(
     image: Annotated[Path, Argument(help="An image file.")],
     pixels: PixelFlags,
     place: PlaceFlags,
+    endpoints: EndpointFlags,
     top: Annotated[int, Option(metavar="N", help="How many classes to show.")] = 10,
     labels: options.Labels = None,
 ) -> None:
     """Classify one image."""
     settings = DataOptions(preprocessing=pixels.preprocessing(), labels=labels)
-    found = validate.predict(
-        model, image, top=top, data_options=settings, location=place.location()
-    )
+    with endpoints.resolved([model], place.repo) as (runner,):
+        found = validate.predict(
+            runner, image, top=top, data_options=settings, location=place.location()
+        )
     console.say(
         f"Answered by {found.model}" + (f": {found.description}" if found.description else ""),
         to=console.err,

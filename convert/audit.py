@@ -241,7 +241,8 @@ def _require_separate_rows(subject: Subject, expectations: Sequence[Expectation]
                 )
                 raise RefusedError(
                     "A sample's answer depends on the rest of its batch, so batching would mix one "
-                    f"client's data into another's: in row {row} of {last + 1}, {problem}.{_at(line)}",
+                    f"client's data into another's: in row {row} of {last + 1}, "
+                    f"{problem}.{_at(line)}",
                     _UNBATCHED,
                 )
 
@@ -268,7 +269,7 @@ def mismatch(subject: Subject, file: Any, expectations: Sequence[Expectation]) -
     rounds = [(each, False) for each in expectations] + [(expectations[0], True)] * 3
     for each, optimised in rounds:
         try:
-            with torch.jit.optimized_execution(optimised):
+            with torchscript.optimizing(optimised):
                 found = run(file, each.probe.inputs)
         except Exception as error:  # Scripted `raise` statements arrive as other types.
             return f"on {each.probe.description} it fails: {last_line(error)}"

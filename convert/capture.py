@@ -58,7 +58,7 @@ def capture(
         warned = [
             spy.describe_line(each.filename, each.lineno)
             for each in caught
-            if issubclass(each.category, torch.jit.TracerWarning)
+            if issubclass(each.category, torch.jit._trace.TracerWarning)
             if not jitgraph.is_library_file(each.filename)
         ]
         suspects += warned
@@ -120,6 +120,7 @@ def _refusal(
     lines += [f"\n  {line}" for line in suspects[:5]]
     return RefusedError(
         f"No TorchScript file equals this model, so nothing was published.{''.join(lines)}",
-        "Compute it with torch operations (torch.where for a branch, x.size(0) for len(x)), or make "
+        "Compute it with torch operations (torch.where for a branch, x.size(0) for len(x)), "
+        "or make "
         "that part scriptable.",
     )

@@ -39,7 +39,7 @@ def parse(given: Shape | Sequence[Shape]) -> list[tuple[TensorSpec, bool]]:
 
 def _failure(model: Any, call: Call, limit: int) -> Exception | None:
     """The model's error, if it takes neither the example nor a single sample."""
-    failure = None
+    failure: Exception | None = None
     for count in {limit, 1}:
         try:
             Subject(model, call).run(probes.example(call.inputs, count))

@@ -62,21 +62,24 @@ def _can_rename(beside: Path, root: Path) -> bool:
     return True
 
 
-def next_version(model: Path) -> int:
-    """An empty version folder, made by hand ahead of time, is still free."""
+def next_version(model: Path, *, count_empty: bool = False) -> int:
+    """An empty version folder, made by hand ahead of time, is still free, except in an ensemble."""
     used = [
         repository.version_number(child.name) or 0
         for child in (model.iterdir() if model.is_dir() else ())
-        if child.is_dir() and any(child.iterdir())
+        if child.is_dir() and (count_empty or any(child.iterdir()))
     ]
     return max([0, *used]) + 1
 
 
 def land(
-    model: Path, version: int, content: Mapping[str, Path], config: str, scratch: Path
+    model: Path, version: int, content: Mapping[str, Path], config: str | None, scratch: Path
 ) -> None:
-    """Add a version and switch to it. `config` pins it, so it is not loaded any earlier."""
-    staged = {}
+    """Add a version and switch to it. `config` pins it, so it is not loaded any earlier.
+
+    With no config, the version's arrival is the switch.
+    """
+    staged: dict[str, Path] = {}
     for name, source in content.items():
         staged[name] = scratch / f"{_PARTIAL}{len(staged)}"
         shutil.copyfile(source, staged[name])
@@ -84,10 +87,12 @@ def land(
     in_reach = scratch != model.resolve().parent
     if in_reach and not model.exists():
         _assemble(scratch / "model" / str(version), staged)
-        files.write_text(scratch / "model" / configs.FILE, config)
+        if config is not None:
+            files.write_text(scratch / "model" / configs.FILE, config)
         (scratch / "model").rename(model)
         return
-    _pin_what_is_served(model, scratch)
+    if config is not None:
+        _pin_what_is_served(model, scratch)
     new, target = not model.exists(), model / str(version)
     assembly = scratch / "version" if in_reach else model / _ASSEMBLY
     try:
@@ -95,7 +100,8 @@ def land(
         with suppress(FileNotFoundError):
             target.rmdir()
         assembly.rename(target)
-        switch(model, config, scratch)
+        if config is not None:
+            switch(model, config, scratch)
     except BaseException:
         path = model / configs.FILE
         if not path.exists() or configs.read_text(path) != config:
@@ -104,6 +110,7 @@ def land(
 
 
 def _assemble(folder: Path, staged: Mapping[str, Path]) -> None:
+    folder.mkdir(parents=True)
     for name, path in staged.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         path.rename(folder / name)
@@ -114,7 +121,8 @@ def _served(model: Path) -> tuple[configs.Config | None, list[int]]:
         config = configs.parse(configs.read_text(model / configs.FILE), skip_unknown=True)
     except (ParseError, InputError):
         return None, []
-    present = [v for v in repository.versions(model) if any((model / str(v)).glob("*"))]
+    ensemble = config.platform == "ensemble"
+    present = [v for v in repository.versions(model) if ensemble or any((model / str(v)).glob("*"))]
     return config, repository.served_versions(config, present)
 
 

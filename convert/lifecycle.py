@@ -66,8 +66,8 @@ def configure(
         serving.apply(options, config, artifact.signature)
         if options.serve_versions is not None:
             publishing.pin_newest(config, store, name, artifact.version, artifact.manifest)
-        lines = (text.splitlines(keepends=True) for text in (before, configs.render(config)))
-        diff = "".join(difflib.unified_diff(*lines, str(path), str(path)))
+        old, new = (text.splitlines(keepends=True) for text in (before, configs.render(config)))
+        diff = "".join(difflib.unified_diff(old, new, str(path), str(path)))
         if diff:
             publishing.require_clean(name, config, artifact.path, run=bool(options.warmup))
         if diff and not dry_run:
@@ -160,7 +160,8 @@ def promote(
     failed = [a for a, subject in zip(asked, subjects, strict=True) if not noted.passed(subject)]
     if len(failed) == len(asked) or (failed and models):
         raise RefusedError(
-            f"Nothing was promoted: {listing(failed) or 'no model'} did not pass `validate compare`, "
+            f"Nothing was promoted: {listing(failed) or 'no model'} did not pass "
+            "`validate compare`, "
             "or has changed since.",
             "Run: validate compare REFERENCE CANDIDATE --data DATA",
         )

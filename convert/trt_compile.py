@@ -235,5 +235,6 @@ def _crash(folder: Path, status: int, engine: Engine, *, keep: bool) -> Unavaila
     return UnavailableError(
         f"The compiler ended with {how}, and nothing was published."
         + "".join(f"\n  {line[:300]}" for line in lines),
-        f"To see it happen again: {shlex.join(['convert', 'replay', str(folder), '--engine', engine])}",
+        "To see it happen again: "
+        f"{shlex.join(['convert', 'replay', str(folder), '--engine', engine])}",
     )

@@ -126,7 +126,7 @@ def _to_fx(module: torchscript.Script, inputs: tuple[Tensor, ...]) -> fx.GraphMo
         )
         raise UnsupportedError(list(dict.fromkeys(found)))
     graph = converter._create_jit_graph(module, inputs)[0]
-    for at, node in enumerate(graph.findAllNodes("prim::Constant")):
+    for at, node in enumerate(n for n in jitgraph.walk(graph) if n.kind() == "prim::Constant"):
         # The converter makes attributes of these names, and `a.b` would clash with `a.b.1`.
         node.output().setDebugName(f"constant_{at}")
     lifted, names = converter.get_block_to_lifted_attrs(graph)

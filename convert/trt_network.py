@@ -170,7 +170,8 @@ def _name(node: fx.Node, reason: str = "") -> Unsupported:
 
 
 def dry_run(program: Any, signature: Signature, options: EngineOptions, *, build: bool) -> Network:
-    """Partition the graph and convert each part. With `build`, TensorRT also builds each network."""
+    """Partition the graph and convert each part. With `build`, TensorRT also builds each
+    network."""
     import torch_tensorrt
     from torch_tensorrt.dynamo import _compiler
     from torch_tensorrt.dynamo.conversion import DYNAMO_CONVERTERS, _conversion

@@ -36,7 +36,8 @@ def parent_of(target: Target, reference: str) -> Artifact:
     filekind.require_torchscript(parent.path)
     if parent.manifest and parent.manifest.sha256 != files.sha256(parent.path):
         raise RefusedError(
-            f"{parent.path} has changed since it was published, so its manifest does not describe it.",
+            f"{parent.path} has changed since it was published, "
+            "so its manifest does not describe it.",
             f"Publish it anew: convert trace {parent.path} --name {parent.name}",
         )
     return parent

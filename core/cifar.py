@@ -71,7 +71,8 @@ def _load(path: Path) -> tuple[Array, Array]:
         return records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0]
     if not raw.startswith((b"\x80", b"(", b"}")):
         raise InputError(
-            f"{path} is no CIFAR-10 batch: its {len(raw):,} bytes are not whole records of {RECORD}."
+            f"{path} is no CIFAR-10 batch: its {len(raw):,} bytes are not whole "
+            f"records of {RECORD}."
         )
     try:
         return _unpickle(raw)

@@ -5,6 +5,7 @@ import tarfile
 import zlib
 from pathlib import Path
 
+from triton_parity.core.config import Config, parameters
 from triton_parity.core.errors import InputError
 
 KEY = "EXECUTION_ENV_PATH"
@@ -44,7 +45,18 @@ def check(path: Path, python: str | None) -> None:
     ]
     if python and versions and python not in versions:
         raise InputError(
-            f"The environment {path} has Python {versions[0]}, and the server's stub needs {python}: "
+            f"The environment {path} has Python {versions[0]}, "
+            f"and the server's stub needs {python}: "
             "the load would hang, or fail to find its modules.",
             f"Pack it again with --python {python}.",
         )
+
+
+def check_model(config: Config, folder: Path, python: str | None) -> None:
+    """Check the environment that a model's config names, if it lies in the model's folder."""
+    path = parameters(config).get(KEY, "")
+    if path.startswith(MODEL_FOLDER):
+        own_stub = (folder / "triton_python_backend_stub").exists()
+        check(folder / path.removeprefix(MODEL_FOLDER).lstrip("/"), None if own_stub else python)
+    elif path.startswith("$"):
+        raise InputError(f"{KEY} is '{path}'.", f"Begin it with {MODEL_FOLDER}.")

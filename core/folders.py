@@ -44,7 +44,9 @@ def list_folder(root: Path) -> list[Entry]:
     def fail(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}.")
 
-    found, others, seen = [], [], set()
+    found: list[Path] = []
+    others: list[Path] = []
+    seen = set()
     for folder, children, names in os.walk(root, onerror=fail, followlinks=True):
         real = Path(folder).resolve()
         if real in seen:
@@ -117,7 +119,9 @@ def open_images(entries: Sequence[Entry], wanted: Wanted, where: Path) -> Datase
             f"{where} holds images, and the model has {len(specs)} inputs.",
             "Give --data an .npz file with one array for each input.",
         )
-    preprocessing.geometry(specs[0])
+    encoded = specs[0].dtype == "BYTES"
+    if not encoded:
+        preprocessing.geometry(specs[0])
     found = {entry.label for entry in entries if entry.label and wanted.labelled}
     classes = labels.match_classes(found, wanted.classes, wanted.class_count, where) or {}
     if wanted.limit is not None and wanted.limit < len(entries):
@@ -139,7 +143,12 @@ def open_images(entries: Sequence[Entry], wanted: Wanted, where: Path) -> Datase
                 log.warning("%s It is left out.", error.message)
                 continue
             label = np.array([classes.get(entry.label, NO_LABEL)])
-            yield Batch(prepare_image(pixels, wanted, entry.path), (entry.name,), label)
+            if encoded:
+                shape = (1,) * (len(specs[0].shape) + 1)
+                inputs = {specs[0].name: np.array([entry.path.read_bytes()], object).reshape(shape)}
+            else:
+                inputs = prepare_image(pixels, wanted, entry.path)
+            yield Batch(inputs, (entry.name,), label)
 
     return Dataset(str(where), len(entries), read, skipped=skipped)
 

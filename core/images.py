@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from triton_parity.core.errors import InputError, first_line
 from triton_parity.core.preprocessing import MAX_PIXELS
@@ -38,7 +38,7 @@ def read_image(source: Path | IO[bytes]) -> Array:
     except Image.DecompressionBombError:
         raise too_large from None
     except Exception as error:  # Pillow's decoders raise a dozen types on damaged files.
-        unknown = isinstance(error, Image.UnidentifiedImageError)
+        unknown = isinstance(error, UnidentifiedImageError)
         cause = f"it is none of {', '.join(FORMATS)}" if unknown else first_line(error)
         raise UnreadableImageError(f"Cannot read the image {source}: {cause}.") from None
 
@@ -48,7 +48,7 @@ def pixels_of(image: Image.Image) -> Array:
     image = ImageOps.exif_transpose(image) or image
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips such values at 255 instead of scaling them.
-        values = np.nan_to_num(np.asarray(image, np.float32))
+        values: Array = np.nan_to_num(np.asarray(image, np.float32))
         if image.mode == "F":
             values = values * 255 if values.max() <= 1 else values
         elif image.mode != "I" or values.max() > 255:

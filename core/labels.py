@@ -83,10 +83,10 @@ def _from_table(path: Path) -> list[str]:
     for at, (_, cells) in enumerate(rows[:10]):
         words = [tables.heading(cell) for cell in cells]
         named = any(word in _NAME_HEADINGS or word in _INDEX_HEADINGS for word in words)
-        if named and all(tables.whole_number(cell) is None for cell in cells):
-            if at == 0 or sum(map(bool, cells)) > 1:
-                headings, rows = words, rows[at + 1 :]
-                break
+        textual = all(tables.whole_number(cell) is None for cell in cells)
+        if named and textual and (at == 0 or sum(map(bool, cells)) > 1):
+            headings, rows = words, rows[at + 1 :]
+            break
     columns = list(zip(*(cells for _, cells in rows), strict=True))
     numbers = [[tables.whole_number(cell) for cell in column] for column in columns]
     numeric = [at for at, found in enumerate(numbers) if found.count(None) < len(found) / 2]

@@ -51,6 +51,10 @@ class Preprocessing:
         given = {name: value for name, value in vars(self).items() if value is not None}
         return replace(stored or Preprocessing(), **given)
 
+    def crop_for(self, height: int, width: int) -> tuple[int, ...] | None:
+        """The crop for a model of this size, in which -1 stands for any."""
+        return self.crop or ((height, width) if self.resize and min(height, width) > 0 else None)
+
     def check(self, channels: int) -> None:
         for name, values in (("mean", self.mean), ("std", self.std)):
             if values is not None and len(values) not in (1, channels):
@@ -93,7 +97,7 @@ def _fit(image: Image.Image, spec: TensorSpec, steps: Preprocessing) -> Array:
     channels, height, width = geometry(spec)
     image = image.convert("L" if channels == 1 else "RGB")
     method = Image.Resampling[(steps.interpolation or "bilinear").upper()]
-    size, crop = steps.resize, steps.crop
+    size, crop = steps.resize, steps.crop_for(height, width)
     if size and len(size) == 1:
         short, long = sorted(image.size)
         longer = int(size[0] * long / short)
@@ -102,7 +106,6 @@ def _fit(image: Image.Image, spec: TensorSpec, steps: Preprocessing) -> Array:
         if size[0] * size[1] > MAX_PIXELS:
             raise InputError(f"Resized, it would have more than {MAX_PIXELS:,} pixels.")
         image = image.resize((size[1], size[0]), method)
-        crop = crop or ((height, width) if min(height, width) > 0 else None)
     if crop:
         top, left = round((image.height - crop[0]) / 2), round((image.width - crop[-1]) / 2)
         image = image.crop((left, top, left + crop[-1], top + crop[0]))

@@ -81,7 +81,7 @@ class Artifact:
 
     @property
     def signature(self) -> Signature:
-        return configs.signature_of(self.config, self.manifest and self.manifest.signature)
+        return configs.signature_of(self.config, self.manifest.signature if self.manifest else None)
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -155,7 +155,8 @@ def note(
 
 
 def carry(noted: Results, copies: Mapping[Subject, Subject], repo: Repository) -> None:
-    """Note the verdicts on some versions for their copies in `repo`, whose lock the caller holds."""
+    """Note the verdicts on some versions for their copies in `repo`, whose lock the caller
+    holds."""
     verdicts = [
         replace(
             v,

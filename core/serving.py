@@ -21,7 +21,7 @@ class TimeoutAction(Enum):
     DELAY = "DELAY"
 
 
-@dataclass(frozen=True)
+@dataclass
 class QueuePolicy:
     """A timeout or a size of 0 means none."""
 
@@ -133,7 +133,8 @@ def _apply_batching(options: ServingOptions, config: Config) -> None:
 
 
 def add_warmup(config: Config, signature: Signature) -> None:
-    """Zeros at the smallest and the largest batch, twice: TorchScript optimises on its second run."""
+    """Zeros at the smallest and the largest batch, twice: TorchScript optimises on its second
+    run."""
     shapes = samples.shapes_between(signature.inputs, 0.25)
     for size in sorted({1, signature.batch_limit}):
         sample = config.model_warmup.add(name=f"zeros_{size}", batch_size=size, count=2)

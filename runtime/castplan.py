@@ -66,7 +66,8 @@ def planned(
     for name in keep:
         if not any(jitgraph.inside(each, name) for each in ran if each):
             raise InputError(
-                f"No operator of the traced model lies in '{name}', so keeping it would do nothing.",
+                f"No operator of the traced model lies in '{name}', "
+                "so keeping it would do nothing.",
                 "Name the module whose forward() does the work.",
             )
     graph = frozen.forward.graph
@@ -134,6 +135,7 @@ def _clamp_masks(graph: Graph) -> None:
             continue
         for at, value in enumerate(list(node.inputs())):
             known = jitgraph.constant(value)
+            clamped: torch.Tensor | float | None
             if isinstance(known, torch.Tensor) and known.is_floating_point():
                 huge = known.isfinite() & (known < -FP16_MAX)
                 clamped = known.masked_fill(huge, MASK_VALUE) if huge.any() else None

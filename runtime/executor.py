@@ -76,7 +76,7 @@ class Executor:
                 self._lock,
                 torch.inference_mode(self._inference_mode),
                 torch.no_grad(),
-                torch.jit.optimized_execution(self._optimize),
+                torchscript.optimizing(self._optimize),
             ):
                 returned = self.module.forward(*arguments)
         except Exception as error:  # Scripted `raise` statements arrive as other types.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
 from triton_parity.core.errors import InputError, first_line
 from triton_parity.core.signature import TensorSpec
@@ -53,7 +54,8 @@ def _spec(node: fx.Node, program: Any, *, named: bool) -> TensorSpec | None:
     value = node.meta.get("val")
     if not isinstance(value, torch.Tensor) or value.dtype not in torchscript.TYPE_NAMES:
         return None
-    shape, bounds = [], []
+    shape: list[int] = []
+    bounds: list[tuple[int, int]] = []
     for size in value.shape[1:]:
         limits = (
             program.range_constraints.get(size.node.expr)
@@ -83,5 +85,11 @@ def _scriptable(module: fx.GraphModule) -> fx.GraphModule:
         elif hasattr(node.target, "overloadpacket"):
             copy.target = node.target.overloadpacket
         elif node.op == "output":
-            copy.args = (tuple(value for value in copy.args[0] if value is not None),)
+            copy.args = (
+                tuple(
+                    copies[value]
+                    for value in pytree.tree_leaves(node.args)
+                    if isinstance(value, fx.Node)
+                ),
+            )
     return fx.GraphModule(module, graph)

@@ -1,7 +1,7 @@
 """Runners for files and modules in this process."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,9 @@ from triton_parity.runtime.executor import Executor, Value
 from triton_parity.runtime.runner import Identity, exchange
 
 
-def to_value(array: Array, device: str) -> Value:
+def to_value(array: Array | torch.Tensor, device: str) -> Value:
+    if isinstance(array, torch.Tensor):
+        return array.to(device, copy=True)
     if array.dtype.kind in "OSU":
         return [i.decode() if isinstance(i, bytes) else str(i) for i in array.flat]
     return torchscript.to_torch(array, device)
@@ -78,27 +80,34 @@ class FileRunner:
     def run(self, inputs: Arrays) -> dict[str, Array]:
         return exchange(self.executor.config, self.signature, inputs, self.answer)
 
-    def answer(self, request: Arrays) -> dict[str, Array]:
-        """One request in Triton's shapes, with the reshaping that Triton's core does."""
+    def answer(self, request: Mapping[str, Any], *, tensors: bool = False) -> dict[str, Any]:
+        """One request in Triton's shapes, with the reshaping that Triton's core does.
+
+        It takes arrays or tensors. With `tensors`, the outputs stay on the model's device.
+        """
         config, lead = self.executor.config, int(self.executor.config.max_batch_size > 0)
         values = {}
         for tensor in config.input:
-            array = request[tensor.name]
-            inner = carry(array.shape[lead:], tuple(tensor.dims), configs.model_dims(tensor))
-            values[tensor.name] = to_value(
-                array.reshape(array.shape[:lead] + inner), self.executor.device
-            )
+            given = request[tensor.name]
+            shape, dims = tuple(given.shape), tuple(tensor.dims)
+            if not fits(shape[lead:], dims):
+                raise InputError(
+                    f"'{tensor.name}' has the shape {list(shape)}, not {[-1] * lead + list(dims)}."
+                )
+            shape = shape[:lead] + carry(shape[lead:], dims, configs.model_dims(tensor))
+            values[tensor.name] = to_value(given.reshape(shape), self.executor.device)
         (reply,) = self.executor.execute([values])
         if isinstance(reply, ModelError):
             raise ModelError(f"{self.identity} failed: {reply.message}", reply.hint)
         outputs = {}
         for tensor in config.output:
-            array, dims = to_array(reply[tensor.name]), tuple(tensor.dims)
-            shape, inner = array.shape[lead:], configs.model_dims(tensor)
-            if tensor.HasField("reshape") and fits(shape, inner):
-                array = array.reshape(array.shape[:lead] + carry(shape, inner, dims))
-            elif tensor.HasField("reshape") and math.prod(shape) == math.prod(dims):
-                array = array.reshape(array.shape[:lead] + dims)
+            value, dims = reply[tensor.name], tuple(tensor.dims)
+            array: Any = value if tensors and not isinstance(value, list) else to_array(value)
+            shape, inner = tuple(array.shape), configs.model_dims(tensor)
+            if tensor.HasField("reshape") and fits(shape[lead:], inner):
+                array = array.reshape(shape[:lead] + carry(shape[lead:], inner, dims))
+            elif tensor.HasField("reshape") and math.prod(shape[lead:]) == math.prod(dims):
+                array = array.reshape(shape[:lead] + dims)
             outputs[tensor.name] = array
         return outputs
 
@@ -122,7 +131,7 @@ class ModuleRunner:
         ]
         try:
             # Unoptimised, since the JIT would spend longer profiling each shape than running it.
-            with torch.no_grad(), torch.jit.optimized_execution(False):
+            with torch.no_grad(), torchscript.optimizing(False):
                 returned = self._module(*arguments)
         except Exception as error:  # The user's code can raise anything.
             raise ModelError(f"{self.identity} failed: {last_line(error)}") from error

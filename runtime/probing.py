@@ -42,7 +42,7 @@ class Probe:
         def insert(kind: str, inputs: list[Any], result: Any) -> Any:
             return graph.insertNode(graph.create(kind, inputs)).output().setType(result)
 
-        lists = torch._C.ListType.ofInts(), torch._C.ListType.ofTensors()
+        lists: list[Any] = [torch._C.ListType.ofInts(), torch._C.ListType.ofTensors()]
         with graph.insert_point_guard(next(graph.nodes())):
             numbers, copies = (insert("prim::ListConstruct", [], kind) for kind in lists)
             none = graph.insertConstant(None)
@@ -67,7 +67,7 @@ class Probe:
         return torch._C._create_function_from_graph("probed", graph), readings
 
     def add(self, inputs: Sequence[Tensor]) -> None:
-        with torch.no_grad(), torch.jit.optimized_execution(False), torchscript.quiet():
+        with torch.no_grad(), torchscript.optimizing(False), torchscript.quiet():
             exact, rounded = (
                 zip(*function(*(each.clone() for each in inputs)), strict=True)
                 for function in (self._exact, self._rounded)

@@ -21,7 +21,7 @@ class Identity:
     """What answered. `device` is cpu, gpu or unknown.
 
     `artifact` is the local copy, where one is known to be the same model. `concurrency` is how many
-    calls it takes to keep the model busy.
+    calls it takes to keep the model busy. `timed` is false where timing a call would say nothing.
     """
 
     name: str
@@ -31,10 +31,15 @@ class Identity:
     sha256: str | None = None
     artifact: Artifact | None = None
     concurrency: int = 1
+    timed: bool = True
 
     @property
     def manifest(self) -> Manifest | None:
         return self.artifact.manifest if self.artifact else None
+
+    @property
+    def is_eager(self) -> bool:
+        return self.location == IN_PROCESS and self.version is None
 
     def __str__(self) -> str:
         return f"{self.name}:{self.version}" if self.version else self.name

@@ -68,10 +68,17 @@ def opened(source: Source) -> Iterator[Loaded]:
     """
     if source.weights:
         files.require_file(source.weights, "weights file")
+    with importing():
+        yield _finish(_build(source), source)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For running the user's code: what it prints is no result, and its imports are undone."""
     path, modules = list(sys.path), set(sys.modules)
     try:
         with redirect_stdout(sys.stderr):
-            yield _finish(_build(source), source)
+            yield
     finally:
         added = tuple(each for each in sys.path if each not in path)
         sys.path[:] = path
@@ -117,14 +124,27 @@ def _build(source: Source) -> Loaded:
         return _HUBS[hub](identifier, source.arguments, source.pretrained and not source.weights)
     if not where or "/" in name or "\\" in name:
         return _from_file(Path(source.name).expanduser(), source.trusted)
+    found = find(where, name)
+    with _blaming(source.name):
+        return _instantiate(found, source)
+
+
+def find(where: str, name: str) -> Any:
+    """`name` in a file or a module. Call it inside `importing`."""
+    with _blaming(f"{where}:{name}"):
+        return _find(_import(where), name, where)
+
+
+@contextmanager
+def _blaming(source: str) -> Iterator[None]:
     try:
-        return _instantiate(_find(_import(where), name, where), source)
+        yield
     except ParityError:
         raise
     except (Exception, SystemExit) as error:  # The user's code can raise anything.
         arguments = isinstance(error, TypeError) and "argument" in str(error)
         raise InputError(
-            f"Building {source.name} failed{user_line(error)}: "
+            f"Building {source} failed{user_line(error)}: "
             f"{type(error).__name__}: {first_line(error)}",
             "Pass its arguments with --arg NAME=VALUE."
             if arguments
@@ -217,7 +237,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     model = _outermost(model)
     model._compiled_call_impl = None
     if original := getattr(vars(model).get("forward"), "_torchdynamo_orig_callable", None):
-        model.forward = original  # type: ignore[method-assign]
+        model.forward = original
     for name, child in model._modules.items():
         model._modules[name] = child if child is None else unwrap(child)
     return model

@@ -29,6 +29,7 @@ TORCH_TYPES = {
     "FP32": torch.float32,
     "FP64": torch.float64,
 }
+optimizing = torch.jit._fuser.optimized_execution
 TYPE_NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
 
 

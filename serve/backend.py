@@ -62,7 +62,7 @@ class TritonPythonModel:
             _require_numpy_1()
             return [item.decode(errors="replace") for item in tensor.as_numpy().flat]
         # DLPack, because under numpy 2 the stub's own arrays are silently wrong.
-        return torch.from_dlpack(tensor).to(self.executor.device)
+        return torch.utils.dlpack.from_dlpack(tensor).to(self.executor.device)
 
 
 def _tensor(name: str, value: "Value") -> Any:

@@ -39,12 +39,16 @@ _MODEL_FAULT = re.compile(
 )
 
 
+def is_model_fault(message: str) -> bool:
+    return _MODEL_FAULT.search(message) is not None
+
+
 def retrying(call: Callable[[], T]) -> T:
     for pause in (*RETRY_PAUSES, None):
         try:
             return call()
         except TransientError as error:
-            if pause is None or _MODEL_FAULT.search(error.message):
+            if pause is None or is_model_fault(error.message):
                 raise
             log.debug("Trying again: %s", error.message)
             time.sleep(pause)
@@ -90,7 +94,7 @@ class ServedModel:
         digests = configs.hashes(config)
         if manifest and manifest.sha256 not in digests:
             local = manifest = None
-        self.signature = configs.signature_of(config, manifest and manifest.signature)
+        self.signature = configs.signature_of(config, manifest.signature if manifest else None)
         kinds = {group.kind == group.KIND_CPU for group in config.instance_group}
         self.identity = Identity(
             name,
@@ -110,7 +114,7 @@ class ServedModel:
         try:
             answered, outputs = retrying(lambda: self._transport.infer(name, version, request))
         except (RejectedError, TransientError) as error:
-            if _MODEL_FAULT.search(error.message):
+            if is_model_fault(error.message):
                 raise ModelError(f"{self.identity} failed: {last_line(error.message)}") from None
             if re.search("unknown model|not found|not at ready state|no available", error.message):
                 raise self._replaced(last_line(error.message)) from None
@@ -237,7 +241,8 @@ class Server:
         if served:
             hint += f" To judge what is served, name it {served.identity}."
         return UnavailableError(
-            f"After {self._wait:g} s, {self.transport.url} still lacks {local or reference}: {has}.",
+            f"After {self._wait:g} s, {self.transport.url} still lacks {local or reference}: "
+            f"{has}.",
             hint,
         )
 

@@ -1,5 +1,6 @@
 """NVIDIA's tritonserver as a child process, on loopback."""
 
+import logging
 import os
 import signal
 import socket
@@ -13,10 +14,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
-from triton_parity.core.errors import UnavailableError
+from triton_parity.core import environments
+from triton_parity.core.errors import InputError, UnavailableError
 from triton_parity.core.files import StrPath
 from triton_parity.core.repository import Repository
 from triton_parity.serve import install
+
+log = logging.getLogger(__name__)
 
 HOST = "127.0.0.1"
 START_SECONDS = 600
@@ -67,7 +71,7 @@ class EmbeddedServer:
             if models is None
             else ["--model-control-mode=explicit", *(f"--load-model={name}" for name in models)]
         )
-        self._polls = models is None
+        self._models = models
         self._log_file = log_file
         self._variables = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
         self._cleanup = ExitStack()
@@ -96,6 +100,7 @@ class EmbeddedServer:
 
     def __enter__(self) -> Self:
         installation = install.ensure_installed()
+        self._check_python_models()
         attempts = 3
         while True:
             with ExitStack() as stack:
@@ -113,6 +118,23 @@ class EmbeddedServer:
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
+
+    def _check_python_models(self) -> None:
+        """Faults that Triton would show as a load that hangs, or not at all."""
+        for artifact in self._repository.current():
+            if self._models is not None and artifact.name not in self._models:
+                continue
+            if sys.version_info >= (3, 13) and (artifact.folder / "model.py").exists():
+                log.warning(
+                    "On Python 3.13 this server silently corrupts the arrays of %s. Use 3.12.",
+                    artifact,
+                )
+            try:
+                environments.check_model(artifact.config, artifact.folder.parent, install.PYTHON)
+            except InputError as error:
+                if self._models is not None:
+                    raise
+                log.warning("%s", error)
 
     def _start(self, installation: install.Installation, stack: ExitStack) -> None:
         self._ports = {k: claim_port(port) for k, port in self._asked.items() if port is not None}
@@ -142,12 +164,12 @@ class EmbeddedServer:
         # The kernel's signal comes when the parent *thread* ends.
         if threading.current_thread() is threading.main_thread():
             command = [sys.executable, "-ISc", _DIE_WITH_PARENT, *command]
-        with self._log_path.open("wb") as log:
+        with self._log_path.open("wb") as output:
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=output,
+                stderr=output,
                 env=installation.variables() | self._variables,
                 start_new_session=True,
             )
@@ -166,7 +188,7 @@ class EmbeddedServer:
     def _stop(self, regions: str) -> None:
         """A polling server may have other clients, whose requests get a moment to finish."""
         try:
-            if self._polls:
+            if self._models is None:
                 self._process.terminate()
                 with suppress(subprocess.TimeoutExpired):
                     self._process.wait(8)

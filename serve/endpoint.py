@@ -21,7 +21,8 @@ _PORTS = {"": 8000, "http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
 class Endpoint:
     """`url` is `host:port`, or begins with http://, https://, grpc:// or grpcs://.
 
-    Without one, it is TRITON_URL or localhost:8000. `timeout` bounds one request, and `wait` the time that a model may take to load, in seconds.
+    Without one, it is TRITON_URL or localhost:8000. `timeout` bounds one request, and `wait` the
+    time that a model may take to load, in seconds.
     """
 
     url: str | None = field(default=None, repr=False)

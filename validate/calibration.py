@@ -35,7 +35,9 @@ def rounding_of(reference: Runner, keep: Keep = ()) -> Rounding | str:
     ):
         return "the reference's local file has another signature"
     try:
-        return rounding.twins_of(artifact, keep, beside_server=reference.identity.location != IN_PROCESS)
+        return rounding.twins_of(
+            artifact, keep, beside_server=reference.identity.location != IN_PROCESS
+        )
     except ParityError as error:
         return f"no twin can be made ({error.message})"
 

@@ -47,11 +47,17 @@ def recognise(
 def _structural(side: Side, name: str, failed: set[str], noise: Noise) -> str | None:
     tally = side.tallies[name]
     manifest = side.model.identity.manifest
-    diagnose = f"Run: validate diagnose {manifest.parent.name if manifest and manifest.parent else 'REFERENCE'}"
+    diagnose = (
+        "Run: validate diagnose "
+        f"{manifest.parent.name if manifest and manifest.parent else 'REFERENCE'}"
+    )
     if tally.series("broken reference").any():
         return "The reference itself gives NaN or infinity. Check the data and its weights."
     if broken := int(tally.series("broken").sum()):
-        return f"Overflow: NaN or infinity on {broken} sample(s), as when a value passes 65504. {diagnose}"
+        return (
+            f"Overflow: NaN or infinity on {broken} sample(s), as when a value passes 65504. "
+            f"{diagnose}"
+        )
     if (
         "repeated" in failed
         and not tally.borrowed
@@ -62,11 +68,15 @@ def _structural(side: Side, name: str, failed: set[str], noise: Noise) -> str | 
         return "Rows mixed: some samples get the answer of another row of their batch."
     if failed & (_BATCHING | {"repeated"}):
         return (
-            "A sample's answer changes with its batch or from call to call: rows mixed, BatchNorm or "
+            "A sample's answer changes with its batch or from call to call: rows mixed, "
+            "BatchNorm or "
             "dropout left in training mode, state kept between calls, or a size baked in."
         )
     if noise.twin_broke:
-        return f"Overflow or underflow: the reference's own FP16 twin breaks on these data too. {diagnose}"
+        return (
+            "Overflow or underflow: the reference's own FP16 twin breaks on these data too. "
+            f"{diagnose}"
+        )
     return None
 
 
@@ -94,7 +104,10 @@ def _in_values(pool: Sequence[Exhibit], name: str, kind: str, classes: Sequence[
     if len(pool) > 3 and _explains(error, error - error.mean(0)):
         return "Outputs shifted by a constant, as by a bias that was lost or added twice."
     if (found.astype("f4").view("u4") & 0xFFFF == 0).all() and found.any():
-        return "Every output is a BF16 number: it computes in BF16, which is 8 times coarser than FP16."
+        return (
+            "Every output is a BF16 number: it computes in BF16, "
+            "which is 8 times coarser than FP16."
+        )
     return None
 
 
@@ -124,12 +137,14 @@ def _by_spread(side: Side, name: str, checks: Sequence[Check], noise: Noise) -> 
     usual = float(np.sqrt(np.median(tally.series("square"))))
     if far and usual <= limits["typical-error"]:
         return (
-            f"Only {far} of {tally.count} samples are far off: an overflow, a clamp or a branch that "
+            f"Only {far} of {tally.count} samples are far off: an overflow, "
+            "a clamp or a branch that "
             "depends on the data."
         )
     if usual > limits["typical-error"] and noise.typical:
         return (
-            f"Most samples are off, by {usual / noise.typical:.3g} times the noise of the precision: "
+            f"Most samples are off, by {usual / noise.typical:.3g} times the noise of "
+            "the precision: "
             "other weights, other preprocessing inside the model, or a coarser precision."
         )
     return None

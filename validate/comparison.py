@@ -31,10 +31,6 @@ from triton_parity.validate.policy import Policy
 from triton_parity.validate.report import DataInfo, Report
 
 
-def _silent(_done: int, _total: int | None) -> None:
-    pass
-
-
 def compare(
     reference: Model = "pt",
     candidates: Model | Sequence[Model] = "trt",
@@ -46,7 +42,7 @@ def compare(
     eager: bool = False,
     trust_pickle: bool = False,
     save_worst: files.StrPath | None = None,
-    progress: Progress = _silent,
+    progress: Progress = measuring.silent,
 ) -> Report:
     """Hold each candidate against the reference. A mismatch is a result, never an exception.
 
@@ -186,7 +182,7 @@ def record(
     data: Data | None = None,
     data_options: DataOptions | None = None,
     location: Location | None = None,
-    progress: Progress = _silent,
+    progress: Progress = measuring.silent,
 ) -> int:
     """Save inputs, the model's answers and its twins' errors. Returns the number of samples."""
     with models.open_models([model], location or Location()) as (runner,):

@@ -60,7 +60,8 @@ class ModuleReading:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`keep_fp32` makes `compare` pass. It is empty if FP16 is sound, and None if no set was found."""
+    """`keep_fp32` makes `compare` pass. It is empty if FP16 is sound, and None if no set was
+    found."""
 
     model: str
     samples: int

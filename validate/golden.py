@@ -52,7 +52,8 @@ class Entry:
 
 def write(path: files.StrPath, header: Header, entries: Iterable[Entry]) -> int:
     """Returns the number of samples. A failure leaves an earlier file as it was."""
-    sizes, twins = [], 0
+    sizes: list[int] = []
+    twins = 0
     with (
         files.replacing(path) as temporary,
         zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
@@ -118,7 +119,7 @@ class Recording:
         self.signature = self.header.signature
         own = self.header
         self.identity = Identity(
-            own.name, own.version, f"recorded in {path}", own.device, own.sha256
+            own.name, own.version, f"recorded in {path}", own.device, own.sha256, timed=False
         )
 
     def _array(self, name: str) -> Array:

@@ -7,7 +7,7 @@ from triton_parity.core import files
 from triton_parity.core.errors import ParityError
 from triton_parity.core.repository import Artifact, Repository
 from triton_parity.core.signature import Array
-from triton_parity.runtime.runner import IN_PROCESS, Identity, Runner
+from triton_parity.runtime.runner import Identity, Runner
 from triton_parity.validate import metrics, pairing
 from triton_parity.validate.measuring import Side
 from triton_parity.validate.report import Check, Hop
@@ -46,7 +46,7 @@ def locate(
             return Hop(step, "not checked", "a file is not at hand, or cannot run here")
         return Hop(step, "ok") if _agree(one, other, limits) else Hop(step, "broken", broken)
 
-    eager = reference.identity.location == IN_PROCESS and reference.identity.version is None
+    eager = reference.identity.is_eager
     variant_file = _artifact(candidate, repo)
     parent = variant_file.manifest.parent if variant_file and variant_file.manifest else None
     base_file = _artifact(reference.identity, repo)

@@ -17,7 +17,7 @@ from triton_parity.validate.report import CandidateResult, Check, Evidence, Mode
 def describe(runner: Runner, top1: float | None) -> ModelInfo:
     identity, manifest = runner.identity, runner.identity.manifest
     recorded = runner.libraries if isinstance(runner, golden.Recording) else {}
-    description = "eager model" if identity.version is None else manifest and manifest.description
+    description = "eager model" if identity.is_eager else manifest and manifest.description
     return ModelInfo(
         identity.name,
         identity.version,
@@ -78,7 +78,7 @@ class Judge:
         speedup = None
         if whole:
             checks += batching.checks(side, limits, found.count)
-        if whole and not isinstance(reference, golden.Recording):
+        if whole and reference.identity.timed and identity.timed:
             with suppress(ModelError):  # The batching checks have reported it.
                 speedup = batching.speedup(reference, side.model, found.first[0])
         checks += [

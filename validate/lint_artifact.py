@@ -23,7 +23,8 @@ def check_kind(file: Path, wanted: str) -> Iterator[Finding]:
     if kind != wanted and (wanted, kind) != ("plan", "unknown"):
         yield error(
             "model-file",
-            f"{file.parent.name}/{file.name} is {filekind.DESCRIPTIONS[kind]}, not {filekind.DESCRIPTIONS[wanted]}",
+            f"{file.parent.name}/{file.name} is {filekind.DESCRIPTIONS[kind]}, "
+            f"not {filekind.DESCRIPTIONS[wanted]}",
             "Make one with `convert trt --format plan`."
             if wanted == "plan"
             else "Run: convert trace file.py:Model --weights FILE",
@@ -56,7 +57,10 @@ def check_file(name: str, config: Config, file: Path, release: Release | None) -
     except InputError as problem:
         yield warning("manifest", problem.message.rstrip("."), problem.hint)
         return
-    rebuild = f"Run, with the server's NGC_TAG: {manifest.rebuild_command(name) if manifest else 'convert trt'}"
+    rebuild = (
+        "Run, with the server's NGC_TAG: "
+        f"{manifest.rebuild_command(name) if manifest else 'convert trt'}"
+    )
     if manifest and manifest.sha256 != files.sha256(file):
         message = f"{file.parent.name}/{file.name} has changed since it was published"
         yield warning("manifest", message, "Publish it again, as a new version.")

@@ -1,4 +1,4 @@
-"""The rules that a config can break by itself: those of Triton's core, and of the libtorch backend."""
+"""The rules of Triton's core and of the libtorch backend that a config can break by itself."""
 
 import difflib
 from collections import Counter
@@ -60,7 +60,7 @@ def _platform(config: Config) -> Iterator[Finding]:
     if platform == "ensemble" and backend:
         yield error("platform", f"an ensemble cannot have the backend '{backend}'", "Remove it.")
     elif platform and platform != "ensemble" and not backend and not implied:
-        fix = 'For TorchScript write platform: "pytorch_libtorch". For the others, `backend` alone will do.'
+        fix = f'Write platform: "{configs.LIBTORCH}" for TorchScript, or give `backend` alone.'
         yield error("platform", f"'{platform}' is not a platform that Triton knows", fix)
     elif platform and backend in _PAIRED_BACKENDS and backend != implied:
         yield error(

@@ -79,7 +79,10 @@ def check_members(config: Config, models: Mapping[str, Config | None]) -> Iterat
         if member is None or not (member.input and member.output):
             continue
         if 0 < member.max_batch_size < config.max_batch_size:
-            message = f"'{name}' takes batches of {member.max_batch_size}, the ensemble of {config.max_batch_size}"
+            message = (
+                f"'{name}' takes batches of {member.max_batch_size}, "
+                f"the ensemble of {config.max_batch_size}"
+            )
             yield error(_RULE, message, "Lower the ensemble's max_batch_size.")
         for tensor in member.input:
             if tensor.name not in step.input_map and not tensor.optional:

@@ -67,7 +67,8 @@ def check(config: Config, backend: str, folder: Path) -> Iterator[Finding]:
     if late:
         yield warning(
             "future-date",
-            f"{late[0].relative_to(folder)} is dated in the future, so a polling server will ignore later changes",
+            f"{late[0].relative_to(folder)} is dated in the future, "
+            "so a polling server will ignore later changes",
             "Touch it, then move the model out of the repository and back.",
         )
 
@@ -135,17 +136,7 @@ def _labels(config: Config, folder: Path) -> Iterator[Finding]:
 
 def check_environment(config: Config, folder: Path, python: str | None) -> Iterator[Finding]:
     """`python` is the version of the target's stub, where it is known."""
-    path = configs.parameters(config).get(environments.KEY, "")
-    if path.startswith("$") and not path.startswith(environments.MODEL_FOLDER):
-        yield error(
-            "execution-env",
-            f"{environments.KEY} is '{path}'",
-            f"Begin it with {environments.MODEL_FOLDER}.",
-        )
-    elif path.startswith("$"):
-        own_stub = (folder / "triton_python_backend_stub").exists()
-        packed = folder / path.removeprefix(environments.MODEL_FOLDER).lstrip("/")
-        try:
-            environments.check(packed, None if own_stub else python)
-        except InputError as problem:
-            yield error("execution-env", problem.message.rstrip("."), problem.hint)
+    try:
+        environments.check_model(config, folder, python)
+    except InputError as problem:
+        yield error("execution-env", problem.message.rstrip("."), problem.hint)

@@ -136,7 +136,8 @@ def _answers(executor: Executor, known: list[int]) -> Iterator[Finding]:
     config = executor.config
     variable = any(-1 in tensor.dims for tensor in config.input)
     sizes = list(dict.fromkeys([*known, *_SIZES])) if variable else [1]
-    working, failures = [], []
+    working: list[int] = []
+    failures = []
     for size in sizes:
         if len(working) < 2 and (shapes := _shapes(config, 1, size)):
             if isinstance(answer := _attempt(executor, shapes), ModelError):
@@ -180,7 +181,10 @@ def _answers(executor: Executor, known: list[int]) -> Iterator[Finding]:
 
 def _failed(report: Any, shapes: Mapping[str, tuple[int, ...]], failure: ModelError) -> Finding:
     given = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
-    fix = "Check dims and data_type. With max_batch_size above 0, Triton adds the batch dimension itself."
+    fix = (
+        "Check dims and data_type. With max_batch_size above 0, "
+        "Triton adds the batch dimension itself."
+    )
     found: Finding = report(
         "request-fails", f"given {given}: {failure.message.rstrip('.')}", failure.hint or fix
     )
@@ -199,7 +203,8 @@ def _output(config: Config, tensor: Any, array: Array, batch: int) -> Iterator[F
     elif config.max_batch_size and len(array) != batch:
         yield error(
             "output-batch",
-            f"for a batch of {batch}, {who} has the shape {list(array.shape)}; Triton slices its first "
+            f"for a batch of {batch}, {who} has the shape {list(array.shape)}; "
+            "Triton slices its first "
             "dimension among the requests, so clients would get each other's values",
             "Return one row for each sample, or set max_batch_size to 0.",
         )

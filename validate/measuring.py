@@ -1,4 +1,4 @@
-"""The one pass over the data: every model gets the same tensors, and the differences are tallied."""
+"""The one pass over the data: all models get the same tensors, and differences are tallied."""
 
 import hashlib
 from collections import deque
@@ -27,6 +27,10 @@ KEPT_MOST, KEPT_LEAST, KEPT_BYTES = 128, 32, 4 << 20
 # Larger batches fall out of a CPU's cache. The batching checks try the model's largest.
 _BATCH = 32
 _IN_FLIGHT_BYTES = 64 << 20
+
+
+def silent(_done: int, _total: int | None) -> None:
+    """The Progress that shows nothing."""
 
 
 @dataclass
@@ -209,7 +213,8 @@ def _add_reference(found: Measurements, batch: Batch, expected: Arrays) -> Array
         found.classes = expected[deciding].shape[1]
         if batch.labels.max() >= expected[deciding].shape[1]:
             raise InputError(
-                f"{batch.names[int(batch.labels.argmax())]} has the label {batch.labels.max()}, and "
+                f"{batch.names[int(batch.labels.argmax())]} has the label {batch.labels.max()}, "
+                "and "
                 f"the model has {found.classes} classes, counted from 0.",
                 "Check that these are this model's data. For a regression, pass --output-kind.",
             )

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from triton_parity.core.samples import Batch
 from triton_parity.core.signature import Array
@@ -111,8 +112,8 @@ class Tally:
         worst = largest(error)
         self.count += len(batch)
 
-        def record(name: str, values: Array) -> None:
-            values = values.astype("f8")
+        def record(name: str, given: ArrayLike) -> None:
+            values = np.asarray(given, "f8")
             self._series[name].extend(values.tolist())
             self._names[name].offer(values, batch.names.__getitem__)
 

@@ -141,7 +141,8 @@ def wanted_by(runners: Sequence[Runner], options: DataOptions) -> Wanted:
         sizes = {size for spec in outputs if spec.dtype.startswith("FP") for size in spec.shape}
         if sizes and not sizes & {len(classes), -1, 1}:
             raise InputError(
-                f"There are {len(classes)} labels, and the model returns {', '.join(map(str, outputs))}.",
+                f"There are {len(classes)} labels, and the model returns "
+                f"{', '.join(map(str, outputs))}.",
                 "Give one name for each class.",
             )
     steps = (options.preprocessing or Preprocessing()).over(steps)

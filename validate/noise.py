@@ -107,10 +107,10 @@ def estimate(
     columns = [each.columns for each in sound if each.columns is not None]
     return Noise(
         sound[0].source,
-        *(
-            max(getattr(each, f) for each in sound)
-            for f in ("typical", "worst", "per_class", "cosine")
-        ),
+        typical=max(each.typical for each in sound),
+        worst=max(each.worst for each in sound),
+        per_class=max(each.per_class for each in sound),
+        cosine=max(each.cosine for each in sound),
         columns=np.max(columns, 0) if columns and tally.count >= FEW_SAMPLES else None,
         twin_broke=broke,
     )

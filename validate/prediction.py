@@ -13,7 +13,9 @@ from triton_parity.validate.models import DataOptions, Location, Model
 
 @dataclass(frozen=True)
 class Guess:
-    index: int
+    """An ensemble that returns labels gives no `index`."""
+
+    index: int | None
     label: str
     probability: float
 
@@ -44,6 +46,12 @@ def predict(
         if dataset.size != 1:
             raise InputError(f"{image} holds {dataset.size} samples, and predict takes one.")
         answer = runner.run(next(dataset.read()).inputs)
+    if {"labels", "scores"} <= answer.keys() and answer["labels"].dtype.hasobject:
+        ranked = zip(answer["labels"][0, :top], answer["scores"][0], strict=False)
+        named = (
+            Guess(None, label.decode(errors="replace"), float(score)) for label, score in ranked
+        )
+        return Prediction(str(runner.identity), None, tuple(named))
     kinds = outputs.kinds_of(answer, len(wanted.classes), {})
     name = next((name for name, kind in kinds.items() if kind in outputs.CLASSES), None)
     if name is None:
@@ -61,4 +69,6 @@ def predict(
         for at in np.argsort(-chances, kind="stable")[:top]
     )
     manifest = runner.identity.manifest
-    return Prediction(str(runner.identity), manifest and manifest.description, tuple(guesses))
+    return Prediction(
+        str(runner.identity), manifest.description if manifest else None, tuple(guesses)
+    )

@@ -162,7 +162,10 @@ def _pictures(report: Report, candidate: CandidateResult) -> Iterator[dict[str, 
         if not np.isfinite(chances).all():
             return "NaN"
         at = int(chances.argmax())
-        return f"{report.classes[at] if len(report.classes) == len(chances) else f'class {at}'} {chances[at]:.1%}"
+        return (
+            f"{report.classes[at] if len(report.classes) == len(chances) else f'class {at}'} "
+            f"{chances[at]:.1%}"
+        )
 
     for exhibit in candidate.evidence.worst[: metrics.WORST]:
         image = preprocessing.restore(

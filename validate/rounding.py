@@ -34,7 +34,9 @@ def twins_of(artifact: Artifact, keep: Sequence[str], *, beside_server: bool) ->
     cores = torchscript.sharing_cores if beside_server else nullcontext
     with cores():
         modules = [twin.build(artifact.path, keep, fold=False)]
-        if any(jitgraph.operator(n) == "batch_norm" for n in jitgraph.walk(modules[0].forward.graph)):
+        if any(
+            jitgraph.operator(n) == "batch_norm" for n in jitgraph.walk(modules[0].forward.graph)
+        ):
             modules.append(twin.build(artifact.path, keep))
         base: Runner = FileRunner(artifact, "cpu", torchscript.load(artifact.path))
         twins = [FileRunner(artifact, "cpu", module) for module in modules]

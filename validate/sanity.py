@@ -62,7 +62,8 @@ def reference_varies(reference: Runner, found: Measurements) -> Check:
     return Check(
         "reference-varies",
         "fail",
-        detail="the reference gives every input the same answer, so agreeing with it proves nothing. "
+        detail="the reference gives every input the same answer, "
+        "so agreeing with it proves nothing. "
         "Check its weights and the preprocessing",
     )
 
@@ -79,7 +80,9 @@ def run_warnings(found: Measurements, dataset: Dataset) -> Iterator[str]:
             "A thousand catch one in a thousand."
         )
     if dataset.skipped:
-        yield f"{len(dataset.skipped)} unreadable image(s) were left out: {listing(dataset.skipped)}."
+        yield (
+            f"{len(dataset.skipped)} unreadable image(s) were left out: {listing(dataset.skipped)}."
+        )
     accuracy = found.accuracy
     if accuracy.top1 is None or accuracy.count < 20:
         return
@@ -101,7 +104,8 @@ def run_warnings(found: Measurements, dataset: Dataset) -> Iterator[str]:
         )
     elif accuracy.top1 < chance + max(min(chance, 0.1), 3 * (chance / accuracy.count) ** 0.5):
         yield (
-            f"The reference scores {accuracy.top1:.1%}, near chance ({chance:.1%}). Its weights were "
+            f"The reference scores {accuracy.top1:.1%}, near chance ({chance:.1%}). "
+            "Its weights were "
             "probably not loaded, or the preprocessing or the labels are not its own."
         )
 
@@ -117,13 +121,16 @@ def candidate_warnings(
     ):
         identical = all(not tally.series("worst").any() for tally in floats.values())
         yield (
-            f"It is judged as FP16, but is {'bit-identical to' if identical else 'as close as FP32 to'} "
+            "It is judged as FP16, but is "
+            f"{'bit-identical to' if identical else 'as close as FP32 to'} "
             "the reference, so it most likely computes in FP32. TensorRT 11 ignores "
-            "enabled_precisions; `convert trt` casts the graph. If FP32 is meant, pass --precision fp32."
+            "enabled_precisions; `convert trt` casts the graph. If FP32 is meant, "
+            "pass --precision fp32."
         )
     for name in floats:
         if found.count > 1 and 0 < found.variation[name] < 10 * noises[name].worst:
             yield (
-                f"'{name}' hardly varies with the input, by {found.variation[name]:.2g} at most, so "
+                f"'{name}' hardly varies with the input, by {found.variation[name]:.2g} at most, "
+                "so "
                 "faults can hide in the noise. The reference may be untrained."
             )

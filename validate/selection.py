@@ -133,13 +133,8 @@ def chosen(reference: Artifact) -> Artifact | None:
     """What `select` chose for this reference, if that still holds."""
     store = Repository(reference.folder.parent.parent)
     noted = results.read(store)
-    for choice in noted.choices:
-        if choice.reference == Subject.of(reference) and (
-            artifact := store.find(choice.subject.name)
-        ):
-            if (
-                Subject.of(artifact) == choice.subject
-                and why_not(artifact, reference, noted) is None
-            ):
-                return artifact
+    for choice in (each for each in noted.choices if each.reference == Subject.of(reference)):
+        artifact = store.find(choice.subject.name)
+        if artifact and Subject.of(artifact) == choice.subject:
+            return None if why_not(artifact, reference, noted) else artifact
     return None

@@ -1,0 +1,161 @@
+"""A model, an ensemble or a multi-model set as SageMaker's `model.tar.gz`."""
+
+import gzip
+import logging
+import os
+import re
+import tarfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_parity.core import files, repository
+from triton_parity.core.errors import InputError, RefusedError
+from triton_parity.core.releases import Release
+from triton_parity.core.repository import Artifact, Repository
+from triton_parity.deploy import generating
+from triton_parity.validate import linting
+
+log = logging.getLogger(__name__)
+
+# The newest tag of SageMaker's Triton image that is known to exist.
+DEFAULT_RELEASE = "25.04"
+_ACCOUNTS = {
+    "af-south-1": "626614931356",
+    "ap-east-1": "871362719292",
+    "eu-south-1": "692866216735",
+    "cn-north-1": "727897471807",
+    "cn-northwest-1": "727897471807",
+}
+_USUAL_ACCOUNT = "763104351884"
+
+
+@dataclass(frozen=True)
+class Packaged:
+    """The archives, and the image, mode and environment for SageMaker's CreateModel."""
+
+    archives: tuple[Path, ...]
+    image: str
+    mode: str
+    environment: dict[str, str]
+
+
+def package(
+    models: Sequence[str] = (),
+    *,
+    output: files.StrPath | None = None,
+    multi_model: bool = False,
+    release: str = DEFAULT_RELEASE,
+    region: str | None = None,
+    image: str | None = None,
+    repo: files.StrPath = repository.DEFAULT,
+) -> Packaged:
+    """Lint, then write archives that are the same byte for byte whenever the models are.
+
+    By default the model is the one that `select` chose. With `multi_model`, `output` is a folder
+    that gets one archive for each model. An ensemble brings the models of its steps.
+    """
+    store, target = Repository(repo), Release.parse(release)
+    chosen = [store.get(model) for model in ([models] if isinstance(models, str) else models)]
+    chosen = chosen or [generating.resolve(store, None)]
+    if len(chosen) > 1 and not multi_model:
+        raise InputError(
+            "One endpoint serves one model or ensemble.", "Pass --multi-model for several."
+        )
+    image = image or _image(region, target)
+    groups = [_with_members(store, artifact) for artifact in chosen]
+    for artifact in {each.name: each for group in groups for each in group}.values():
+        _require_clean(store, artifact, target)
+    where = Path(output or ("models" if multi_model else "model.tar.gz"))
+    archives = [where / f"{each.name}.tar.gz" if multi_model else where for each in chosen]
+    if any(archive.resolve().is_relative_to(store.path.resolve()) for archive in archives):
+        raise InputError("The archives would lie inside the repository.", "Pass another --output.")
+    for archive, group in zip(archives, groups, strict=True):
+        _write(archive, group)
+    if multi_model:
+        return Packaged(tuple(archives), image, "MultiModel", {"SAGEMAKER_MULTI_MODEL": "true"})
+    return Packaged(
+        tuple(archives),
+        image,
+        "SingleModel",
+        {"SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": chosen[0].name},
+    )
+
+
+def _image(region: str | None, release: Release) -> str:
+    region = (
+        region
+        or os.environ.get("AWS_REGION")
+        or os.environ.get("AWS_DEFAULT_REGION")
+        or "us-east-1"
+    )
+    if not re.fullmatch(r"[a-z]{2}(-[a-z]+)+-[0-9]+", region):
+        raise InputError(f"'{region}' is no AWS region.", "Write one such as us-east-1.")
+    domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
+    account = _ACCOUNTS.get(region, _USUAL_ACCOUNT)
+    return f"{account}.dkr.ecr.{region}.{domain}/sagemaker-tritonserver:{release}-py3"
+
+
+def _with_members(store: Repository, artifact: Artifact) -> list[Artifact]:
+    group = [artifact]
+    for each in group:
+        for step in each.config.ensemble_scheduling.step:
+            if all(step.model_name != known.name for known in group):
+                group.append(store.get(step.model_name))
+    return group
+
+
+def _served(artifact: Artifact) -> list[int]:
+    return repository.served_versions(artifact.config, repository.versions(artifact.folder.parent))
+
+
+def _require_clean(store: Repository, artifact: Artifact, release: Release) -> None:
+    if artifact.version not in _served(store.get(artifact.name)):
+        raise InputError(
+            f"{artifact} is not the version that is served.", f"Run: convert rollback {artifact}"
+        )
+    findings = linting.lint(artifact.folder.parent, release=release.tag)
+    for each in findings:
+        if each.severity == "warning":
+            log.warning("%s: %s. %s", each.model, each.message, each.fix)
+    if errors := [each for each in findings if each.severity == "error"]:
+        lines = "".join(f"\n  {each.rule}: {each.message}" for each in errors)
+        raise RefusedError(
+            f"'{artifact.name}' would not work on Triton {release}:{lines}", errors[0].fix
+        )
+
+
+def _entries(artifact: Artifact) -> Iterator[Path]:
+    """The model's folder without the versions that it does not serve, and without our history."""
+    root, served = artifact.folder.parent, _served(artifact)
+    for folder, children, names in os.walk(root, followlinks=True):
+        children[:] = sorted(
+            child for child in children if child[0] != "." and child != "__pycache__"
+        )
+        if Path(folder) == root:
+            children[:] = [c for c in children if repository.version_number(c) in (None, *served)]
+        yield Path(folder)
+        for name in sorted(names):
+            if name != repository.LAST_CONFIG and not name.startswith("config.replaced-"):
+                yield Path(folder, name)
+
+
+def _write(archive: Path, group: Sequence[Artifact]) -> None:
+    with (
+        files.replacing(archive) as temporary,
+        temporary.open("wb") as raw,
+        gzip.GzipFile("", "wb", 6, raw, mtime=0) as packed,
+        tarfile.open(fileobj=packed, mode="w") as tar,
+    ):
+        for artifact in sorted(group, key=lambda each: each.name):
+            for path in _entries(artifact):
+                # No owner and no date. Links become files, which is all that SageMaker accepts.
+                entry = tarfile.TarInfo(path.relative_to(artifact.folder.parent.parent).as_posix())
+                entry.mode = 0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644
+                if path.is_dir():
+                    entry.type = tarfile.DIRTYPE
+                    tar.addfile(entry)
+                    continue
+                entry.size = path.stat().st_size
+                with path.open("rb") as file:
+                    tar.addfile(entry, file)

@@ -1,0 +1,53 @@
+"""A whole data set through a Runner, into a file: the nightly job."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from triton_parity.core import files
+from triton_parity.core.data import Data, open_data
+from triton_parity.core.errors import ModelError
+from triton_parity.core.signature import Array
+from triton_parity.runtime.runner import Runner
+from triton_parity.validate import measuring, models
+from triton_parity.validate.models import DataOptions
+
+
+def as_lists(array: Array) -> Any:
+    """For JSON. Bytes that are not UTF-8 survive as lone surrogates."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return [plain(item) for item in value]
+        return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
+
+    return plain(array.tolist()) if array.dtype.hasobject else array.tolist()
+
+
+def run_job(
+    runner: Runner,
+    data: Data,
+    output: files.StrPath,
+    *,
+    data_options: DataOptions | None = None,
+    progress: measuring.Progress = measuring.silent,
+) -> int:
+    """Write a JSON line of `sample` and `outputs` for each sample, in order, and return the count.
+
+    The file appears only once it is whole.
+    """
+    wanted = replace(models.wanted_by([runner], data_options or DataOptions()), labelled=False)
+    dataset, done = open_data(data, wanted), 0
+    batches = dataset.batches(measuring.batch_size([runner]))
+    with files.replacing(output) as temporary, temporary.open("w") as file:
+        for batch, (get,) in measuring.answers(batches, [runner]):
+            answer = {name: as_lists(array) for name, array in get().items()}
+            if any(len(values) != len(batch) for values in answer.values()):
+                raise ModelError(
+                    f"{runner.identity} did not return one row for each of {len(batch)} samples."
+                )
+            for row, sample in enumerate(batch.names):
+                outputs = {name: values[row] for name, values in answer.items()}
+                file.write(json.dumps({"sample": sample, "outputs": outputs}) + "\n")
+            progress(done := done + len(batch), dataset.size)
+    return done
