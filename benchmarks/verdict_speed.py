@@ -2,8 +2,11 @@
 
 One is the 20,000 bare FP32 forward passes. The other is a client that sends each model one image
 at a time as JSON, timed on 500 images and scaled. Ratios are medians of five interleaved runs.
+A first run makes the twins; a repeat finds their errors in the cache.
 """
 
+import os
+import shutil
 import statistics
 import sys
 import warnings
@@ -53,12 +56,18 @@ def main() -> None:
                 server.url,
             )
 
+        def first_time(*names: str) -> None:
+            shutil.rmtree(repo.parent / "cache", ignore_errors=True)
+            compare(*names)
+
         with EmbeddedServer(repo) as server:
+            os.environ["TRITON_PARITY_CACHE"] = str(repo.parent / "cache")
             jobs = {
                 "bare": bare,
-                "batched": lambda: compare("pt", "fp16"),
+                "first": lambda: first_time("pt", "fp16"),
+                "repeat": lambda: compare("pt", "fp16"),
                 "loop": loop,
-                "unbatched": lambda: compare("pt_one", "fp16_one"),
+                "unbatched": lambda: first_time("pt_one", "fp16_one"),
             }
             runs = []
             for _ in range(int(sys.argv[1]) if sys.argv[1:] else RUNS):
@@ -70,10 +79,12 @@ def main() -> None:
     def ratio(one: str, other: str) -> float:
         return statistics.median(run[one] / run[other] for run in runs)
 
-    met = [
-        common.verdict("compare / bare forward passes", ratio("batched", "bare"), most=1.5),
-        common.verdict("one-image loop / compare", ratio("loop", "batched"), least=10),
-    ]
+    met = []
+    for run_name in ("first", "repeat"):
+        met.append(
+            common.verdict(f"{run_name} run / bare passes", ratio(run_name, "bare"), most=1.5)
+        )
+        met.append(common.verdict(f"loop / {run_name} run", ratio("loop", run_name), least=10))
     print(
         f"unbatched: {ratio('unbatched', 'bare'):.2f} times bare, "
         f"loop / it {ratio('loop', 'unbatched'):.2f}"

@@ -58,6 +58,7 @@ def _forms(parent: Artifact, folder: Path) -> dict[str, Path]:
     forms = {"unchanged": Path(shutil.copyfile(parent.path, folder / "unchanged.pt"))}
     module = castplan.planned(parent.path, precision="fp32")
     torch._C._jit_pass_optimize_frozen_graph(module.forward.graph, True)
+    layout.reuse_memory(module.forward.graph)
     torchscript.save(module, forms.setdefault("frozen", folder / "frozen.pt"))
     if layout.use_channels_last(module.forward.graph):
         torchscript.save(module, forms.setdefault("frozen, channels-last", folder / "last.pt"))

@@ -28,7 +28,7 @@ from triton_parity.core.repository import Artifact, Repository
 from triton_parity.core.samples import Wanted
 from triton_parity.core.serving import ServingOptions
 from triton_parity.runtime import engines
-from triton_parity.serve import compose, install
+from triton_parity.serve import compose
 from triton_parity.serve.compose import Engine
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ def trt(
         )
     before = None if force else _same_build(target, original, options)
     job = _job(original, name, options, dry_run=False, before=before)
-    cache = Path(timing_cache or install.cache_folder() / f"timing-{engine}-{compose.tag()}.cache")
+    cache = Path(timing_cache or files.cache_folder() / f"timing-{engine}-{compose.tag()}.cache")
     with _job_folder(original, job) as folder:
         _store_samples(original, job, data, folder)
         if cache.is_file():
@@ -229,8 +229,8 @@ def _crash(folder: Path, status: int, engine: Engine, *, keep: bool) -> Unavaila
     lines = output.read_text(errors="replace").splitlines()[-6:] if output.exists() else []
     how = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
     if keep:
-        (install.cache_folder() / "jobs").mkdir(parents=True, exist_ok=True)
-        kept = tempfile.mkdtemp(dir=install.cache_folder() / "jobs")
+        (files.cache_folder() / "jobs").mkdir(parents=True, exist_ok=True)
+        kept = tempfile.mkdtemp(dir=files.cache_folder() / "jobs")
         folder = shutil.copytree(folder, Path(kept), dirs_exist_ok=True)
     return UnavailableError(
         f"The compiler ended with {how}, and nothing was published."

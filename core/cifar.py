@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from platformdirs import user_cache_path
 
 from triton_parity.core import arrays, files, labels
 from triton_parity.core.conform import Conformer
@@ -91,7 +90,7 @@ def batch_files(folder: Path) -> list[Path]:
 def download() -> Path:
     from torchvision.datasets import CIFAR10
 
-    root = user_cache_path("triton-parity") / "cifar10"
+    root = files.cache_folder() / "cifar10"
     try:
         CIFAR10(root, train=False, download=True)
     except (OSError, RuntimeError) as error:

@@ -11,12 +11,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from platformdirs import user_cache_path
+
 from triton_parity.core.errors import InputError
 
 log = logging.getLogger(__name__)
 
 MIB = 1 << 20
 StrPath = str | os.PathLike[str]
+
+
+def cache_folder() -> Path:
+    given = os.environ.get("TRITON_PARITY_CACHE")
+    return Path(given or user_cache_path("triton-parity")).absolute()
 
 
 def sha256(path: Path) -> str:

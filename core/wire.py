@@ -25,7 +25,7 @@ def encode_tensor(array: Array) -> bytes:
     return b"".join(struct.pack("<I", len(item)) + item for item in items)
 
 
-def _buffer(array: Array) -> bytes | memoryview:
+def as_buffer(array: Array) -> bytes | memoryview:
     """Without a copy, where the array's memory will do."""
     plain = array.size and array.flags.c_contiguous and array.dtype.kind in "fiub"
     return array.reshape(-1).view(np.uint8).data if plain else encode_tensor(array)
@@ -35,7 +35,7 @@ def encode_request(
     inputs: Arrays, outputs: Sequence[str] = (), parameters: Mapping[str, object] | None = None
 ) -> tuple[bytes, int]:
     """The body, and the size of its header. With no `outputs` it asks for all of them."""
-    blobs = [_buffer(array) for array in inputs.values()]
+    blobs = [as_buffer(array) for array in inputs.values()]
     header: dict[str, Any] = {
         "parameters": {"binary_data_output": True, **(parameters or {})},
         "inputs": [

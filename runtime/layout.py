@@ -1,9 +1,55 @@
-"""Moving a frozen graph's convolutions to the channels-last layout."""
+"""Making a frozen graph kinder to memory, without changing what it computes."""
+
+import functools
+from typing import Any
 
 import torch
 
 from triton_parity.runtime import jitgraph
-from triton_parity.runtime.jitgraph import Graph, Node
+from triton_parity.runtime.jitgraph import Graph, Node, Value
+
+_ADD = """
+def add(x: Tensor, y: Tensor) -> Tensor:
+    return x.add_(y) if x.shape == y.shape and x.dtype == y.dtype else x + y
+"""
+# Each returns memory that nothing else refers to.
+_FRESH = {"_convolution", "convolution", "conv2d", "linear", "add"}
+
+
+@functools.cache
+def _snippets() -> Any:
+    return torch.jit.CompilationUnit(_ADD)
+
+
+def reuse_memory(graph: Graph) -> None:
+    """Let a ReLU or a sum write into an operand that nothing else reads."""
+
+    def spare(value: Value, user: Node) -> bool:
+        maker = value.node()
+        if len(value.uses()) != 1 or maker.owningBlock() != user.owningBlock():
+            return False
+        return jitgraph.operator(maker) in _FRESH or value.unique() in made
+
+    made: set[int] = set()
+    for node in jitgraph.walk(graph):
+        name, operands = jitgraph.operator(node), list(node.inputs())
+        tensors = [value for value in operands if jitgraph.is_tensor(value)]
+        free = [value for value in tensors if name in ("relu", "add") and spare(value, node)]
+        if not free or (
+            name == "add" and (len(tensors) != 2 or jitgraph.constant(operands[2]) != 1)
+        ):
+            continue
+        with graph.insert_point_guard(node):
+            if name == "relu":
+                result = graph.insertNode(graph.create("aten::relu_", free)).output()
+            else:
+                other = tensors[tensors[0].unique() == free[0].unique()]
+                (result,) = graph.insertGraph(_snippets().add.graph, [free[0], other])
+        for each in (result.node(), *(n for b in result.node().blocks() for n in b.nodes())):
+            each.copyAttributes(node)
+        made.add(result.unique())
+        node.output().replaceAllUsesWith(result)
+        node.destroy()
 
 
 def use_channels_last(graph: Graph) -> bool:

@@ -40,8 +40,11 @@ def _rounding() -> Any:
 
 def build(path: Path, keep: Sequence[str] = (), *, fold: bool = True) -> Script:
     module = castplan.planned(path, keep, fold=fold)
-    insert_rounding(module.forward.graph)
-    layout.use_channels_last(module.forward.graph)  # Faster convolutions pay for the rounding.
+    graph = module.forward.graph
+    # These two pay for the rounding.
+    layout.use_channels_last(graph)
+    layout.reuse_memory(graph)
+    insert_rounding(graph)
     return module
 
 
@@ -50,6 +53,7 @@ def insert_rounding(graph: Graph) -> None:
     exact: set[int] = set()
     for node in jitgraph.walk(graph):
         name = jitgraph.operator(node)
+        exact.update(value.unique() for value in node.inputs() if _exact_either_way(value, exact))
         if not jitgraph.computes(node):
             if name and node.inputsSize() and node.inputsAt(0).unique() in exact:
                 exact.update(value.unique() for value in node.outputs())
@@ -66,6 +70,12 @@ def insert_rounding(graph: Graph) -> None:
             if not settled:
                 value = _round_output(graph, value, in_place=mutates or name in _FRESH)
             exact.add(value.unique())
+
+
+def _exact_either_way(value: Value, exact: set[int]) -> bool:
+    blocks = list(value.node().blocks()) if value.node().kind() == "prim::If" else []
+    results = (list(block.outputs())[value.offset()] for block in blocks)
+    return bool(blocks) and all(result.unique() in exact for result in results)
 
 
 def _rounded_input(graph: Graph, value: Value, exact: set[int]) -> Value:

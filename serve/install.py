@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
-from platformdirs import user_cache_path
 
+from triton_parity.core import files
 from triton_parity.core.errors import UnavailableError, last_line
 
 log = logging.getLogger(__name__)
@@ -27,12 +27,6 @@ WHEEL = "nvidia-pytriton==0.7.0"
 RELEASE = "24.10"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _ELSEWHERE = "Use `triton-parity serve --engine compose`, or `--local` to run without a server."
-
-
-def cache_folder() -> Path:
-    return Path(
-        os.environ.get("TRITON_PARITY_CACHE") or user_cache_path("triton-parity")
-    ).absolute()
 
 
 def unsupported_reason() -> str | None:
@@ -99,7 +93,7 @@ class Installation:
 def ensure_installed() -> Installation:
     if reason := unsupported_reason():
         raise UnavailableError(f"NVIDIA's server binary cannot run here: {reason}.", _ELSEWHERE)
-    cache = cache_folder()
+    cache = files.cache_folder()
     cache.mkdir(parents=True, exist_ok=True)
     sites = site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])
     key = hashlib.sha256(repr((WHEEL, sys.executable, sites, cache)).encode()).hexdigest()[:16]

@@ -12,6 +12,7 @@ from triton_parity.validate import golden, metrics, noise, rounding
 from triton_parity.validate.measuring import Measurements, Side
 from triton_parity.validate.noise import Noise
 from triton_parity.validate.rounding import Rounded, Rounding
+from triton_parity.validate.rounding_cache import CachedRounding
 
 Keep = tuple[str, ...]
 
@@ -34,12 +35,12 @@ def rounding_of(reference: Runner, keep: Keep = ()) -> Rounding | str:
         artifact.signature.outputs != reference.signature.outputs
     ):
         return "the reference's local file has another signature"
-    try:
-        return rounding.twins_of(
-            artifact, keep, beside_server=reference.identity.location != IN_PROCESS
-        )
-    except ParityError as error:
-        return f"no twin can be made ({error.message})"
+    if not artifact.path.is_file():
+        return "the reference's file is not at hand"
+    served = reference.identity.location != IN_PROCESS
+    return CachedRounding(
+        artifact, keep, lambda: rounding.twins_of(artifact, keep, beside_server=served)
+    )
 
 
 class Calibration:
@@ -62,7 +63,7 @@ class Calibration:
         try:
             return twins if isinstance(twins, str) else [twins(batch.inputs) for batch in batches]
         except ParityError as error:
-            return f"the twin does not run ({error.message})"
+            return f"no twin can be made ({error.message})"
 
     def noises(self, side: Side, found: Measurements, precision: str) -> dict[str, Noise]:
         keep, worst = kept_in_fp32(side.model.identity), side.worst

@@ -164,7 +164,7 @@ def measure(
             if not room:
                 on_first(found.first)
         for name, digest in digests.items():
-            digest.update(wire.encode_tensor(batch.inputs[name]))
+            digest.update(wire.as_buffer(batch.inputs[name]))
         decided = _add_reference(found, batch, expected)
         for at, side in enumerate(found.sides, 1):
             try:

@@ -26,6 +26,8 @@ class Worst(Generic[T]):
 
     def offer(self, scores: Array, make: Callable[[int], T]) -> None:
         bar = self._kept[-1][0] if len(self._kept) == WORST else 0
+        if scores.max() <= bar:
+            return
         for row in np.argsort(-scores, kind="stable")[:WORST]:
             if scores[row] > bar:
                 self._kept.append((float(scores[row]), make(int(row))))
@@ -50,9 +52,8 @@ def errors(expected: Array, found: Array) -> Array:
 
 def largest(error: Array) -> Array:
     """Each sample's largest error. A NaN counts as infinite, so that no comparison lets it by."""
-    return np.asarray(
-        np.nan_to_num(np.abs(flat(error)).max(1, initial=0), nan=np.inf, posinf=np.inf)
-    )
+    peaks = np.abs(flat(error)).max(1, initial=0)
+    return np.where(np.isnan(peaks), np.inf, peaks)
 
 
 def mean_square(values: Array) -> Array:
