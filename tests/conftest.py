@@ -1,0 +1,120 @@
+import os
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Before the package is imported. The server's download is kept between runs.
+os.environ.setdefault("TRITON_PARITY_CACHE", str(Path(sys.prefix, "test-cache")))
+for variable in ("TRITON_URL", "TRITON_PARITY_REPO", "NGC_TAG", "FORCE_COLOR"):
+    os.environ.pop(variable, None)
+
+from helpers import SHARED
+
+from triton_parity import convert
+from triton_parity.cli import demo_model, main
+from triton_parity.core import Preprocessing
+from triton_parity.serve import EmbeddedServer, install
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="Fail the GPU tests, not skip them."
+    )
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    from triton_parity.convert import trt_network
+
+    lacks = None
+    if item.get_closest_marker("tensorrt") and trt_network.flavour() != "regular":
+        lacks = "Torch-TensorRT"
+    if any(map(item.get_closest_marker, ("cuda", "tensorrt"))) and not torch.cuda.is_available():
+        lacks = "a CUDA device"
+    if lacks:
+        (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(f"needs {lacks}")
+    if "real_server" in item.fixturenames and (reason := install.unsupported_reason()):
+        pytest.skip(f"NVIDIA's server cannot run here: {reason}")
+
+
+@pytest.fixture(scope="session")
+def real_server():
+    """Marks a test as one that starts NVIDIA's binary."""
+    install.ensure_installed()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (SHARED / "cifar10").is_dir():
+        pytest.skip(f"needs the reference material in {SHARED}")
+    sys.dont_write_bytecode = True
+    return SHARED
+
+
+@pytest.fixture
+def cli(capfd):
+    def run(*words):
+        capfd.readouterr()
+        code = main.run([str(word) for word in words])
+        out, err = capfd.readouterr()
+        assert "Traceback" not in err or "--debug" in words or "replay" in err + str(words)
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A trained classifier as `pt` (batched) and `one` (not), its twin, and 1,000 images."""
+    folder = tmp_path_factory.mktemp("shapes")
+    model, (images, labels) = demo_model.train(), demo_model.draw(1000, seed=1)
+    np.savez(folder / "shapes.npz", images=images, labels=labels)
+    steps, repo = Preprocessing(demo_model.MEAN, demo_model.STD), folder / "models"
+    for name, limit in (("pt", 16), ("one", 0)):
+        convert.trace(
+            model,
+            name=name,
+            max_batch_size=limit,
+            labels=demo_model.CLASSES,
+            preprocessing=steps,
+            repo=repo,
+        )
+    convert.fp16(repo=repo)
+    return SimpleNamespace(
+        model=model,
+        repo=repo,
+        data=folder / "shapes.npz",
+        images=images,
+        labels=labels,
+        steps=steps,
+        classes=demo_model.CLASSES,
+    )
+
+
+@pytest.fixture
+def repo(shapes, tmp_path):
+    """A private copy of that repository, with no results noted in it."""
+    ignore = shutil.ignore_patterns("*results.json")
+    return Path(shutil.copytree(shapes.repo, tmp_path / "models", ignore=ignore))
+
+
+@pytest.fixture(scope="session")
+def server(real_server, shapes):
+    with EmbeddedServer(shapes.repo, grpc_port=0) as running:
+        yield running

@@ -1,0 +1,77 @@
+"""Holds each call that needs a GPU against the installed Torch-TensorRT's real signatures."""
+
+import inspect
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from triton_parity.convert import EngineOptions, trt_build, trt_export, trt_network
+from triton_parity.core.repository import Repository
+
+library = trt_network.import_library()
+artifact, folder = Repository(sys.argv[1]).get("pt"), Path(sys.argv[2])
+signature, calls = artifact.signature, {}
+TO_PLAN = "convert_exported_program_to_serialized_trt_engine"
+
+
+def recorded(owner, name, result=None):
+    real = inspect.signature(getattr(owner, name))
+
+    def record(*args, **kwargs):
+        # Each takes **kwargs, which would swallow a misspelt argument.
+        assert set(kwargs) <= set(real.parameters), set(kwargs) - set(real.parameters)
+        calls[name] = real.bind(*args, **kwargs).arguments
+        return result
+
+    return mock.patch.object(owner, name, record)
+
+
+program = trt_export.export(artifact.path, signature, EngineOptions())
+with (
+    recorded(library.dynamo, "compile"),
+    recorded(library.dynamo, TO_PLAN, b"plan"),
+    recorded(library, "save"),
+    recorded(library.runtime, "TorchTensorRTModule"),
+    mock.patch.object(trt_build, "DEVICE", "meta"),
+):
+    options = EngineOptions(opt_batch=4, workspace_mib=2, hardware_compatible=True)
+    trt_build.build(program, signature, options, folder / "model.pt", folder / "timing")
+    trt_build.build(
+        program, signature, EngineOptions(format="plan"), folder / "model.plan", folder / "timing"
+    )
+    trt_build.load(folder / "model.plan", signature, EngineOptions(format="plan"))
+    moved = trt_build.on_gpu(trt_export.export(artifact.path, signature, options))
+
+given = calls["compile"]
+assert [given["arg_inputs"][0].shape[f"{k}_shape"][0] for k in ("min", "opt", "max")] == [1, 4, 16]
+assert (given["workspace_size"], given["disable_tf32"], given["require_full_compilation"]) == (
+    2 << 20,
+    True,
+    True,
+)
+assert calls["save"]["output_format"] == "torchscript" and calls["save"]["arg_inputs"][0].is_meta
+assert calls["TorchTensorRTModule"]["serialized_engine"] == b"plan"
+assert moved.module()(torch.empty(2, 3, 32, 32, device="meta")).is_meta
+
+# The plan function runs for real, up to TensorRT's build.
+from torch_tensorrt.dynamo.conversion._TRTInterpreter import TRTInterpreter  # noqa: E402
+
+with (
+    trt_network.recording() as seen,
+    mock.patch.object(TRTInterpreter, "_populate_trt_builder_config", side_effect=SystemExit),
+):
+    try:
+        trt_build.build(
+            program,
+            signature,
+            EngineOptions(format="plan"),
+            folder / "model.plan",
+            folder / "timing",
+        )
+    except SystemExit:
+        print(
+            [each["name"] for each in (*seen.inputs, *seen.outputs)],
+            seen.network((1, 8, 16), []).math_layers,
+        )

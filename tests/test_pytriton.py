@@ -1,0 +1,159 @@
+import dataclasses
+import importlib.util
+import json
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT
+
+from triton_parity import validate
+from triton_parity.core import InputError, UnavailableError, results
+from triton_parity.core.repository import Repository
+from triton_parity.deploy import (
+    DynamicBatcher,
+    ModelConfig,
+    Package,
+    PyTritonAdapter,
+    QueuePolicy,
+    Tensor,
+    TensorType,
+    TimeoutAction,
+)
+from triton_parity.serve import install
+
+
+def pytriton_python():
+    """PyTriton pins numpy<2, so it gets an environment in front of this one."""
+    if sys.version_info >= (3, 13):
+        pytest.skip("PyTriton needs numpy 1, which has no build for Python 3.13")
+    folder = Path(sys.prefix, "pytriton")
+    if not (folder / "complete").exists():
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        (packages,) = folder.glob("lib/*/site-packages")
+        (packages / "outer.pth").write_text(
+            f"import site; site.addsitedir({site.getsitepackages()[0]!r})"
+        )
+        subprocess.run([folder / "bin" / "pip", "install", "--quiet", install.WHEEL], check=True)
+        (folder / "complete").touch()
+    return folder / "bin" / "python"
+
+
+def check_in_real_pytriton(repo, data):
+    script = ROOT / "tests" / "programs" / "pytriton_session.py"
+    done = subprocess.run(
+        [pytriton_python(), script, repo, data], capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    found = json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"')))
+    assert (found["verdict"], found["ordered"]) == ("pass", True)
+    assert found["config"]["dynamic_batching"] == {
+        "preferred_batch_size": [1],
+        "max_queue_delay_microseconds": "100",
+        "priority_levels": "2",
+        "default_priority_level": "2",
+        "default_queue_policy": {"max_queue_size": 2},
+        "priority_queue_policy": {
+            "1": {
+                "timeout_action": "DELAY",
+                "default_timeout_microseconds": "5000",
+                "allow_timeout_override": True,
+                "max_queue_size": 7,
+            }
+        },
+    }
+    assert found["config"]["response_cache"]["enable"] and found["config"]["input"][1]["optional"]
+    assert (
+        len(found["answers"]) == 2
+        and "Exceeds maximum queue size" in found["answers"][0]
+        and found["answers"][1] == "True"
+    )
+
+
+def test_real_pytriton_honours_every_field(real_server, repo, shapes):
+    check_in_real_pytriton(repo, shapes.data)
+
+
+def test_the_defaults():
+    batcher = {
+        "max_queue_delay_microseconds": 0,
+        "preferred_batch_size": None,
+        "preserve_ordering": False,
+        "priority_levels": 0,
+        "default_priority_level": 0,
+        "default_queue_policy": None,
+        "priority_queue_policy": None,
+    }
+    assert dataclasses.asdict(ModelConfig()) == {
+        "batching": True,
+        "max_batch_size": 4,
+        "batcher": batcher,
+        "response_cache": False,
+    }
+    assert dataclasses.astuple(QueuePolicy()) == (TimeoutAction.REJECT, 0, False, 0)
+    assert dataclasses.astuple(Tensor((1,), np.float32)) == ((1,), np.float32, None, False)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ModelConfig(max_batch_size=0),
+        lambda: ModelConfig(batcher=DynamicBatcher(preferred_batch_size=[8])),
+        lambda: ModelConfig(batching=False, batcher=DynamicBatcher(max_queue_delay_microseconds=5)),
+        lambda: DynamicBatcher(priority_levels=2),
+        lambda: DynamicBatcher(priority_levels=2, default_priority_level=1, preserve_ordering=True),
+        lambda: DynamicBatcher(priority_queue_policy={1: QueuePolicy()}),
+        lambda: DynamicBatcher(
+            priority_levels=1, default_priority_level=1, priority_queue_policy={0: QueuePolicy()}
+        ),
+        lambda: DynamicBatcher(
+            preserve_ordering=True, default_queue_policy=QueuePolicy(TimeoutAction.DELAY, 9)
+        ),
+        lambda: DynamicBatcher(max_queue_delay_microseconds=-1),
+        lambda: Tensor((0,), np.float32),
+    ],
+)
+def test_what_triton_rejects_is_refused_early(make):
+    with pytest.raises(InputError):
+        make()
+
+
+def test_the_adapter_takes_the_best_variant_that_passed(repo):
+    store = Repository(repo)
+    for name, throughput in (("pt", 10), ("fp16", 20)):
+        point = results.Speed(1, 1, throughput, 1, 1, 1, 0, 0, 0, stable=True, client_bound=False)
+        results.note(
+            store, profiles=[results.Profile(results.Subject.of(store.get(name)), (point,))]
+        )
+    assert PyTritonAdapter(Package.load(repo=repo)).runner.artifact.name == "pt"
+    validate.compare("pt", "fp16", location=validate.Location(repo, "local"))
+    adapter = PyTritonAdapter(Package.load(repo=repo), runner_return_type=TensorType.TORCH)
+    assert (adapter.runner.artifact.name, adapter.batching, adapter.config.max_batch_size) == (
+        "fp16",
+        True,
+        16,
+    )
+    assert (adapter.inputs, adapter.outputs) == (
+        [Tensor((3, 32, 32), np.float32, "input__0")],
+        [Tensor((6,), np.float32, "output__0")],
+    )
+    with pytest.raises(InputError, match="activate"):
+        adapter.runner.infer({})
+    with adapter.runner as runner:
+        answer = runner.infer({"input__0": torch.zeros(2, 3, 32, 32)})["output__0"]
+    assert (
+        isinstance(answer, torch.Tensor)
+        and answer.shape == (2, 6)
+        and answer.is_cuda == torch.cuda.is_available()
+    )
+
+
+def test_numpy_2_is_an_error_and_not_corruption(repo, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "pytriton")
+    monkeypatch.setattr(np, "__version__", "2.1.0")
+    with pytest.raises(UnavailableError, match="numpy<2"):
+        PyTritonAdapter(Package.load(repo=repo))

@@ -1,0 +1,87 @@
+import networks
+import pytest
+import torch
+from helpers import config, put
+from torch import nn
+
+from triton_parity import convert, validate
+from triton_parity.core import InputError
+from triton_parity.validate import Location
+
+
+def twin(model, repo, shape="6", **options):
+    convert.trace(model, input_shape=shape, max_batch_size=8, repo=repo)
+    return torch.jit.load(convert.fp16(repo=repo, **options).path)
+
+
+def passes(repo):
+    return validate.compare("pt", "fp16", location=Location(repo, "local")).passed
+
+
+def test_it_rounds_as_native_half_does_also_once_the_jit_has_optimised_it(tmp_path):
+    model, x = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 3)), torch.randn(8, 6)
+    file = twin(model, tmp_path)
+    native = model.half()(x.half()).float()
+    for _ in range(4):
+        assert torch.equal(file(x), file(x).half().float())
+        torch.testing.assert_close(file(x), native, atol=5e-4, rtol=0)
+
+
+def test_kept_modules_and_a_models_own_float_stay_in_fp32(tmp_path):
+    twin(networks.Overflows(), tmp_path / "a")
+    twin(networks.Overflows(), tmp_path / "b", keep_fp32=["norm"])
+    twin(networks.Overflows(careful=True), tmp_path / "c")
+    assert [passes(tmp_path / name) for name in "abc"] == [False, True, True]
+
+
+def test_masks_integers_and_module_lists(tmp_path):
+    file = twin(networks.Tokens(), tmp_path, ["1..20:int64", "1..20"], keep_fp32=["layers.1"])
+    assert file(torch.ones(1, 9, dtype=torch.long), torch.zeros(1, 9))[0].isfinite().all()
+    assert passes(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        (networks.Shuffles(), "3,8,8"),
+        (networks.LoopsOverRows(), "6"),
+        (nn.LSTM(6, 5, batch_first=True), "4,6"),
+    ],
+)
+def test_views_writes_loops_and_recurrence(tmp_path, model, shape):
+    if isinstance(model, nn.LSTM):
+        model.register_forward_hook(lambda _module, _inputs, outputs: outputs[0])
+    twin(model, tmp_path, shape)
+    assert passes(tmp_path)
+
+
+def test_names_that_cannot_be_kept(tmp_path):
+    with pytest.raises(InputError, match="Did you mean: head"):
+        twin(networks.Plain(), tmp_path, keep_fp32=["haed"])
+    put(
+        tmp_path,
+        "icy",
+        torch.jit.freeze(torch.jit.script(networks.Plain().eval())),
+        config("x:FP32:6", "y:FP32:3", 8),
+    )
+    with pytest.raises(InputError, match="frozen"):
+        convert.fp16("icy", keep_fp32=["head"], repo=tmp_path)
+
+
+def test_nothing_lets_it_be_taken_for_an_engine(repo, cli):
+    for words in (
+        ("convert", "fp16"),
+        ("convert", "list"),
+        ("validate", "compare", "pt", "fp16", "--local"),
+    ):
+        assert "not a TensorRT engine" in cli(*words, "--repo", repo).out
+
+
+def test_the_frozen_variant_is_held_to_fp32(repo, shapes):
+    tuned = convert.freeze(repo=repo).manifest.options
+    rates = tuned["samples_per_second"]
+    assert len(rates) == 3 and rates[tuned["method"]] == max(rates.values())
+    (result,) = validate.compare(
+        "pt", "frozen", data=shapes.data, location=Location(repo, "local")
+    ).candidates
+    assert (result.verdict, result.precision in ("fp32", "tf32")) == ("pass", True)
