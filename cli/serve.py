@@ -10,6 +10,7 @@ from triton_parity.cli import console, options
 from triton_parity.core import InputError
 from triton_parity.core.repository import Repository
 from triton_parity.serve import compose, states, watch
+from triton_parity.validate import lint
 
 
 def serve(
@@ -76,6 +77,12 @@ def _show(state: states.State, repo: Repository) -> None:
     about = state.reason or (
         artifact.manifest.description if artifact and artifact.manifest else ""
     )
-    console.say(f"{title:<16}", state.state, about)
+    advice = states.advice(state, artifact)
+    if not state.version:
+        # Of a fault in a config or a layout, Triton says little, and only in its log.
+        with suppress(InputError):
+            errors = [f for f in lint(repo.path / state.name, run=False) if f.severity == "error"]
+            about, advice = (errors[0].message, errors[0].fix) if errors else (about, advice)
+    console.say(f"{title:<16}", state.state, *filter(None, [about]))
     if state.state != "READY":
-        console.say(f"{'':<16}", states.advice(state, artifact))
+        console.say(f"{'':<16}", advice)

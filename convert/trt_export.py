@@ -4,6 +4,7 @@ TensorRT 11 takes each layer's precision from the graph's types alone. The conve
 torch's private TorchScript-to-FX converter, which only this file touches.
 """
 
+import operator
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +25,14 @@ from triton_parity.runtime import castplan, jitgraph, sizes, torchscript
 from triton_parity.runtime.jitgraph import Graph
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+# torch's own operators on numbers would turn a variable size into a constant.
+_ON_SIZES = {
+    **{
+        f"aten.{name}.int": getattr(operator, name)
+        for name in ("add", "sub", "mul", "floordiv", "neg")
+    },
+    "aten.remainder.int": operator.mod,
+}
 _CHECKS = ("_assert_tensor_metadata",)
 
 
@@ -95,6 +104,7 @@ class _Converter(converter.TS2FXGraphConverter):
         for made in reversed(self.fx_graph.nodes):
             if made is last:
                 break
+            made.target = _ON_SIZES.get(str(made.target), made.target)
             if precision := castplan.precision_of(node):
                 made.meta["custom"] = {"module": jitgraph.path_of(node), "precision": precision}
 
@@ -164,8 +174,8 @@ class _Replay(fx.Interpreter):
 
 
 def _computes(node: fx.Node) -> bool:
-    operator = isinstance(node.target, torch._ops.OpOverload)
-    return operator and not node.target.is_view and "sym_" not in str(node.target)  # type: ignore[union-attr]
+    on_tensors = isinstance(node.target, torch._ops.OpOverload)
+    return on_tensors and not node.target.is_view and "sym_" not in str(node.target)  # type: ignore[union-attr]
 
 
 def _cast(values: Any, precision: str) -> Any:

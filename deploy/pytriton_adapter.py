@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -15,6 +16,7 @@ from triton_parity.core.errors import InputError, UnavailableError, missing_extr
 from triton_parity.core.repository import Artifact, Repository
 from triton_parity.core.signature import NUMPY_TYPES
 from triton_parity.deploy.pytriton_config import ModelConfig, Tensor
+from triton_parity.serve import install
 from triton_parity.validate import selection
 from triton_parity.validate.selection import Strategy
 
@@ -92,7 +94,8 @@ class ActivatedRunner:
 class PyTritonAdapter:
     """The default strategy wants the best throughput and the least latency.
 
-    With TensorType.TORCH the runner returns tensors, which stay on the model's device.
+    With TensorType.TORCH the runner returns tensors, which stay on the model's device. Make
+    the adapter before the server: it puts this Python's library on the server's path.
     """
 
     def __init__(
@@ -101,11 +104,8 @@ class PyTritonAdapter:
         strategy: Strategy | None = None,
         runner_return_type: TensorType = TensorType.NUMPY,
     ) -> None:
-        if importlib.util.find_spec("pytriton") and not np.__version__.startswith("1."):
-            raise UnavailableError(
-                f"Under numpy {np.__version__}, PyTriton silently corrupts every tensor.",
-                "Run, on Python 3.12 or older: pip install 'numpy<2'",
-            )
+        if importlib.util.find_spec("pytriton"):
+            _prepare_pytriton()
         self._runner = ActivatedRunner(package.best(strategy), TensorType(runner_return_type))
         self._source = self._runner.artifact.config
         self._config = ModelConfig(
@@ -159,6 +159,18 @@ class PyTritonAdapter:
 
         decorate = decorators.batch if self.batching else decorators.sample
         triton.bind(name, decorate(infer), self.inputs, self.outputs, config=config)
+
+
+def _prepare_pytriton() -> None:
+    if not np.__version__.startswith("1."):
+        raise UnavailableError(
+            f"Under numpy {np.__version__}, PyTriton silently corrupts every tensor.",
+            "Run, on Python 3.12 or older: pip install 'numpy<2'",
+        )
+    # Or its server takes the system's libpython, which breaks a Python from pyenv or conda.
+    folders = list(filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
+    if (own := install.libpython_folder()) and str(own) not in folders:
+        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join([str(own), *folders])
 
 
 def _tensor(tensor: Any) -> Tensor:

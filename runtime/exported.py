@@ -85,11 +85,7 @@ def _scriptable(module: fx.GraphModule) -> fx.GraphModule:
         elif hasattr(node.target, "overloadpacket"):
             copy.target = node.target.overloadpacket
         elif node.op == "output":
-            copy.args = (
-                tuple(
-                    copies[value]
-                    for value in pytree.tree_leaves(node.args)
-                    if isinstance(value, fx.Node)
-                ),
-            )
+            leaves = pytree.tree_leaves(node.args)
+            outputs = tuple(copies[each] for each in leaves if isinstance(each, fx.Node))
+            copy.args = (outputs[0] if len(outputs) == 1 else outputs,)
     return fx.GraphModule(module, graph)

@@ -38,14 +38,14 @@ def unsupported_reason() -> str | None:
         return f"it needs glibc 2.35 or later, and this is {name or 'another libc'} {version}"
     if sys.version_info >= (3, 14):
         return f"it supports Python up to 3.13, and this is {PYTHON}"
-    if _libpython_folder() is None:
+    if libpython_folder() is None:
         return (
             f"it needs libpython{PYTHON}.so.1.0 (Debian's and Ubuntu's package libpython{PYTHON})"
         )
     return None
 
 
-def _libpython_folder() -> Path | None:
+def libpython_folder() -> Path | None:
     """Without this interpreter's own library, the stub hangs or loads another build's."""
     library = Path(sysconfig.get_config_var("LIBDIR") or "")
     multiarch = library / (sysconfig.get_config_var("MULTIARCH") or "")
@@ -84,7 +84,7 @@ class Installation:
             # The stub takes its packages from the first python3 on the PATH.
             "PATH": ahead("PATH", self.environment / "bin"),
             "LD_LIBRARY_PATH": ahead(
-                "LD_LIBRARY_PATH", self.packages / "nvidia_pytriton.libs", _libpython_folder()
+                "LD_LIBRARY_PATH", self.packages / "nvidia_pytriton.libs", libpython_folder()
             ),
             "PYTHONDONTWRITEBYTECODE": "1",
         }

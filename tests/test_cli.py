@@ -56,7 +56,11 @@ def test_bad_input_is_one_message_and_exit_2(server, shapes, cli, tmp_path, word
     torch.save({"other": torch.ones(1)}, tmp_path / "wrong.pt")
     given = (word.format(net=NETWORKS, tmp=tmp_path, url=server.url) for word in words.split())
     done = cli(*given, "--repo", shapes.repo)
-    assert (done.code, done.out, done.err.count("Error:")) == (2, "", 1) and cause in done.err
+    assert (done.code, done.out, f"\n{done.err}".count("\nError:")) == (
+        2,
+        "",
+        1,
+    ) and cause in done.err
 
 
 def test_a_crash_is_exit_3_and_debug_shows_where(cli, monkeypatch):
@@ -68,7 +72,16 @@ def test_a_crash_is_exit_3_and_debug_shows_where(cli, monkeypatch):
 def test_defaults_from_pyproject(repo, shapes, cli, tmp_path, monkeypatch):
     (tmp_path / "sub").mkdir()
     monkeypatch.chdir(tmp_path / "sub")
-    settings = f'[tool.triton-parity]\nrepo = "models"\nlocal = true\nmean = [0.3, 0.3, 0.3]\nstd = 0.25\n[tool.triton-parity.compare]\ndata = "{shapes.data}"\nlimit = 40\n'
+    settings = f"""
+        [tool.triton-parity]
+        repo = "models"
+        local = true
+        mean = [0.3, 0.3, 0.3]
+        std = 0.25
+        [tool.triton-parity.compare]
+        data = "{shapes.data}"
+        limit = 40
+    """
     (tmp_path / "pyproject.toml").write_text(settings)
     assert "on 40 samples of" in cli("validate", "compare", "pt", "fp16").out
     assert "on 7 samples of" in cli("validate", "compare", "pt", "fp16", "--limit", 7).out

@@ -169,7 +169,7 @@ def test_without_a_twin_a_rule_gives_the_limits_and_says_so():
     spec = [TensorSpec("y", "FP32", (6,))]
     candidates = [
         function(lambda x: x.half().float(), spec),
-        function(lambda x: x.bfloat16().float(), spec),
+        function(lambda x: (x * 32).round() / 32, spec),
     ]
     sound, coarse = validate.compare(function(lambda x: x, spec), candidates).candidates
     assert (sound.verdict, coarse.verdict) == ("pass", "fail") and "a rule" in sound.limits["y"]
@@ -286,7 +286,7 @@ def test_the_hop_from_the_file_to_the_server(server, repo, shapes, cli, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("protocol", "scheme"), itertools.product(["url", "grpc_url"], [True, False])
+    ("protocol", "scheme"), list(itertools.product(["url", "grpc_url"], [True, False]))
 )
 def test_served_over_either_protocol(server, shapes, cli, tmp_path, monkeypatch, protocol, scheme):
     for variable in ("http_proxy", "https_proxy", "grpc_proxy"):

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from triton_parity import validate
 from triton_parity.validate import linting
 
-WARMUP = 'model_warmup { name: "w" batch_size: 1 inputs { key: "x" value { data_type: TYPE_FP32 dims: [%s] zero_data: true } } }'
-STEP = 'step { model_name: "%s" model_version: -1 input_map { key: "%s" value: "%s" } output_map { key: "y" value: "%s" } }'
+WARMUP = """model_warmup { name: "w" batch_size: 1
+  inputs { key: "x" value { data_type: TYPE_FP32 dims: [%s] zero_data: true } } }"""
+STEP = """step { model_name: "%s" model_version: -1
+  input_map { key: "%s" value: "%s" } output_map { key: "y" value: "%s" } }"""
 
 
 def parameter(key, value):

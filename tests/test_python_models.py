@@ -158,13 +158,15 @@ state = {}
 
 def handle(data, context):
     if data is None:
-        state["word"] = open(os.path.join(context.system_properties["model_dir"], "word.txt")).read()
+        folder = context.system_properties["model_dir"]
+        state["word"] = open(os.path.join(folder, "word.txt")).read()
         return None
     body = data[0]["body"]
     if body == b"teapot":
         raise PredictionException("short and stout", 418)
     context.set_response_content_type(0, "application/json")
-    return [{"said": state["word"] + body.decode(), "as": context.get_request_header(0, "Content-Type")}]
+    kind = context.get_request_header(0, "Content-Type")
+    return [{"said": state["word"] + body.decode(), "as": kind}]
 """
 CLASSY = """
 class Service:

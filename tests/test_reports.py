@@ -109,7 +109,7 @@ def test_a_golden_file_stands_in_for_the_reference_and_the_data(broken, shapes, 
         assert (one.name, one.status, one.limit) == (
             other.name,
             other.status,
-            pytest.approx(other.limit, rel=0.2),
+            other.limit and pytest.approx(other.limit, rel=0.2),
         )
     assert {name.rpartition(".")[2] for name in zipfile.ZipFile(file).namelist()} == {"npy", "json"}
 

@@ -154,7 +154,7 @@ def measure(
     for batch, getters in answers(dataset.batches(batch_size(runners)), runners, active):
         expected = _reference_answer(found, reference, batch, getters[0]())
         if room is None:
-            found.kinds = outputs.kinds_of(expected, classes, kinds)
+            found.kinds = outputs.kinds_of(reference.signature, expected, classes, kinds)
             room = max(KEPT_LEAST, min(KEPT_MOST, KEPT_BYTES * len(batch) // max(batch.nbytes, 1)))
         keep = range(min(room, len(batch)))
         if keep:

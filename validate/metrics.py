@@ -139,7 +139,7 @@ class Tally:
         if self.kind == "embedding":
             record("cosine", distance := cosine_distance(expected, error))
             self.exhibits["cosine"].offer(distance, exhibit)
-        if self.kind in outputs.CLASSES:
+        if self.kind in outputs.CLASSES and expected.shape[1] > 1:
             for name, values in _decisions(expected, expected + error, self.kind).items():
                 record(name, values)
         self._note_borrowed_row(expected, found, np.where(np.isfinite(worst), worst, 0))

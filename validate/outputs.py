@@ -33,11 +33,16 @@ def check_kinds(given: Mapping[str, str], signature: Signature) -> None:
             raise InputError(f"'{kind}' is no kind of output.", suggest(kind, KINDS))
 
 
-def kinds_of(outputs: Arrays, classes: int, given: Mapping[str, str]) -> dict[str, str]:
+def kinds_of(
+    signature: Signature, outputs: Arrays, classes: int, given: Mapping[str, str]
+) -> dict[str, str]:
     """From the first answers, the outputs' names, and the number of class names (0 if none)."""
     kinds: dict[str, str] = {}
+    varying = {spec.name for spec in signature.outputs if -1 in spec.shape}
     for name, values in outputs.items():
-        vector = values.ndim == 2 and values.shape[1] > 1
+        # Foreign configs often write -1 for a number of classes that is fixed.
+        fixed = name not in varying or not any(-1 in spec.shape for spec in signature.inputs)
+        vector = values.ndim == 2 and values.shape[1] > 1 and fixed
         if values.dtype.kind != "f":
             kind = DISCRETE
         elif name in given:

@@ -52,7 +52,7 @@ def predict(
             Guess(None, label.decode(errors="replace"), float(score)) for label, score in ranked
         )
         return Prediction(str(runner.identity), None, tuple(named))
-    kinds = outputs.kinds_of(answer, len(wanted.classes), {})
+    kinds = outputs.kinds_of(runner.signature, answer, len(wanted.classes), {})
     name = next((name for name, kind in kinds.items() if kind in outputs.CLASSES), None)
     if name is None:
         raise InputError(

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 
 import numpy as np
 
@@ -50,13 +49,17 @@ def reference_varies(reference: Runner, found: Measurements) -> Check:
     varies = any(differs(name, spread) for name, spread in found.variation.items())
     if not varies and found.count < FEW_SAMPLES:
         # Too few samples to tell, so the reference is asked about others.
-        with suppress(ParityError):
+        try:
             others = run_all(reference, samples.random_inputs(reference.signature.inputs, 4))
             varies = any(
                 answer.shape[1:] != first[name].shape[1:]
                 or differs(name, metrics.largest(metrics.errors(first[name][:1], answer)).max())
                 for name, answer in others.items()
             )
+        except ParityError:
+            if found.count == 1:
+                detail = "there is one sample, and the reference answers no random input"
+                return Check("reference-varies", "not applicable", detail=detail)
     if varies or any(v.dtype.kind == "f" and not np.isfinite(v).all() for v in first.values()):
         return Check("reference-varies", "pass")
     return Check(

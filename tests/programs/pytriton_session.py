@@ -53,9 +53,10 @@ def ask(number):
 
 client.RETRY_PAUSES = ()
 found = {}
+adapters = [deploy.PyTritonAdapter(deploy.Package.load(name, repo=repo)) for name in ("pt", "one")]
 with Triton(config=settings) as triton:
-    deploy.PyTritonAdapter(deploy.Package.load(repo=repo)).bind(triton, "bound")
-    deploy.PyTritonAdapter(deploy.Package.load("one", repo=repo)).bind(triton, "unbatched")
+    for adapter, name in zip(adapters, ("bound", "unbatched"), strict=True):
+        adapter.bind(triton, name)
     inputs = [Tensor((2,), np.float32, "x"), Tensor((1,), np.dtype("i4"), "hint", optional=True)]
     triton.bind(
         "queued",

@@ -1,0 +1,169 @@
+"""Real models, with no wrapper written for them. The pretrained ones are downloaded."""
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+import transformers
+
+from triton_parity import convert, validate
+from triton_parity.runtime import adapter, sources
+from triton_parity.runtime.local import FileRunner, ModuleRunner
+from triton_parity.validate import Location
+
+pytestmark = pytest.mark.acceptance
+
+RESNET, VIT = "timm:resnet18.a1_in1k", "hf:google/vit-base-patch16-224"
+BERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+@pytest.fixture
+def data(shared, tmp_path):
+    """Twelve photographs; or for text, 192 padded sentences."""
+
+    def make(source):
+        if source != BERT:
+            np.save(
+                tmp_path / "d.npy", np.load(shared / "cifar10" / "cifar10-test.npz")["images"][:12]
+            )
+            return tmp_path / "d.npy"
+        subjects = (
+            "The film",
+            "Her second novel",
+            "Dinner",
+            "This phone",
+            "The ending",
+            "Our trip to the coast",
+        )
+        verbs = ("was", "never felt", "turned out, to my surprise, to be", "is hardly")
+        words = (
+            "good",
+            "dull",
+            "a mess",
+            "fine, I suppose",
+            "wonderful",
+            "too long",
+            "cheap",
+            "worth it",
+        )
+        texts = [
+            f"{subject} {verb} {word}." for subject in subjects for verb in verbs for word in words
+        ]
+        tokens = transformers.AutoTokenizer.from_pretrained(source[3:])(
+            texts, padding=True, return_tensors="np"
+        )
+        np.savez(tmp_path / "d.npz", **tokens)
+        return tmp_path / "d.npz"
+
+    return make
+
+
+def serve_and_compare(repo, data):
+    convert.fp16(repo=repo)
+    report = validate.compare("pt", "fp16", data=data, location=Location(repo, "start-server"))
+    assert report.passed, [check for check in report.candidates[0].checks if check.failed]
+
+
+@pytest.mark.parametrize("source", [RESNET, "hf:microsoft/resnet-50", VIT, BERT])
+def test_pretrained_models_trace_serve_and_compare(real_server, tmp_path, data, source):
+    artifact = convert.trace(source, max_batch_size=4, repo=tmp_path / "m")
+    assert len(artifact.labels) == (2 if source == BERT else 1000)
+    serve_and_compare(tmp_path / "m", data(source))
+
+
+@pytest.mark.parametrize("source", [RESNET, VIT, BERT])
+def test_native_half_passes_and_noisy_weights_fail(tmp_path, data, source):
+    artifact = convert.trace(source, max_batch_size=2, repo=tmp_path / "m")
+    with sources.opened(sources.Source(source)) as loaded:
+        half, noisy = sources.duplicate(loaded.model).half(), loaded.model
+    torch.manual_seed(0)
+    for weight in noisy.parameters():
+        weight.data *= 1 + 0.01 * torch.randn_like(weight)
+
+    def runner(model, dtype):
+        answers = {}
+
+        # Native half is very slow on a CPU, so each sample is computed once.
+        def one(*row):
+            key = b"".join(each.numpy().tobytes() for each in row)
+            if key not in answers:
+                given = (
+                    each[None].to(dtype) if each.is_floating_point() else each[None] for each in row
+                )
+                answers[key] = adapter.flat_outputs(model(*given))[0].float()
+            return answers[key]
+
+        return ModuleRunner(
+            lambda *inputs: torch.cat(list(map(one, *inputs))), artifact.signature, str(dtype)
+        )
+
+    candidates = [runner(half, torch.half), runner(noisy, torch.float)]
+    report = validate.compare(FileRunner(artifact), candidates, data=data(source))
+    typical = [
+        next(k for k in each.checks if k.name == "typical-error") for each in report.candidates
+    ]
+    print(source, [f"{3 * check.value / check.limit:.2f}" for check in typical])
+    assert [each.verdict for each in report.candidates] == ["pass", "fail"]
+    assert "the reference's FP16 twin" in next(iter(report.candidates[0].limits.values()))
+
+
+def calibrated(name, folder, images):
+    """Random weights, with BatchNorm statistics from one pass, or the outputs vanish in FP16."""
+    torch.manual_seed(0)
+    model = torchvision.models.get_model(
+        name, **({"weights_backbone": None} if "lraspp" in name else {})
+    )
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1
+    pixels = torch.nn.functional.interpolate(
+        torch.tensor(np.load(images)).permute(0, 3, 1, 2) / 255, 224, mode="bilinear"
+    )
+    with torch.no_grad():
+        model.train()((pixels - 0.45) / 0.225)
+    torch.save(model.state_dict(), folder / "w.pt")
+    options = {"input_shape": "3,224,224", "max_batch_size": 4, "repo": folder / "m"}
+    return convert.trace(f"torchvision:{name}", weights=folder / "w.pt", **options)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mobilenet_v3_small",
+        "mobilenet_v3_large",
+        "efficientnet_b0",
+        "convnext_tiny",
+        "lraspp_mobilenet_v3_large",
+    ],
+)
+def test_torchvision_models_trace_serve_and_compare(real_server, tmp_path, data, name):
+    calibrated(name, tmp_path, data(name))
+    serve_and_compare(tmp_path / "m", data(name))
+
+
+@pytest.mark.parametrize(
+    ("source", "keep", "counts", "attention"),
+    [
+        ("timm:resnet50.a1_in1k", (), (54, 0), (0, 0)),
+        ("mobilenet_v3_small", (), (54, 0), (0, 0)),
+        (VIT, (), (74, 0), (12, 0)),
+        (BERT, ("distilbert.transformer.layer.1",), (32, 6), (5, 1)),
+    ],
+)
+def test_the_dry_run(tmp_path, data, source, keep, counts, attention):
+    if ":" in source:
+        convert.trace(source, max_batch_size=4, repo=tmp_path / "m")
+    else:
+        calibrated(source, tmp_path, data(source))
+    network = convert.trt_dry_run(
+        options=convert.EngineOptions(keep_fp32=keep), repo=tmp_path / "m"
+    )
+    assert (tuple(network.math_layers.values()), tuple(network.attention_layers.values())) == (
+        counts,
+        attention,
+    )
+    assert (network.batch, network.unsupported, network.engines) == ((1, 4, 4), (), 1)
+    assert source != BERT or (network.inputs[0]["min"], network.inputs[0]["max"]) == (
+        [1, 1],
+        [4, 512],
+    )
