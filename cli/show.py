@@ -1,5 +1,6 @@
 """Results, as the terminal shows them."""
 
+import math
 from collections.abc import Sequence
 
 from triton_parity.cli import console
@@ -101,8 +102,8 @@ def diagnosis(found: Diagnosis) -> None:
                 if m.headroom >= 10
                 else f"{m.headroom:.2g}x" + " OVERFLOWS" * (m.headroom < 1),
                 f"{m.underflow:.2%}",
-                f"{m.error:.2%}",
-                f"{m.growth:,.1f}x",
+                f"{m.error:.2%}" if math.isfinite(m.error) else "not finite",
+                f"{m.growth:,.1f}x" if math.isfinite(m.growth) else "-",
             )
             for m in modules
             if m in notable

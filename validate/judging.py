@@ -101,5 +101,6 @@ class Judge:
                 tuple(side.worst or side.first[:1]),
                 {name: tally.series("worst") for name, tally in floats.items()},
                 found.kinds,
+                tuple(each for tally in floats.values() for each in tally.most_changed.items[:1]),
             ),
         )

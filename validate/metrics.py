@@ -85,6 +85,7 @@ class Tally:
         self.count = 0
         self.peak = 0.0
         self.exhibits: dict[str, Worst[Exhibit]] = defaultdict(Worst)
+        self.most_changed = Worst[Exhibit]()
         self._names: dict[str, Worst[str]] = defaultdict(Worst)
         self._series: dict[str, array[float]] = defaultdict(lambda: array("f"))
         self._sums: dict[str, Any] = {}
@@ -142,6 +143,8 @@ class Tally:
         if self.kind in outputs.CLASSES and expected.shape[1] > 1:
             for name, values in _decisions(expected, expected + error, self.kind).items():
                 record(name, values)
+                if name == "softmax":
+                    self.most_changed.offer(values, exhibit)
         self._note_borrowed_row(expected, found, np.where(np.isfinite(worst), worst, 0))
 
     def _accumulate(self, **columns: Array) -> None:

@@ -148,7 +148,8 @@ def _figures(report: Report, candidate: CandidateResult) -> Iterator[tuple[str, 
         if check.name == "worst-error" and check.output:
             png = plots.errors(candidate.evidence.errors[check.output], check.limit or 0)
             yield f"Errors of {check.output}", _embedded(png)
-    pairs = [(e, pair) for e in candidate.evidence.worst if (pair := _classified(candidate, e))]
+    exhibits = candidate.evidence.most_changed + candidate.evidence.worst
+    pairs = [(e, pair) for e in exhibits if (pair := _classified(candidate, e))]
     if pairs:
         exhibit, pair = max(
             pairs, key=lambda item: np.nan_to_num(np.abs(item[1][0] - item[1][1]).max(), nan=2)

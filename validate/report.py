@@ -79,6 +79,7 @@ class Evidence:
     worst: tuple[Exhibit, ...] = ()
     errors: Mapping[str, Array] = field(default_factory=dict)
     kinds: Mapping[str, str] = field(default_factory=dict)
+    most_changed: tuple[Exhibit, ...] = ()
 
 
 @dataclass(frozen=True)
