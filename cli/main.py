@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import importlib.metadata
+import io
 import os
 import signal
 import sys
@@ -102,6 +103,8 @@ def _start(group: typer.Typer, name: str) -> NoReturn:
         # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. Page faults halve CPU inference's speed.
         for setting in (-1, -3):
             ctypes.CDLL(None).mallopt(setting, 1 << 30)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For names in an ASCII locale.
     # Importing torch makes a million objects, and a third of its time goes on scanning them.
     gc.set_threshold(200_000)
     code = run(sys.argv[1:], group, name)

@@ -10,7 +10,7 @@ import torch
 
 from triton_parity.convert import spy
 from triton_parity.convert.probes import Probe
-from triton_parity.core import samples
+from triton_parity.core import samples, sentinels
 from triton_parity.core.errors import InputError, RefusedError, last_line, listing
 from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec
 from triton_parity.runtime import adapter, sources, torchscript
@@ -36,6 +36,7 @@ def run(function: Callable[..., Any], inputs: Arrays) -> list[Array]:
 def _gap(expected: Array, found: Array) -> float:
     if expected.dtype.kind != "f":
         return float((expected != found).mean()) if expected.size else 0.0
+    found = sentinels.excuse(expected, found)
     same = (expected == found) | (np.isnan(expected) & np.isnan(found))
     with np.errstate(all="ignore"):
         gaps = np.nan_to_num(np.abs(expected.astype("f8") - found), nan=np.inf, posinf=np.inf)
@@ -73,7 +74,7 @@ class Subject:
                 if gap > 1e-4 * slack:
                     return f"{gap:.2%} of the values differ"
                 continue
-            peak = float(np.abs(one[np.isfinite(one)]).max(initial=0))
+            peak = sentinels.peak(one)
             limit = slack * ROUNDINGS[one.dtype.name] * float(np.finfo(one.dtype).eps) * peak
             if gap > limit and gap > min(self._sensitivity(inputs, at), 0.01 * peak):
                 return f"values differ by {gap:.3g}, where the largest is {peak:.3g}"

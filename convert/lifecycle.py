@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_parity.convert import landing, publishing
+from triton_parity.convert import landing, publishing, variants
 from triton_parity.convert.publishing import EditedConfig, Target
 from triton_parity.core import config as configs
 from triton_parity.core import files, repository, results, serving
@@ -90,7 +90,9 @@ def rollback(
         current = _current(store, name)
         folder = current.folder.parent
         kept, ours = Target(store, name, edited_config=edited_config).base_config()
-        earlier = [number for number in repository.versions(folder) if number < current.version]
+        earlier = [
+            number for number in repository.trusted_versions(folder) if number < current.version
+        ]
         # A publish that was killed leaves a version that has never been served.
         served = [n for n in earlier if (folder / str(n) / repository.LAST_CONFIG).exists()]
         if version is None and not earlier:
@@ -113,6 +115,9 @@ def rollback(
         publishing.pin_newest(config, store, name, chosen.version, chosen.manifest)
         publishing.require_clean(name, config, chosen.path)
         landing.switch(folder, configs.render(config, stamp=ours), scratch)
+        (chosen.folder / repository.REJECTED).unlink(missing_ok=True)
+        if chosen.version < current.version:
+            (current.folder / repository.REJECTED).touch()
     return _current(store, name)
 
 
@@ -132,7 +137,9 @@ def prune(
         listed = list_versions(name, repo=repo)
         for each in listed:
             model = each.artifact.folder.parent
-            if not each.served and each.artifact.version not in repository.versions(model)[-keep:]:
+            # The very newest stays too, or its number would be given out again.
+            kept = repository.trusted_versions(model)[-keep:] + repository.versions(model)[-1:]
+            if not each.served and each.artifact.version not in kept:
                 removed.append(each.artifact)
         for artifact in () if dry_run else removed:
             if artifact.folder.is_dir():
@@ -157,12 +164,17 @@ def promote(
     noted = results.read(source)
     asked = [source.get(model) for model in models] or source.current()
     subjects = [Subject.of(artifact) for artifact in asked]
-    failed = [a for a, subject in zip(asked, subjects, strict=True) if not noted.passed(subject)]
+    stale = [each for model in source.current() for each in variants.stale_variants(model)]
+    failed = [
+        a
+        for a, subject in zip(asked, subjects, strict=True)
+        if not noted.passed(subject) or (a in stale and str(a) not in models)
+    ]
     if len(failed) == len(asked) or (failed and models):
         raise RefusedError(
             f"Nothing was promoted: {listing(failed) or 'no model'} did not pass "
             "`validate compare`, "
-            "or has changed since.",
+            "or it or its parent has changed since.",
             "Run: validate compare REFERENCE CANDIDATE --data DATA",
         )
     chosen = [(a, subject) for a, subject in zip(asked, subjects, strict=True) if a not in failed]
@@ -171,6 +183,7 @@ def promote(
         for artifact, _ in chosen:
             Target(store, artifact.name, edited_config=edited_config).base_config()
             publishing.require_clean(artifact.name, artifact.config, artifact.path)
+            _require_shared_files(artifact, store)
         copies = {}
         for artifact, subject in chosen:
             promoted.append(
@@ -186,6 +199,16 @@ def promote(
     return promoted
 
 
+def _require_shared_files(artifact: Artifact, store: Repository) -> None:
+    """Warm-up data belong to no version, so they cannot switch with one."""
+    for sample in artifact.config.model_warmup:
+        for name in filter(None, (each.input_data_file for each in sample.inputs.values())):
+            if not (needed := store.path / artifact.name / "warmup" / name).is_file():
+                raise RefusedError(
+                    f"Nothing was promoted: {artifact} needs {needed}.", "Copy it there first."
+                )
+
+
 def _copy(artifact: Artifact, subject: Subject, target: Target, scratch: Path) -> Artifact:
     kept, ours = target.base_config()
     there = target.repo.find(artifact.name) if ours and kept else None
@@ -199,7 +222,7 @@ def _copy(artifact: Artifact, subject: Subject, target: Target, scratch: Path) -
     content = {
         path.relative_to(artifact.folder).as_posix(): path
         for path in artifact.folder.rglob("*")
-        if path.is_file() and path.name != repository.LAST_CONFIG
+        if path.is_file() and path.name not in (repository.LAST_CONFIG, repository.REJECTED)
     }
     config = configs.copy(artifact.config if ours or kept is None else kept)
     if not ours and artifact.manifest:

@@ -164,7 +164,7 @@ def pin_newest(
     wanted = configs.parameters(config).get(serving.VERSIONS_KEY, "1")
     count = int(wanted) if wanted.isdecimal() else 1
     pinned = {version: manifest}
-    earlier = [v for v in repository.versions(repo.path / name) if v < version]
+    earlier = [v for v in repository.trusted_versions(repo.path / name) if v < version]
     for number in earlier[::-1][: max(count - 1, 0)]:
         other = repo.get(f"{name}:{number}").manifest
         if _interface(other) != _interface(manifest):

@@ -20,6 +20,7 @@ from triton_parity.core.repository import Artifact
 from triton_parity.core.samples import Wanted
 from triton_parity.core.serving import ServingOptions
 from triton_parity.core.signature import Signature, TensorSpec
+from triton_parity.runtime import filekind
 
 if TYPE_CHECKING:
     from torch import nn
@@ -61,7 +62,7 @@ def trace(
     before = _readable(target)
     earlier = before.manifest if before else None
     if max_batch_size is None:
-        max_batch_size = earlier.signature.max_batch_size if earlier else 0
+        max_batch_size = before.config.max_batch_size if before else 0
     if not 0 <= max_batch_size <= MAX_BATCH_SIZE:
         raise InputError(f"--max-batch-size lies in 0..{MAX_BATCH_SIZE}, not {max_batch_size}.")
     limit = max(max_batch_size, 1)
@@ -81,11 +82,9 @@ def trace(
     )
     with sources.opened(origin) as loaded, publishing.workspace() as folder:
         same_source = earlier is not None and earlier.source.get("name") == origin.name
-        if loaded.inputs and not same_source and loaded.preprocessing:
+        if origin.from_hub and not same_source:
             earlier = None
-        stored = (
-            [TensorSpec.from_json(s) for s in earlier.options.get("inputs", ())] if earlier else []
-        )
+        stored = _stored_inputs(earlier) if earlier else ()
         parsed = parsed or inputs.parse(stored or loaded.inputs or inputs.DEFAULT_SHAPE)
         call = inputs.settle(loaded.model, _with_defaults(parsed, loaded), limit)
         steps = _preprocessing(preprocessing, earlier, loaded, call)
@@ -109,7 +108,7 @@ def trace(
         manifest = Manifest(
             kind,
             signature,
-            precision=_precision(loaded),
+            precision=_precision(file),
             weights_sha256=weights_digest(file),
             source=origin.describe(),
             preprocessing=steps,
@@ -130,8 +129,20 @@ def _readable(target: Target) -> Artifact | None:
         return None
 
 
-def _precision(loaded: "Loaded") -> str:
-    halves = any(str(weight.dtype) == "torch.float16" for weight in loaded.model.parameters())
+def _stored_inputs(manifest: Manifest) -> tuple[TensorSpec, ...]:
+    return tuple(map(TensorSpec.from_json, manifest.options.get("inputs", ())))
+
+
+def _side(spec: TensorSpec) -> int | None:
+    order = pixels.layout(spec.shape)
+    return (
+        None if order is None or -1 in spec.shape else max(spec.shape[order.index(k)] for k in "HW")
+    )
+
+
+def _precision(file: Path) -> str:
+    """By the types of its stored tensors, which covers a frozen file's constants too."""
+    halves = any(b"HalfStorage" in raw for _, raw in filekind.members(file, ".pkl"))
     return "fp16" if halves else "fp32"
 
 
@@ -159,10 +170,14 @@ def _preprocessing(
 ) -> Preprocessing | None:
     stored = (earlier.preprocessing if earlier else None) or loaded.preprocessing
     spec = call.inputs[0]
-    if stored and stored is loaded.preprocessing and stored.resize and -1 not in spec.shape:
-        # Keep the pretrained model's crop ratio at another input size.
-        ratio = max(spec.shape[-2:]) / max(loaded.inputs[0].shape[-2:])
-        stored = replace(stored, resize=tuple(round(size * ratio) for size in stored.resize))
+    before = _stored_inputs(earlier) if earlier and earlier.preprocessing else loaded.inputs
+    if stored and before and (old := _side(before[0])) and (new := _side(spec)):
+        # Keep the ratio of crop to resize at another input size.
+        resize, crop = (
+            sizes and tuple(round(size * new / old) for size in sizes)
+            for sizes in (stored.resize, stored.crop)
+        )
+        stored = replace(stored, resize=resize, crop=crop)
     if given is None or given == Preprocessing():
         return stored if len(call.inputs) == 1 and pixels.layout(spec.shape) else None
     steps = given.over(stored)

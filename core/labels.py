@@ -78,7 +78,10 @@ def _from_lines(text: str, path: Path) -> list[str]:
 def _from_table(path: Path) -> list[str]:
     rows = tables.read_rows(path, _WHAT, MAX_BYTES)
     if len(rows) <= 1:
-        return [cell for _, cells in rows for cell in cells]
+        names = [cell for _, cells in rows for cell in cells]
+        return (
+            [] if set(map(tables.heading, names)) <= {*_INDEX_HEADINGS, *_NAME_HEADINGS} else names
+        )
     headings: list[str] = []
     for at, (_, cells) in enumerate(rows[:10]):
         words = [tables.heading(cell) for cell in cells]

@@ -20,6 +20,8 @@ DEFAULT = "model_repository"
 LABELS = "labels.txt"
 # The config that a version was last served with, kept in its folder when another takes over.
 LAST_CONFIG = "last-config.pbtxt"
+# Marks a version that was rolled back from, so that nothing returns to it unasked.
+REJECTED = "rolled-back"
 
 
 def check_name(name: str) -> str:
@@ -51,6 +53,10 @@ def versions(folder: Path) -> list[int]:
         return []
     found = {version_number(child.name) for child in folder.iterdir() if child.is_dir()}
     return sorted(number for number in found if number is not None)
+
+
+def trusted_versions(folder: Path) -> list[int]:
+    return [number for number in versions(folder) if not (folder / str(number) / REJECTED).exists()]
 
 
 def served_versions(config: Config, present: Sequence[int]) -> list[int]:

@@ -41,6 +41,10 @@ class Source:
     pretrained: bool = True
     trusted: bool = False
 
+    @property
+    def from_hub(self) -> bool:
+        return isinstance(self.name, str) and self.name.partition(":")[0] in _HUBS
+
     def describe(self) -> dict[str, Any]:
         """For the manifest."""
         return {

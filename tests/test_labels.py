@@ -45,6 +45,7 @@ def test_label_files_as_people_save_them(tmp_path, name, content):
     ("name", "content", "cause"),
     [
         ("l.txt", b"\n\n", "no names"),
+        ("l.csv", b"index,name\n", "no names"),
         ("l.txt", b"\x00\x01\x02\x00\x00", "binary"),
         ("l.json", b'{"1": "a", "2": "b"}', "there is no 0"),
         ("l.json", b'["a", ', "not valid JSON"),

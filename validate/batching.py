@@ -53,45 +53,40 @@ class _Probe:
             return error.message
 
     def checks(self, name: str, requests: Sequence[Request], clients: int = 1) -> Iterator[Check]:
-        found: dict[str, list[tuple[float, str, str]]] = {output: [] for output in self._first}
         with ThreadPoolExecutor(clients) as pool:
-            for request, answer in zip(requests, pool.map(self._ask, requests), strict=True):
-                for output in found:
-                    found[output].append(self._gap(output, request, answer))
-        for output, gaps in found.items():
-            gaps.sort(key=lambda gap: -gap[0])
-            limit = self._limits[output]
-            if self._first[output].dtype.kind != "f":
-                limit = policy.changed_allowance(
-                    limit, self._first[output][0].size * min(map(len, requests))
-                )
-                limit = max(
-                    limit, min(0.5, 1 / max(self._first[output][0].size * len(requests[0]), 1))
-                )
-            names = list(dict.fromkeys(sample for gap, sample, _ in gaps if gap))[: metrics.WORST]
-            detail = gaps[0][2] if gaps[0][0] > limit else ""
-            yield policy.bounded(name, output, gaps[0][0], limit, names, detail)
+            answers = list(pool.map(self._ask, requests))
+        for output, first in self._first.items():
+            # Each sample's largest change, and where it was seen.
+            changes: dict[int, tuple[float, str]] = {}
+            for request, answer in zip(requests, answers, strict=True):
+                for sample, change in zip(
+                    request, self._changes(output, request, answer), strict=True
+                ):
+                    changes[sample] = max(changes.get(sample, change), change)
+            ranked = sorted(changes, key=changes.__getitem__, reverse=True)
+            (value, where), limit = changes[ranked[0]], self._limits[output]
+            if first.dtype.kind != "f":
+                # A near-tie flips the same sample again; a fault reaches one after another.
+                value = float(np.mean([change for change, _ in changes.values()]))
+                values = max(first[0].size * len(changes), 1)
+                limit = max(policy.changed_allowance(limit, values), min(0.5, 1 / values))
+            names = [self.batch.names[at] for at in ranked[: metrics.WORST] if changes[at][0]]
+            yield policy.bounded(name, output, value, limit, names, where if value > limit else "")
 
-    def _gap(self, output: str, request: Request, answer: Arrays | str) -> tuple[float, str, str]:
-        expected = self._first[output][request]
+    def _changes(
+        self, output: str, request: Request, answer: Arrays | str
+    ) -> list[tuple[float, str]]:
+        expected, size = self._first[output][request], len(request)
         if (
             isinstance(answer, str)
             or output not in answer
             or answer[output].shape != expected.shape
         ):
             problem = answer if isinstance(answer, str) else "the answer has another shape"
-            return np.inf, self.batch.names[request[0]], f"in a batch of {len(request)}, {problem}"
-        error = metrics.errors(expected, answer[output])
-        gaps = metrics.largest(error)
-        row = int(gaps.argmax())
-        value = (
-            float(gaps[row])
-            if expected.dtype.kind == "f"
-            else float(error.mean())
-            if error.size
-            else 0
-        )
-        return value, self.batch.names[request[row]], f"row {row} of a batch of {len(request)}"
+            return [(np.inf, f"in a batch of {size}, {problem}")] * size
+        measure = metrics.largest if expected.dtype.kind == "f" else metrics.mean_square
+        gaps = measure(metrics.errors(expected, answer[output])).tolist()
+        return [(gap, f"row {row} of a batch of {size}") for row, gap in enumerate(gaps)]
 
 
 def checks(side: Side, limits: Mapping[str, float], count: int) -> Iterator[Check]:
@@ -105,7 +100,9 @@ def checks(side: Side, limits: Mapping[str, float], count: int) -> Iterator[Chec
             "batch-sizes", [*map(probe.pick, turns[: len(rising)]), probe.pick(1)]
         )
         full = probe.pick(limit)
-        yield from probe.checks("positions", [full[::-1], full[1:] + full[:1]])
+        yield from probe.checks(
+            "positions", [full[::-1], *(full[at:] + full[:at] for at in (1, 2))]
+        )
     else:
         for name in ("batch-sizes", "positions"):
             yield Check(name, "not applicable", detail="the model takes one sample at a time")

@@ -11,7 +11,7 @@ from triton_parity.core.errors import InputError, ModelError, suggest
 from triton_parity.core.repository import Repository
 from triton_parity.core.samples import Batch, Dataset, Wanted
 from triton_parity.core.signature import Array
-from triton_parity.runtime.runner import Runner, rows
+from triton_parity.runtime.runner import Identity, Runner, rows
 from triton_parity.serve.client import ServedModel
 from triton_parity.validate import (
     golden,
@@ -164,11 +164,21 @@ def _header(reference: Runner, wanted: Wanted, dataset: Dataset) -> golden.Heade
     )
 
 
+def _speaks_for(reference: Identity, candidate: Identity) -> bool:
+    """Two versions of a model are meant to differ, and two variants can be wrong alike."""
+    parent = candidate.manifest.parent if candidate.manifest else None
+    if parent:
+        return parent.name == reference.name
+    return reference.name != candidate.name and not (
+        reference.manifest and reference.manifest.parent
+    )
+
+
 def _note_verdicts(report: Report, runners: Sequence[Runner], location: Location) -> None:
     reference = models.subject_of(runners[0], location)
     for runner, candidate in zip(runners[1:], report.candidates, strict=True):
         artifact, judged = runner.identity.artifact, models.subject_of(runner, location)
-        if artifact and judged and judged != reference:
+        if artifact and judged and _speaks_for(runners[0].identity, runner.identity):
             verdict = results.Verdict(
                 judged, reference, candidate.verdict, report.samples, report.data.generated
             )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from triton_parity.core import files, repository, samples
+from triton_parity.core import files, repository, samples, sentinels
 from triton_parity.core.data import Data, open_data
 from triton_parity.core.errors import InputError
 from triton_parity.core.manifest import Manifest
@@ -84,11 +84,11 @@ class _Bench:
         twin = self.twin(())
         worst = metrics.Worst[Batch]()
         self._peaks = {
-            name: max(float(np.abs(a[name]).max(initial=0)) for a in answers)
+            name: max(sentinels.peak(a[name]) for a in answers)
             for name, v in answers[0].items()
             if v.dtype.kind == "f"
         }
-        if not all(map(math.isfinite, self._peaks.values())):
+        if not all(np.isfinite(each[name]).all() for each in answers for name in self._peaks):
             raise InputError(
                 f"{artifact} gives NaN or infinity in FP32 already.",
                 "Check the data and its weights.",
@@ -147,7 +147,7 @@ class _Bench:
             errors = [metrics.errors(*pair) for pair in pairs]
             if max(metrics.largest(each).max() for each in errors) > noise.SAMPLE_CEILING * peak:
                 return False
-            scale = sum(metrics.mean_square(one).sum() for one, _ in pairs)
+            scale = sum(metrics.mean_square(sentinels.unmasked(one)).sum() for one, _ in pairs)
             if sum(metrics.mean_square(each).sum() for each in errors) > noise.CEILING**2 * scale:
                 return False
         return True

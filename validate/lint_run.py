@@ -95,7 +95,7 @@ def _order(config: Config, arguments: Sequence[libtorch.Argument]) -> Iterator[F
 
 
 def _inputs(
-    config: Config, shapes: Mapping[str, tuple[int, ...]], seed: int, zeros: bool = False
+    config: Config, shapes: Mapping[str, tuple[int, ...]], seed: int, constant: int | None = None
 ) -> Tensors:
     found = {}
     for at, tensor in enumerate(config.input):
@@ -123,13 +123,14 @@ def _shapes(config: Config, batch: int, size: int) -> dict[str, tuple[int, ...]]
 
 
 def _attempt(executor: Executor, shapes: Mapping[str, tuple[int, ...]]) -> Tensors | ModelError:
-    """Zeros as well, so that a model that checks its values is not blamed for ours."""
-    answer = _forward(executor, _inputs(executor.config, shapes, 0))
-    return (
-        _forward(executor, _inputs(executor.config, shapes, 0, True))
-        if isinstance(answer, ModelError)
-        else answer
-    )
+    """Zeros and ones as well, so that a model that checks its values is not blamed for ours."""
+    failures = []
+    for constant in (None, 0, 1):
+        answer = _forward(executor, _inputs(executor.config, shapes, 0, constant))
+        if not isinstance(answer, ModelError):
+            return answer
+        failures.append(answer)
+    return failures[0]
 
 
 def _answers(executor: Executor, known: list[int]) -> Iterator[Finding]:

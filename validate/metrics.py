@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from triton_parity.core import sentinels
 from triton_parity.core.samples import Batch
 from triton_parity.core.signature import Array
 from triton_parity.validate import outputs
@@ -46,6 +47,7 @@ def errors(expected: Array, found: Array) -> Array:
     """`found` less `expected`; for what is not a float, 1 where they differ."""
     if expected.dtype.kind != "f" or found.dtype.kind not in "fiub":
         return np.asarray(expected != found, "f4")
+    found = sentinels.excuse(expected, found)
     with np.errstate(all="ignore"):
         return np.asarray(np.subtract(found, expected, dtype=np.result_type(expected, found, "f4")))
 
@@ -130,7 +132,8 @@ class Tally:
         record("broken reference", ~np.isfinite(flat(expected)).all(1))
         # The other figures describe the samples that are finite.
         finite = np.isfinite(worst).reshape(-1, *[1] * (error.ndim - 1))
-        expected, error = np.where(np.isfinite(expected), expected, 0), np.where(finite, error, 0)
+        whole, error = np.where(np.isfinite(expected), expected, 0), np.where(finite, error, 0)
+        expected = sentinels.unmasked(expected)
         self.peak = max(self.peak, float(np.abs(expected).max(initial=0)))
         record("square", mean_square(error))
         record("scale", mean_square(expected))
@@ -141,11 +144,11 @@ class Tally:
             record("cosine", distance := cosine_distance(expected, error))
             self.exhibits["cosine"].offer(distance, exhibit)
         if self.kind in outputs.CLASSES and expected.shape[1] > 1:
-            for name, values in _decisions(expected, expected + error, self.kind).items():
+            for name, values in _decisions(whole, whole + error, self.kind).items():
                 record(name, values)
                 if name == "softmax":
                     self.most_changed.offer(values, exhibit)
-        self._note_borrowed_row(expected, found, np.where(np.isfinite(worst), worst, 0))
+        self._note_borrowed_row(whole, found, np.where(np.isfinite(worst), worst, 0))
 
     def _accumulate(self, **columns: Array) -> None:
         for name, values in columns.items():

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from triton_parity.core import samples
+from triton_parity.core import samples, sentinels
 from triton_parity.core.errors import ParityError, listing
 from triton_parity.core.samples import Dataset
-from triton_parity.runtime.runner import Identity, Runner, run_all
+from triton_parity.runtime.runner import Identity, Runner, rows
 from triton_parity.validate import metrics, outputs
 from triton_parity.validate.measuring import Measurements, Side
 from triton_parity.validate.noise import Noise
@@ -42,19 +42,18 @@ def reference_varies(reference: Runner, found: Measurements) -> Check:
 
     def differs(name: str, spread: float) -> bool:
         values = first[name]
-        return spread > (
-            _CONSTANT * np.abs(values).max(initial=0) if values.dtype.kind == "f" else 0
-        )
+        return spread > (_CONSTANT * sentinels.peak(values) if values.dtype.kind == "f" else 0)
 
     varies = any(differs(name, spread) for name, spread in found.variation.items())
-    if not varies and found.count < FEW_SAMPLES:
-        # Too few samples to tell, so the reference is asked about others.
+    if not varies:
+        # The data may be one sample, or all of one class, so the reference is asked about others.
+        others = samples.random_inputs(reference.signature.inputs, 8)
         try:
-            others = run_all(reference, samples.random_inputs(reference.signature.inputs, 4))
             varies = any(
                 answer.shape[1:] != first[name].shape[1:]
                 or differs(name, metrics.largest(metrics.errors(first[name][:1], answer)).max())
-                for name, answer in others.items()
+                for row in range(8)
+                for name, answer in reference.run(rows(others, [row])).items()
             )
         except ParityError:
             if found.count == 1:
