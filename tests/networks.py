@@ -222,3 +222,13 @@ class Shuffles(nn.Module):
         x = x.view(n, 2, c // 2, h * w).transpose(1, 2).reshape(n, c, h, w)
         x[:, 0] += 1
         return x.mean((2, 3))
+
+
+class Masks(Plain):
+    def forward(self, x):
+        return self.scores(x).masked_fill(x[:, :3] > 0, -1e9)
+
+
+class MasksNoisily(Masks):
+    def forward(self, x):
+        return super().forward(x) + 0.01 * torch.randn(3)  # the culprit

@@ -349,3 +349,32 @@ def test_the_cache_of_twins_changes_no_result(judge, tmp_path, monkeypatch):
     for entry in (tmp_path / "twins").iterdir():
         entry.write_bytes(b"PK damaged")
     assert judge(lambda _, y: y).checks == first
+
+
+def test_masked_outputs_neither_hide_a_fault_nor_raise_an_alarm(tmp_path):
+    reference = FileRunner(
+        convert.trace(networks.Masks(), input_shape="6", max_batch_size=8, repo=tmp_path)
+    )
+    twin = FileRunner(convert.fp16(repo=tmp_path))
+    changes = (lambda _, y: y, lambda _, y: y + 0.05, lambda _, y: np.maximum(y, -5))
+    report = validate.compare(
+        reference, [Altered(twin, each) for each in changes], location=Location(tmp_path)
+    )
+    assert [each.verdict for each in report.candidates] == ["pass", "fail", "fail"]
+
+
+def test_class_indexes_on_one_class_and_with_one_row_wrong():
+    signature = Signature((TensorSpec("x", "FP32", (6,)),), (TensorSpec("y", "INT64", ()),), 64)
+    sound = ModuleRunner(lambda x: x.argmax(1), signature, "sound")
+    faulty = ModuleRunner(lambda x: x.argmax(1) + (torch.arange(len(x)) == 63), signature, "faulty")
+    one_class = np.random.default_rng(0).random((100, 6), "f4") + np.eye(6, dtype="f4")[0]
+    report = validate.compare(sound, [sound, faulty], data=[one_class])
+    assert list(map(failed, report.candidates)) == [set(), {"positions"}]
+
+
+def test_one_sample_for_a_model_whose_output_varies_in_length():
+    output = TensorSpec("y", "FP32", (-1,), batch_axis=False)
+    finder = ModuleRunner(
+        lambda x: x[x > 0], Signature((TensorSpec("x", "FP32", (6,)),), (output,)), "f"
+    )
+    assert validate.compare(finder, [finder], data_options=DataOptions(1)).passed

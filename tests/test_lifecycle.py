@@ -184,3 +184,28 @@ def test_windows_repeat_until_stable_and_a_busy_client_is_named(
     location = Location(shapes.repo, server=Endpoint(server.url))
     (point,) = validate.profile(["one"], concurrency=[1], location=location)[0].points
     assert (point.stable, point.client_bound, next(windows, None)) == (stable, True, None)
+
+
+def test_nothing_returns_to_a_version_that_was_rolled_back_from(tmp_path):
+    publish(tmp_path, 1)
+    publish(tmp_path, 2)
+    convert.rollback("pt", repo=tmp_path)
+    publish(tmp_path, 3)
+    assert [str(each) for each in convert.prune(dry_run=True, repo=tmp_path)] == ["pt:2"]
+    assert convert.rollback("pt", repo=tmp_path).version == 1
+    assert convert.rollback("pt", 2, repo=tmp_path).version == 2
+
+
+def test_only_a_verdict_against_todays_parent_counts(tmp_path):
+    staging = tmp_path / "staging"
+    publish(staging, 1)
+    convert.fp16(name="old", repo=staging)
+    compare(staging, "old")
+    publish(staging, 2)
+    for name in ("new", "unjudged"):
+        convert.fp16(name=name, repo=staging)
+    compare(staging, "new")
+    location = Location(staging, "local")
+    assert validate.compare("new", "unjudged", location=location).passed
+    assert not validate.compare("pt:1", "pt:2", location=location).passed
+    assert list(map(str, convert.promote(tmp_path / "live", repo=staging))) == ["new:1", "pt:2"]

@@ -58,6 +58,7 @@ def test_the_published_file_equals_the_model(tmp_path, name, kind):
     ("name", "cause"),
     [
         ("Noisy", "random"),
+        ("MasksNoisily", "random"),
         ("PythonRandom", "random"),
         ("Counts", "earlier calls"),
         ("Squeezes", "batch dimension"),
@@ -209,3 +210,18 @@ def test_the_manifest_records_the_source(tmp_path):
     assert stored["source"]["arguments"] == {"classes": "5"} and stored["signature"]["outputs"][0][
         "shape"
     ] == [5]
+
+
+def test_a_retrace_scales_the_resize_and_keeps_a_persons_batch_limit(tmp_path, shapes):
+    convert.trace(shapes.model, preprocessing=Preprocessing(resize=(40,)), repo=tmp_path)
+    with (tmp_path / "pt" / "config.pbtxt").open("a") as file:
+        file.write("max_batch_size: 5")
+    again = convert.trace(shapes.model, input_shape="3,64,64", edited_config="keep", repo=tmp_path)
+    assert (again.manifest.preprocessing.resize, again.config.max_batch_size) == ((80,), 5)
+
+
+def test_a_frozen_half_file_is_recorded_as_fp16(tmp_path):
+    model = torch.nn.Linear(6, 3).half().eval()
+    torch.jit.freeze(torch.jit.script(model)).save(tmp_path / "half.pt")
+    artifact = trace(tmp_path / "half.pt", tmp_path / "models", input_shape="6:fp16")
+    assert artifact.manifest.precision == "fp16"

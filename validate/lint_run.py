@@ -60,7 +60,7 @@ def check(config: Config, file: Path) -> Iterator[Finding]:
         }
         lead = (sample.batch_size,) * bool(config.max_batch_size)
         inputs = _inputs(
-            config, {name: lead + shape for name, shape in sizes.items()}, 0, zeros=True
+            config, {name: lead + shape for name, shape in sizes.items()}, 0, constant=0
         )
         if isinstance(failure := _forward(executor, inputs), ModelError):
             fix = "Correct it: a warm-up that fails can crash the whole server."
@@ -102,7 +102,9 @@ def _inputs(
         first, *rest = shapes[tensor.name]
         spec = TensorSpec(tensor.name, configs.type_name(tensor), tuple(rest))
         array = samples.random_inputs([spec], first, seed * 100 + at)[tensor.name]
-        found[tensor.name] = np.zeros_like(array) if zeros and spec.dtype != "BYTES" else array
+        found[tensor.name] = (
+            array if constant is None or spec.dtype == "BYTES" else np.full_like(array, constant)
+        )
     return found
 
 

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.acceptance
 @pytest.fixture(scope="module")
 def zoo(shared, tmp_path_factory):
     module, repo = runpy.run_path(shared / "faults" / "zoo.py"), tmp_path_factory.mktemp("zoo")
-    module["write"](repo, module["SOUND"] | module["FAULTY"])
+    subprocess.run([sys.executable, "-B", shared / "faults" / "zoo.py", repo], check=True)
     return repo, dict.fromkeys(module["SOUND"], "pass") | dict.fromkeys(module["FAULTY"], "fail")
 
 
