@@ -13,6 +13,7 @@ _LOGGED = (
     re.compile(r"Poll failed for model directory '([^']*)': (.*)"),
     re.compile(r"failed to load model '([^']*)': (.*)"),
 )
+_FAILED_VERSION = re.compile(r"failed to load '([^']*)' version (\d+): (.*)")
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,17 @@ class State:
 def of(index: Iterable[Mapping[str, Any]], log: str = "", names: Iterable[str] = ()) -> list[State]:
     """`names` are the repository's folders: Triton's index leaves out those with no version."""
     logged = {match[1]: match[2].rstrip('"') for p in _LOGGED for match in p.finditer(log)}
+    # A failed load is tried again at every poll, and the index shows no reason meanwhile.
+    retried = {
+        (match[1], match[2]): match[3].rstrip('"') for match in _FAILED_VERSION.finditer(log)
+    }
     rows = list(index)
     rows += [{"name": name} for name in names if all(row["name"] != name for row in rows)]
     found = []
     for row in rows:
         state, reason = row.get("state", ""), _short(row.get("reason", ""))
+        if state == "LOADING" and (earlier := retried.get((row["name"], row.get("version", "")))):
+            state, reason = "UNAVAILABLE", _short(earlier.replace("\\n", "\n"))
         if not state and row["name"] in logged:
             state, reason = "UNAVAILABLE", logged[row["name"]].replace('\\"', '"')
         if reason != "unloaded" and state != "UNLOADING":

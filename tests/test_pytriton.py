@@ -67,11 +67,8 @@ def check_in_real_pytriton(repo, data):
         },
     }
     assert found["config"]["response_cache"]["enable"] and found["config"]["input"][1]["optional"]
-    assert (
-        len(found["answers"]) == 2
-        and "Exceeds maximum queue size" in found["answers"][0]
-        and found["answers"][1] == "True"
-    )
+    answered, rejected = found["answers"]
+    assert answered == "True" and "Exceeds maximum queue size" in rejected
 
 
 def test_real_pytriton_honours_every_field(real_server, repo, shapes):

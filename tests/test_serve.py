@@ -37,7 +37,6 @@ def test_serve_shows_states_binds_loopback_and_leaves_nothing_behind(real_server
     put(repo, "typo", constant_model(1), config(extra="max_bach_size: 2"))
     if ending == signal.SIGINT:
         put(repo, "greedy", constant_model(1), config("a:FP32:4 b:FP32:4"))
-    regions = set(Path("/dev/shm").iterdir())
     with output.open("w") as file:
         process = subprocess.Popen(
             [TOOL, "serve", "--engine", "embedded", "--repo", repo, "--http-port", "0"], stdout=file
@@ -54,10 +53,13 @@ def test_serve_shows_states_binds_loopback_and_leaves_nothing_behind(real_server
         for port in map(int, re.findall(r"127\.0\.0\.1:(\d+)", text)):
             assert re.search(rf"0100007F:{port:04X} 0+:0000 0A", sockets)
         assert len(processes_of(repo)) >= 3
+        commands = " ".join(Path(f"/proc/{pid}/cmdline").read_text() for pid in processes_of(repo))
+        regions = re.search(r"shm-region-prefix-name=([\w-]+)", commands)[1] + "*"
+        assert list(Path("/dev/shm").glob(regions))
         process.send_signal(ending)
         assert process.wait(60) == (-9 if ending == signal.SIGKILL else 0)
         wait_until(lambda: not processes_of(repo), 40 if ending == signal.SIGKILL else 1)
-        assert ending == signal.SIGKILL or set(Path("/dev/shm").iterdir()) <= regions
+        assert ending == signal.SIGKILL or not list(Path("/dev/shm").glob(regions))
     finally:
         process.kill()
 
@@ -123,6 +125,7 @@ def test_the_backend_batches_survives_a_bad_index_and_follows_a_publish(real_ser
     )
     put(tmp_path, "counter", Counter(), config(batch=4, extra=batching))
     put(tmp_path, "aborts", constant_model(0), config("input__1:FP32:4"))
+    put(tmp_path, "empty", Counter(), config("x:FP32:-1", "y:FP32:-1"))
     put(tmp_path, "words", Words(), config("x:STRING:-1", "y:STRING:-1"))
     convert.trace(constant_model(1), input_shape="4", repo=tmp_path)
     with EmbeddedServer(tmp_path) as server:
@@ -140,6 +143,9 @@ def test_the_backend_batches_survives_a_bad_index_and_follows_a_publish(real_ser
             assert model.run({"x": np.array([[b"a", b"bc"]], object)})["y"].tolist() == [
                 [b"A", b"BC"]
             ]
+        with connect("empty", server.url, repo=tmp_path) as model:
+            for size in (0, 2):
+                assert model.run({"x": np.ones((1, size), "f4")})["y"].shape == (1, size)
         convert.trace(constant_model(2), repo=tmp_path)
         convert.fp16(repo=tmp_path)
         report = validate.compare(

@@ -16,7 +16,8 @@ _OTHER_RUNTIME = {"NUM_THREADS", "NUM_INTEROP_THREADS", "TORCH_COMPILE_OPTIONAL_
 
 
 def is_libtorch(config: Config, backend: str) -> bool:
-    python = config.runtime.endswith(".py") or config.default_model_filename.endswith(".py")
+    # The embedded server reports its own runtime beside a model.pt.
+    python = (config.default_model_filename or config.runtime).endswith(".py")
     return backend == "pytorch" and config.platform != "torch_aoti" and not python
 
 
