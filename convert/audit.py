@@ -76,7 +76,9 @@ class Subject:
                 continue
             peak = sentinels.peak(one)
             limit = slack * ROUNDINGS[one.dtype.name] * float(np.finfo(one.dtype).eps) * peak
-            if gap > limit and gap > min(self._sensitivity(inputs, at), 0.01 * peak):
+            # Other kernels round otherwise, and an ill-conditioned model can make anything of that.
+            most = 0.01 * peak if slack == 1 else np.inf
+            if gap > limit and gap > min(self._sensitivity(inputs, at), most):
                 return f"values differ by {gap:.3g}, where the largest is {peak:.3g}"
         return None
 

@@ -127,18 +127,28 @@ def calibrated(name, folder, images):
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "survives_fp16"),
     [
-        "mobilenet_v3_small",
-        "mobilenet_v3_large",
-        "efficientnet_b0",
-        "convnext_tiny",
-        "lraspp_mobilenet_v3_large",
+        ("mobilenet_v3_small", True),
+        ("mobilenet_v3_large", False),
+        ("efficientnet_b0", False),
+        ("convnext_tiny", True),
+        ("lraspp_mobilenet_v3_large", False),
     ],
 )
-def test_torchvision_models_trace_serve_and_compare(real_server, tmp_path, data, name):
+def test_torchvision_models_trace_serve_and_compare(
+    real_server, tmp_path, data, name, survives_fp16
+):
+    """Untrained BatchNorm networks amplify rounding, some of them beyond the ceiling of 1%."""
     calibrated(name, tmp_path, data(name))
-    serve_and_compare(tmp_path / "m", data(name))
+    convert.fp16(repo=tmp_path / "m")
+    convert.freeze(repo=tmp_path / "m")
+    location = Location(tmp_path / "m", "start-server")
+    frozen, twin = validate.compare(
+        "pt", ["frozen", "fp16"], data=data(name), location=location
+    ).candidates
+    assert frozen.verdict == "pass", [check for check in frozen.checks if check.failed]
+    assert (twin.verdict == "pass") == survives_fp16 != ("breaks in FP16" in str(twin.limits))
 
 
 @pytest.mark.parametrize(
