@@ -74,7 +74,8 @@ def _structural(side: Side, name: str, failed: set[str], noise: Noise) -> str | 
         )
     if noise.twin_broke:
         return (
-            "Overflow or underflow: the reference's own FP16 twin breaks on these data too. "
+            "Overflow, underflow or amplified rounding: the reference's own FP16 twin breaks on "
+            "these data too. "
             f"{diagnose}"
         )
     return None

@@ -148,7 +148,8 @@ def test_torchvision_models_trace_serve_and_compare(
         "pt", ["frozen", "fp16"], data=data(name), location=location
     ).candidates
     assert frozen.verdict == "pass", [check for check in frozen.checks if check.failed]
-    assert (twin.verdict == "pass") == survives_fp16 != ("breaks in FP16" in str(twin.limits))
+    assert (twin.verdict == "pass") == survives_fp16
+    assert survives_fp16 or "FP16 twin breaks" in twin.causes[0]
 
 
 @pytest.mark.parametrize(
