@@ -1,10 +1,10 @@
 """The main job, and what follows it, on a published ResNet-20 and the CIFAR-10 test set."""
 
 import ast
+import importlib
 import json
 import os
 import pickle
-import runpy
 import shutil
 import subprocess
 import sys
@@ -98,10 +98,9 @@ def test_the_same_images_score_the_same_in_every_form(resnet, tmp_path):
     assert top1 > 0.85
 
 
-def test_an_overflow_in_one_block(resnet, tmp_path):
-    model = runpy.run_path(resnet.folder / "cifar_resnet.py")["load"](
-        resnet.folder / "resnet20-12fca82f.th"
-    )
+def test_an_overflow_in_one_block(resnet, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(resnet.folder)
+    model = importlib.import_module("cifar_resnet").load(resnet.folder / "resnet20-12fca82f.th")
     with torch.no_grad():
         block = model.layer2[1]
         block.bn1.weight *= 5e4
