@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 
 import numpy as np
 
@@ -55,14 +56,15 @@ def join(batches: Sequence[Batch]) -> Batch:
     )
 
 
-def rebatch(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
-    """The same samples in the same order, `size` at a time wherever their shapes allow."""
+def rebatch(batches: Iterable[Batch], sizes: int | Iterator[int]) -> Iterator[Batch]:
+    """The same samples in the same order, in batches of `sizes` wherever their shapes allow."""
+    sizes = repeat(sizes) if isinstance(sizes, int) else sizes
     waiting: list[Batch] = []
-    count = 0
+    count, size = 0, next(sizes)
     for batch in batches:
         if waiting and waiting[0].form != batch.form:
             yield join(waiting)
-            waiting, count = [], 0
+            waiting, count, size = [], 0, next(sizes)
         start = 0
         while start < len(batch):
             stop = min(start + size - count, len(batch))
@@ -71,7 +73,7 @@ def rebatch(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
             start = stop
             if count == size:
                 yield join(waiting)
-                waiting, count = [], 0
+                waiting, count, size = [], 0, next(sizes)
     if waiting:
         yield join(waiting)
 
@@ -108,8 +110,8 @@ class Dataset:
     generated: bool = False
     skipped: list[str] = field(default_factory=list)
 
-    def batches(self, size: int) -> Iterator[Batch]:
-        return rebatch(self.read(), size)
+    def batches(self, sizes: int | Iterator[int]) -> Iterator[Batch]:
+        return rebatch(self.read(), sizes)
 
 
 def shapes_between(inputs: Sequence[TensorSpec], *fractions: float) -> dict[str, tuple[int, ...]]:

@@ -9,7 +9,7 @@ from triton_parity.core.data import Data, open_data
 from triton_parity.core.errors import ModelError
 from triton_parity.core.signature import Array
 from triton_parity.runtime.runner import Runner
-from triton_parity.validate import measuring, models
+from triton_parity.validate import feeding, measuring, models
 from triton_parity.validate.models import DataOptions
 
 
@@ -38,9 +38,8 @@ def run_job(
     """
     wanted = replace(models.wanted_by([runner], data_options or DataOptions()), labelled=False)
     dataset, done = open_data(data, wanted), 0
-    batches = dataset.batches(measuring.batch_size([runner]))
     with files.replacing(output) as temporary, temporary.open("w") as file:
-        for batch, (get,) in measuring.answers(batches, [runner]):
+        for batch, (get,) in feeding.answers(dataset, [runner]):
             answer = {name: as_lists(array) for name, array in get().items()}
             if any(len(values) != len(batch) for values in answer.values()):
                 raise ModelError(

@@ -14,6 +14,8 @@ import torch
 
 VARIABLE = "TRITON_PARITY_ACTIVITY"
 _RECENT_SECONDS = 0.25
+# Looking takes as long as a small model's whole pass.
+_LOOK_EVERY_SECONDS = 0.05
 
 
 class CoreShare:
@@ -23,12 +25,13 @@ class CoreShare:
         folder = os.environ.get(VARIABLE)
         self._mine = Path(folder, str(os.getpid())) if folder and enabled else None
         self._cores = torch.get_num_threads()
-        self._last_pass = 0.0
+        self._last_pass = self._last_look = 0.0
 
     @contextmanager
     def share(self) -> Iterator[None]:
         started = time.time()
-        if self._mine:
+        if self._mine and abs(started - self._last_look) > _LOOK_EVERY_SECONDS:
+            self._last_look = started
             with suppress(OSError):
                 # Dated ahead by one pass, so that a slow model stays fresh while it runs.
                 self._mine.touch()

@@ -12,23 +12,28 @@ from triton_parity.core import samples
 from triton_parity.core.errors import ModelError
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.runtime.runner import Runner, rows
-from triton_parity.validate import metrics, policy
+from triton_parity.validate import feeding, metrics, outputs, policy
 from triton_parity.validate.measuring import Side
 from triton_parity.validate.report import Check
 
 CLIENTS = 4
-# Every size is tried while that takes at most this many times the samples of the data.
-_EVERY_SIZE = 2.5
 _TIMING_SECONDS = (2.0, 0.25)
 Request = list[int]
 
 
-def sizes(limit: int, count: int) -> list[int]:
-    """Otherwise, the sizes where kernels and padding change: around the powers of two."""
-    if limit * (limit + 1) / 2 <= _EVERY_SIZE * count:
-        return list(range(2, limit + 1))
-    near = {2**power + step for power in range(1, limit.bit_length()) for step in (0, 1)}
-    return sorted(size for size in {*near, 7, limit - 1, limit} if 1 < size <= limit)
+def _sizes(side: Side, limits: Mapping[str, float], count: int) -> list[int]:
+    """Those where kernels and padding change, around the powers of two, and where the data afford
+    it, every other size at which the candidate has not already agreed with the reference."""
+    limit = side.model.signature.batch_limit
+    sizes = {2**power + step for power in range(1, limit.bit_length()) for step in (0, 1)}
+    sizes |= {7, limit - 1, limit}
+    if feeding.affords_every_size(limit, count):
+        agreed = all(
+            tally.kind != outputs.DISCRETE and tally.series("worst").max() <= limits[name]
+            for name, tally in side.tallies.items()
+        )
+        sizes |= set(range(limit)) - (side.swept if agreed else set())
+    return sorted(size for size in sizes if 1 < size <= limit)
 
 
 class _Probe:
@@ -94,7 +99,7 @@ def checks(side: Side, limits: Mapping[str, float], count: int) -> Iterator[Chec
     yield from probe.checks("alone", [[row] for row in probe.pick(min(8, len(probe.batch)))])
     if limit > 1:
         # Large and small in turn: a buffer kept from one size shows in the next.
-        rising = sizes(limit, count)
+        rising = _sizes(side, limits, count)
         turns = [size for pair in zip(rising[::-1], rising, strict=True) for size in pair]
         yield from probe.checks(
             "batch-sizes", [*map(probe.pick, turns[: len(rising)]), probe.pick(1)]

@@ -14,6 +14,7 @@ from triton_parity.core.signature import Array
 from triton_parity.runtime.runner import Identity, Runner, rows
 from triton_parity.serve.client import ServedModel
 from triton_parity.validate import (
+    feeding,
     golden,
     judging,
     measuring,
@@ -201,9 +202,8 @@ def record(
 
         def entries() -> Iterator[golden.Entry]:
             done = 0
-            batches = dataset.batches(measuring.batch_size([runner]))
             with closing(Calibration(runner, [runner.identity])) as calibration:
-                for batch, (get,) in measuring.answers(batches, [runner]):
+                for batch, (get,) in feeding.answers(dataset, [runner]):
                     answer = get()
                     for spec in runner.signature.outputs:
                         if fault := measuring.contract_fault(

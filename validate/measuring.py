@@ -1,10 +1,7 @@
 """The one pass over the data: all models get the same tensors, and differences are tallied."""
 
 import hashlib
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,8 +10,8 @@ from triton_parity.core import wire
 from triton_parity.core.errors import InputError, ModelError
 from triton_parity.core.samples import Batch, Dataset
 from triton_parity.core.signature import Array, Arrays, TensorSpec, fits, triton_type
-from triton_parity.runtime.runner import IN_PROCESS, Runner, rows
-from triton_parity.validate import metrics, outputs
+from triton_parity.runtime.runner import Runner, rows
+from triton_parity.validate import feeding, metrics, outputs
 from triton_parity.validate.metrics import Accuracy, Tally
 from triton_parity.validate.pairing import Paired
 from triton_parity.validate.report import Exhibit
@@ -24,9 +21,6 @@ Progress = Callable[[int, int | None], None]
 # The first samples are kept, for the twin and for the batching checks. Large ones cost more to
 # run and average over more values, so fewer are needed.
 KEPT_MOST, KEPT_LEAST, KEPT_BYTES = 128, 32, 4 << 20
-# Larger batches fall out of a CPU's cache. The batching checks try the model's largest.
-_BATCH = 32
-_IN_FLIGHT_BYTES = 64 << 20
 
 
 def silent(_done: int, _total: int | None) -> None:
@@ -43,6 +37,8 @@ class Side:
     first: list[Exhibit] = field(default_factory=list)
     faults: dict[str, str] = field(default_factory=dict)
     error: str | None = None
+    # The batch sizes at which it has answered in the sweep.
+    swept: set[int] = field(default_factory=set)
 
     @property
     def worst(self) -> list[Exhibit]:
@@ -77,61 +73,6 @@ def contract_fault(spec: TensorSpec, array: Array | None, count: int) -> str | N
     return None
 
 
-def _join(parts: Sequence[Future[dict[str, Array]]]) -> dict[str, Array]:
-    answers = [part.result() for part in parts]
-    if len(answers) == 1:
-        return answers[0]
-    try:
-        return {name: np.concatenate([each[name] for each in answers]) for name in answers[0]}
-    except (ValueError, KeyError):
-        raise ModelError("Its outputs differ in shape between requests of one shape.") from None
-
-
-def answers(
-    batches: Iterable[Batch],
-    runners: Sequence[Runner],
-    active: Callable[[int], bool] = lambda _: True,
-) -> Iterator[tuple[Batch, list[Callable[[], dict[str, Array]]]]]:
-    """Each batch in order, with a way to get each runner's answer. A few are asked ahead."""
-    with ExitStack() as stack:
-        # Models in this process take turns: each can use every core.
-        shared = ThreadPoolExecutor(1)
-        pools = [
-            shared
-            if r.identity.location == IN_PROCESS
-            else ThreadPoolExecutor(r.identity.concurrency)
-            for r in runners
-        ]
-        for pool in (shared, *pools):
-            stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-
-        def ask(at: int, batch: Batch) -> Callable[[], dict[str, Array]]:
-            step = runners[at].signature.batch_limit
-            starts = range(0, len(batch), step) if active(at) else ()
-            parts = [
-                pools[at].submit(runners[at].run, rows(batch.inputs, slice(s, s + step)))
-                for s in starts
-            ]
-            return lambda: _join(parts)
-
-        ahead = 8 + max(runner.identity.concurrency for runner in runners)
-        waiting: deque[tuple[Batch, list[Callable[[], dict[str, Array]]]]] = deque()
-        for batch in batches:
-            waiting.append((batch, [ask(at, batch) for at in range(len(runners))]))
-            if len(waiting) > min(ahead, max(1, _IN_FLIGHT_BYTES // max(batch.nbytes, 1))):
-                yield waiting.popleft()
-        yield from waiting
-
-
-def batch_size(runners: Sequence[Runner]) -> int:
-    """Unbatched models whose outputs vary in shape cannot have their answers joined."""
-    signatures = [runner.signature for runner in runners]
-    if any(-1 in spec.shape for s in signatures if not s.max_batch_size for spec in s.outputs):
-        return 1
-    limit = max(signature.batch_limit for signature in signatures)
-    return min(limit, _BATCH) if limit > 1 else _BATCH
-
-
 def measure(
     reference: Runner,
     candidates: Sequence[Paired],
@@ -143,15 +84,16 @@ def measure(
     on_first: Callable[[list[Batch]], None],
 ) -> Measurements:
     """`on_first` is called once, as soon as the kept samples are known."""
-    found = Measurements([Side(candidate) for candidate in candidates])
     runners: list[Runner] = [reference, *candidates]
+    sweep = feeding.Sweep.plan(runners, dataset.size, after=KEPT_MOST)
+    found = Measurements([Side(c, swept=sweep.answered[at]) for at, c in enumerate(candidates, 1)])
     digests = {spec.name: hashlib.sha256() for spec in reference.signature.inputs}
     room: int | None = None
 
     def active(at: int) -> bool:
         return not at or (found.sides[at - 1].model.runnable and not found.sides[at - 1].error)
 
-    for batch, getters in answers(dataset.batches(batch_size(runners)), runners, active):
+    for batch, getters in feeding.answers(dataset, runners, active, sweep):
         expected = _reference_answer(found, reference, batch, getters[0]())
         if room is None:
             found.kinds = outputs.kinds_of(reference.signature, expected, classes, kinds)

@@ -121,7 +121,8 @@ def candidate_warnings(
         and floats
         and all(t.series("worst").max() < noises[n].worst / 200 for n, t in floats.items())
     ):
-        identical = all(not tally.series("worst").any() for tally in floats.values())
+        # Later samples go in other batch sizes than the reference's, which changes the last bit.
+        identical = not any(t.series("worst")[: len(side.first)].any() for t in floats.values())
         yield (
             "It is judged as FP16, but is "
             f"{'bit-identical to' if identical else 'as close as FP32 to'} "
