@@ -30,10 +30,16 @@ def start() -> None:
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | MALLOC)
 
 
-def tool(*words: object) -> None:
+def runs() -> int:
+    """Five, unless the command line gives a number."""
+    return int(sys.argv[1]) if sys.argv[1:] else 5
+
+
+def tool(*words: object) -> str:
     done = subprocess.run([TOOL, *map(str, words)], capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
+    return done.stdout
 
 
 def publish(repo: Path, suffix: str, max_batch_size: int) -> None:

@@ -18,7 +18,7 @@ import tritonclient.http as triton
 
 from triton_parity.serve import EmbeddedServer
 
-RUNS, LOOP_IMAGES = 5, 500
+LOOP_IMAGES = 500
 
 
 def main() -> None:
@@ -70,7 +70,7 @@ def main() -> None:
                 "unbatched": lambda: first_time("pt_one", "fp16_one"),
             }
             runs = []
-            for _ in range(int(sys.argv[1]) if sys.argv[1:] else RUNS):
+            for _ in range(common.runs()):
                 run = {name: common.seconds(job) for name, job in jobs.items()}
                 run["loop"] *= len(images) / LOOP_IMAGES
                 print(", ".join(f"{name} {value:.1f} s" for name, value in run.items()), flush=True)
