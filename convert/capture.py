@@ -1,5 +1,6 @@
 """Turning a model into a TorchScript file that passes the audit: by tracing, or by scripting."""
 
+import keyword
 import logging
 import re
 import warnings
@@ -11,7 +12,7 @@ import torch
 
 from triton_parity.convert import audit, spy
 from triton_parity.convert.audit import Expectation, Subject
-from triton_parity.core.errors import RefusedError, first_line
+from triton_parity.core.errors import InputError, RefusedError, first_line, listing
 from triton_parity.core.signature import Arrays
 from triton_parity.runtime import adapter, jitgraph, sources, torchscript
 from triton_parity.runtime.hubs import Loaded
@@ -62,7 +63,7 @@ def capture(
             if not jitgraph.is_library_file(each.filename)
         ]
         suspects += warned
-        if problem := audit.mismatch(subject, torchscript.load(path), expectations):
+        if problem := audit.mismatch(subject, _read_back(path, module), expectations):
             problems[route] = f"it differs from the model: {problem}"
             continue
         if "traced" in problems:
@@ -81,6 +82,7 @@ def _convert(route: str, loaded: Loaded, subject: Subject, example: Arrays) -> S
     model = loaded.script if route == "scripted" and loaded.script is not None else loaded.model
     if not isinstance(model, torch.fx.GraphModule):
         model = sources.duplicate(model)
+        _rename_classes(model)
     if route == "scripted":
         model = torch.jit.script(model)
     tensors = tuple(map(torchscript.to_torch, example.values()))
@@ -89,6 +91,34 @@ def _convert(route: str, loaded: Loaded, subject: Subject, example: Arrays) -> S
             return model
         module = adapter.adapt(model, subject.call)
         return torch.jit.trace(module, tuple(t.clone() for t in tensors), check_trace=False)
+
+
+def _rename_classes(model: torch.nn.Module) -> None:
+    """TorchScript writes each class's module and name as code, and reads back only ASCII words."""
+    renamed: dict[type, Any] = {}
+    for module in model.modules():
+        kind = type(module)
+        words = [*kind.__module__.split("."), kind.__name__]
+        plain = [re.sub(r"\W|^(?=\d)", "_", word, flags=re.ASCII) for word in words]
+        if plain != words:
+            name = ".".join(["__torch__", *plain])
+            fields = {"__module__": kind.__module__, "_jit_override_qualname": name}
+            module.__class__ = renamed.setdefault(kind, type(kind.__name__, (kind,), fields))
+
+
+def _read_back(path: Path, module: Script) -> Script:
+    try:
+        return torchscript.load(path)
+    except InputError:
+        named = (*module.named_modules(), *module.named_parameters(), *module.named_buffers())
+        words = {word for name, _ in named for word in name.split(".")}
+        odd = [w for w in sorted(words) if re.search(r'[^ -~]|["\\]', w) or keyword.iskeyword(w)]
+        if not odd:
+            raise
+        raise RefusedError(
+            f"TorchScript cannot store a module, parameter or buffer named {listing(odd)}.",
+            "Use ASCII names that are no Python keywords, in the model and in its weights' keys.",
+        ) from None
 
 
 def _is_servable(script: Script, subject: Subject, tensors: tuple[torch.Tensor, ...]) -> bool:

@@ -225,3 +225,21 @@ def test_a_frozen_half_file_is_recorded_as_fp16(tmp_path):
     torch.jit.freeze(torch.jit.script(model)).save(tmp_path / "half.pt")
     artifact = trace(tmp_path / "half.pt", tmp_path / "models", input_shape="6:fp16")
     assert artifact.manifest.precision == "fp16"
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [("modèle", "Block"), ("<run_path>", "Block"), ("blocks", "层")]
+)
+def test_a_class_may_have_a_name_that_torchscript_cannot_spell(tmp_path, module, name):
+    kind = type(name, (torch.nn.Linear,), {"__module__": module})
+    model, x = torch.nn.Sequential(kind(6, 4), kind(4, 3)), torch.randn(2, 6)
+    torch.testing.assert_close(torch.jit.load(trace(model, tmp_path).path)(x), model(x))
+    assert type(model[0]) is kind
+
+
+@pytest.mark.parametrize("name", ["réseau", "class", 'a"b'])
+def test_an_attribute_that_torchscript_cannot_store_is_named(tmp_path, name):
+    model = torch.nn.Sequential()
+    model.add_module(name, torch.nn.Linear(6, 3))
+    with pytest.raises(RefusedError, match=f"cannot store .* named .?{name}"):
+        trace(model, tmp_path)
