@@ -184,14 +184,12 @@ def trt(
         **publish.arguments(),
     )
     assert artifact.manifest is not None
-    built = {
-        key: artifact.manifest.options[key] for key in ("math_layers", "attention_layers", "batch")
-    }
+    network = Network.from_json(artifact.manifest.options["network"])
     if json:
-        files.write_json(json, {"format_version": 1, **built})
+        files.write_json(json, network.to_json())
     published(artifact)
     console.say(
-        f"  {_counts(built['math_layers'])} convolutions and matrix products, "
+        f"  {_counts(network.math_layers)} convolutions and matrix products, "
         f"on {artifact.manifest.gpu}"
     )
 

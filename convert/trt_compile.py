@@ -91,7 +91,7 @@ def trt(
             return target.repo.get(name)
         with suppress(OSError), files.replacing(cache) as temporary:
             shutil.copyfile(folder / trt_job.TIMING_CACHE, temporary)
-        network, built_in = Network.from_json(result["network"]), result["environment"]
+        built_in = result["environment"]
         manifest = variants.derived(
             original,
             "tensorrt",
@@ -102,10 +102,7 @@ def trt(
             options={
                 "flags": options.flags(),
                 "tf32": options.tf32,
-                "math_layers": network.math_layers,
-                "attention_layers": network.attention_layers,
-                "batch": network.batch,
-                "in_pytorch": list(map(str, network.unsupported)),
+                "network": result["network"],
                 "ngc_tag": compose.tag() if engine == "compose" else None,
                 "environment": built_in,
             },
@@ -123,7 +120,7 @@ def _same_build(target: Target, parent: Artifact, options: EngineOptions) -> Art
     if not (found and old and old.kind == "tensorrt" and old.parent and found.path.is_file()):
         return None
     same = (
-        old.parent.sha256 == files.sha256(parent.path)
+        old.parent.sha256 == variants.digest(parent)
         and old.sha256 == files.sha256(found.path)
         and (old.keep_fp32, old.options["flags"]) == (options.keep_fp32, options.flags())
         and (old.signature.max_batch_size, old.labels)

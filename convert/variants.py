@@ -43,6 +43,11 @@ def parent_of(target: Target, reference: str) -> Artifact:
     return parent
 
 
+def digest(parent: Artifact) -> str:
+    """The hash of a file that `parent_of` has held against its manifest."""
+    return parent.manifest.sha256 if parent.manifest else files.sha256(parent.path)
+
+
 def call_signature(parent: Artifact) -> Signature:
     """The parent's signature with its inputs in the order of forward()'s arguments."""
     from triton_parity.runtime import torchscript
@@ -71,7 +76,7 @@ def derived(parent: Artifact, kind: str, signature: Signature, **fields: Any) ->
         kind,
         signature,
         weights_sha256=above.weights_sha256 if above else weights_digest(parent.path),
-        parent=Parent(parent.name, parent.version, files.sha256(parent.path)),
+        parent=Parent(parent.name, parent.version, digest(parent)),
         preprocessing=above.preprocessing if above else None,
         labels=parent.labels,
         **fields,

@@ -50,7 +50,7 @@ def test_the_embedded_server_uses_the_gpu(real_server, repo, shapes):
 @pytest.mark.tensorrt
 def test_the_whole_job_with_a_real_engine(real_server, repo, shapes):
     built = convert.trt(engine="embedded", data=shapes.data, repo=repo)
-    assert built.manifest.options["math_layers"] == {"fp16": 7, "fp32": 0}
+    assert built.manifest.options["network"]["math_layers"] == {"fp16": 7, "fp32": 0}
     assert convert.inspect(built.path).engines[0].gpu == torch.cuda.get_device_name()
     assert convert.trt(engine="embedded", repo=repo).version == built.version
     assert validate.compare(data=shapes.data, location=Location(repo, "start-server")).passed

@@ -162,9 +162,10 @@ def test_the_check_before_publishing_covers_the_optimal_batch(shapes, tmp_path):
         trt_worker.verify(lambda x: sound(x) + (len(x) == 11), "cpu", parent, job, tmp_path)
 
 
-def test_publishing_a_plan_and_skipping_an_unchanged_compile(repo, monkeypatch):
+def test_publishing_a_plan_and_skipping_an_unchanged_compile(repo, monkeypatch, cli, tmp_path):
     """The worker's side needs a GPU, so its report is given here."""
     machine, builds = {"gpu": "card one", "libraries": {"tensorrt": "11.1"}}, []
+    network = Network((1, 8, 16), (Layer("convolution", "fp16", "stem", "fp16"),))
 
     def worker(folder, _engine):
         job = Job.read(folder)
@@ -174,7 +175,7 @@ def test_publishing_a_plan_and_skipping_an_unchanged_compile(repo, monkeypatch):
         (folder / job.options.file).write_bytes(
             b"ftrt" + bytes(20) + bytes([11, 1, 0, len(builds)])
         )
-        return {"network": Network((1, 8, 16)).to_json(), "environment": dict(machine)}
+        return {"network": network.to_json(), "environment": dict(machine)}
 
     monkeypatch.setattr(trt_compile, "run_job", worker)
     options = EngineOptions(format="plan")
@@ -188,7 +189,9 @@ def test_publishing_a_plan_and_skipping_an_unchanged_compile(repo, monkeypatch):
         16,
         False,
     )
-    assert build().version == 1
+    again = ("--format", "plan", "--engine", "embedded", "--json", tmp_path / "network.json")
+    assert "Published trt:1" in cli("convert", "trt", "--repo", repo, *again).out
+    assert Network.from_json(json.loads(again[-1].read_text())) == network
     machine["gpu"] = "card two"
     assert [build().version, build(replace(options, tf32=True)).version] == [2, 3]
     (finding,) = validate.lint(repo / "trt", release="26.10")
