@@ -19,6 +19,7 @@ NUMPY_TYPES: dict[str, np.dtype[Any]] = {
     **{f"FP{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
     "BYTES": np.dtype(object),
 }
+FP16_MAX = 65504.0
 
 
 def triton_type(dtype: np.dtype[Any]) -> str:

@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 
 from triton_parity.core.errors import InputError, first_line, suggest
+from triton_parity.core.signature import FP16_MAX
 from triton_parity.runtime import jitgraph, torchscript
 from triton_parity.runtime.jitgraph import Graph, Node
 from triton_parity.runtime.torchscript import Script
 
-FP16_MAX = 65504.0
 # Masks hold values such as -1e9. Half of FP16's range still masks, and adding a score to it
 # cannot overflow.
 MASK_VALUE = -32768.0

@@ -17,6 +17,7 @@ from triton_parity.core.errors import InputError
 from triton_parity.core.manifest import Manifest
 from triton_parity.core.repository import Artifact, Repository
 from triton_parity.core.samples import Batch
+from triton_parity.core.signature import FP16_MAX
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate import metrics, models, noise
 from triton_parity.validate.comparison import compare
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-FP16_MAX = 65504.0
 CAVEAT = (
     "This is FP16 simulated as rounding. TensorRT fuses layers and may round differently, "
     "so compare the engine too."
