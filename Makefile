@@ -5,6 +5,8 @@ GPU_VENV := .venv-gpu
 # Torch-TensorRT's RTX flavour is built for Linux on x86-64.
 TRT_CHECK := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),trt-check,dev)
 PACKAGES := core runtime serve validate convert deploy cli data
+# A file's tests stay together, since they share servers. Each worker takes a few GB.
+PARALLEL := --numprocesses auto --maxprocesses 2 --dist loadfile
 
 .PHONY: demo test lint acceptance benchmarks test-gpu
 
@@ -12,7 +14,7 @@ demo: $(VENV)/demo.stamp
 	$(BIN)/triton-parity demo
 
 test: $(VENV)/test.stamp
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 # mypy cannot follow setuptools' mapping of folders to one namespace, so it is given links.
 lint: $(VENV)/test.stamp
@@ -23,7 +25,7 @@ lint: $(VENV)/test.stamp
 	cd $(VENV)/typing && ../bin/mypy --config-file ../../pyproject.toml -p triton_parity
 
 acceptance: $(VENV)/test.stamp
-	$(BIN)/pytest -m acceptance
+	$(BIN)/pytest $(PARALLEL) -m acceptance
 
 benchmarks: $(VENV)/demo.stamp
 	$(BIN)/python benchmarks/verdict_speed.py
@@ -44,6 +46,7 @@ $(BIN)/python:
 $(VENV)/demo.stamp: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into $(VENV). torch is large, so this takes a few minutes the first time."
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	$(BIN)/python -m compileall -q $(PACKAGES)
 	touch $@
 
 $(VENV)/test.stamp: $(VENV)/demo.stamp

@@ -10,6 +10,9 @@ from hypothesis import HealthCheck, settings
 
 # Before the package is imported. The server's download is kept between runs.
 os.environ.setdefault("TRITON_PARITY_CACHE", str(Path(sys.prefix, "test-cache")))
+# Thread pools that outnumber the cores spin on each other, and take several times as long.
+if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
 for variable in ("TRITON_URL", "TRITON_PARITY_REPO", "NGC_TAG", "FORCE_COLOR"):
     os.environ.pop(variable, None)
 
