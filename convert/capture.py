@@ -151,6 +151,5 @@ def _refusal(
     return RefusedError(
         f"No TorchScript file equals this model, so nothing was published.{''.join(lines)}",
         "Compute it with torch operations (torch.where for a branch, x.size(0) for len(x)), "
-        "or make "
-        "that part scriptable.",
+        "or make that part scriptable.",
     )

@@ -173,8 +173,7 @@ def promote(
     if len(failed) == len(asked) or (failed and models):
         raise RefusedError(
             f"Nothing was promoted: {listing(failed) or 'no model'} did not pass "
-            "`validate compare`, "
-            "or it or its parent has changed since.",
+            "`validate compare`, or it or its parent has changed since.",
             "Run: validate compare REFERENCE CANDIDATE --data DATA",
         )
     chosen = [(a, subject) for a, subject in zip(asked, subjects, strict=True) if a not in failed]

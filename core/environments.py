@@ -45,9 +45,8 @@ def check(path: Path, python: str | None) -> None:
     ]
     if python and versions and python not in versions:
         raise InputError(
-            f"The environment {path} has Python {versions[0]}, "
-            f"and the server's stub needs {python}: "
-            "the load would hang, or fail to find its modules.",
+            f"The environment {path} has Python {versions[0]}, and the server's stub needs "
+            f"{python}: the load would hang, or fail to find its modules.",
             f"Pack it again with --python {python}.",
         )
 

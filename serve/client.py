@@ -34,9 +34,8 @@ RETRY_PAUSES = (0.2, 0.8, 2.0)
 _TAKEOVER_SECONDS = 20
 # The backends' words for a fault of the model, as against one of the server.
 _MODEL_FAULT = re.compile(
-    "PyTorch execute failure|configuration expects datatype|too few to share out|is a "
-    "scalar|has index \\d"
-    "|forward\\(\\) (must )?return|model expected the shape|batch-size must be"
+    r"PyTorch execute failure|configuration expects datatype|too few to share out|is a scalar"
+    r"|has index \d|forward\(\) (must )?return|model expected the shape|batch-size must be"
 )
 
 

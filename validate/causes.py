@@ -68,15 +68,13 @@ def _structural(side: Side, name: str, failed: set[str], noise: Noise) -> str | 
         return "Rows mixed: some samples get the answer of another row of their batch."
     if failed & (_BATCHING | {"repeated"}):
         return (
-            "A sample's answer changes with its batch or from call to call: rows mixed, "
-            "BatchNorm or "
-            "dropout left in training mode, state kept between calls, or a size baked in."
+            "A sample's answer changes with its batch or from call to call: rows mixed, BatchNorm "
+            "or dropout left in training mode, state kept between calls, or a size baked in."
         )
     if noise.twin_broke:
         return (
             "Overflow, underflow or amplified rounding: the reference's own FP16 twin breaks on "
-            "these data too. "
-            f"{diagnose}"
+            f"these data too. {diagnose}"
         )
     return None
 
@@ -139,13 +137,12 @@ def _by_spread(side: Side, name: str, checks: Sequence[Check], noise: Noise) -> 
     if far and usual <= limits["typical-error"]:
         return (
             f"Only {far} of {tally.count} samples are far off: an overflow, "
-            "a clamp or a branch that "
-            "depends on the data."
+            "a clamp or a branch that depends on the data."
         )
     if usual > limits["typical-error"] and noise.typical:
         return (
             f"Most samples are off, by {usual / noise.typical:.3g} times the noise of "
-            "the precision: "
-            "other weights, other preprocessing inside the model, or a coarser precision."
+            "the precision: other weights, other preprocessing inside the model, or a coarser "
+            "precision."
         )
     return None

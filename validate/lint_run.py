@@ -206,9 +206,8 @@ def _output(config: Config, tensor: Any, array: Array, batch: int) -> Iterator[F
     elif config.max_batch_size and len(array) != batch:
         yield error(
             "output-batch",
-            f"for a batch of {batch}, {who} has the shape {list(array.shape)}; "
-            "Triton slices its first "
-            "dimension among the requests, so clients would get each other's values",
+            f"for a batch of {batch}, {who} has the shape {list(array.shape)}; Triton slices its "
+            "first dimension among the requests, so clients would get each other's values",
             "Return one row for each sample, or set max_batch_size to 0.",
         )
     elif not fits(shape, dims):

@@ -156,8 +156,7 @@ def _add_reference(found: Measurements, batch: Batch, expected: Arrays) -> Array
         if batch.labels.max() >= expected[deciding].shape[1]:
             raise InputError(
                 f"{batch.names[int(batch.labels.argmax())]} has the label {batch.labels.max()}, "
-                "and "
-                f"the model has {found.classes} classes, counted from 0.",
+                f"and the model has {found.classes} classes, counted from 0.",
                 "Check that these are this model's data. For a regression, pass --output-kind.",
             )
     decided = outputs.decisions(expected[deciding])

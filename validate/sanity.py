@@ -64,9 +64,8 @@ def reference_varies(reference: Runner, found: Measurements) -> Check:
     return Check(
         "reference-varies",
         "fail",
-        detail="the reference gives every input the same answer, "
-        "so agreeing with it proves nothing. "
-        "Check its weights and the preprocessing",
+        detail="the reference gives every input the same answer, so agreeing with it proves "
+        "nothing. Check its weights and the preprocessing",
     )
 
 
@@ -106,9 +105,8 @@ def run_warnings(found: Measurements, dataset: Dataset) -> Iterator[str]:
         )
     elif accuracy.top1 < chance + max(min(chance, 0.1), 3 * (chance / accuracy.count) ** 0.5):
         yield (
-            f"The reference scores {accuracy.top1:.1%}, near chance ({chance:.1%}). "
-            "Its weights were "
-            "probably not loaded, or the preprocessing or the labels are not its own."
+            f"The reference scores {accuracy.top1:.1%}, near chance ({chance:.1%}). Its weights "
+            "were probably not loaded, or the preprocessing or the labels are not its own."
         )
 
 
@@ -134,6 +132,5 @@ def candidate_warnings(
         if found.count > 1 and 0 < found.variation[name] < 10 * noises[name].worst:
             yield (
                 f"'{name}' hardly varies with the input, by {found.variation[name]:.2g} at most, "
-                "so "
-                "faults can hide in the noise. The reference may be untrained."
+                "so faults can hide in the noise. The reference may be untrained."
             )
