@@ -120,7 +120,7 @@ def speedup(reference: Runner, candidate: Runner, batch: samples.Batch) -> float
     """A quick figure, from a few requests to each in turn. `validate profile` measures properly."""
 
     def rate(runner: Runner) -> float:
-        size = min(runner.signature.batch_limit, 64)
+        size = min(runner.signature.batch_limit, feeding.BATCH)
         inputs = rows(batch.inputs, list(np.resize(np.arange(len(batch)), size)))
         calls = 1 if size > 1 else 2 * runner.identity.concurrency
         with ThreadPoolExecutor(runner.identity.concurrency) as pool:

@@ -17,7 +17,7 @@ from triton_parity.runtime.runner import IN_PROCESS, Runner, count_samples, rows
 Answer = dict[str, Array]
 
 # Larger batches fall out of a CPU's cache. The batching checks try the model's largest.
-_BATCH = 32
+BATCH = 32
 _IN_FLIGHT_BYTES = 64 << 20
 _EVERY_SIZE = 2.5
 
@@ -28,7 +28,7 @@ def batch_size(runners: Sequence[Runner]) -> int:
     if any(-1 in spec.shape for s in signatures if not s.max_batch_size for spec in s.outputs):
         return 1
     limit = max(signature.batch_limit for signature in signatures)
-    return min(limit, _BATCH) if limit > 1 else _BATCH
+    return min(limit, BATCH) if limit > 1 else BATCH
 
 
 def affords_every_size(limit: int, count: int) -> bool:
