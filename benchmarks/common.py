@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from triton_parity.core.signature import Array
+from triton_parity.serve.install import MALLOC
 
 CIFAR = (
     Path(os.environ.get("TRITON_PARITY_SHARED", Path(__file__).parents[2] / "shared")) / "cifar10"
 )
 DATA = CIFAR / "cifar10-test.npz"
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-MALLOC = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 30))
 TOOL = str(Path(sys.executable).with_name("triton-parity"))
 
 
@@ -35,8 +35,14 @@ def runs() -> int:
     return int(sys.argv[1]) if sys.argv[1:] else 5
 
 
+def user_variables() -> dict[str, str]:
+    """The commands run as a user runs them, without the baselines' malloc settings."""
+    return {name: value for name, value in os.environ.items() if name not in MALLOC}
+
+
 def tool(*words: object) -> str:
-    done = subprocess.run([TOOL, *map(str, words)], capture_output=True, text=True, check=False)
+    command = [TOOL, *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, env=user_variables())
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
     return done.stdout

@@ -17,7 +17,8 @@ def measure(repo: Path, url: str, data: Path) -> tuple[float, float]:
     words = ["validate", "compare", "pt", "fp16", "--repo", repo, "--url", url, "--data", data]
     started, peak = time.perf_counter(), 0
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([common.TOOL, *map(os.fspath, words)], **quiet) as process:
+    command = [common.TOOL, *map(os.fspath, words)]
+    with subprocess.Popen(command, env=common.user_variables(), **quiet) as process:
         while process.poll() is None:
             time.sleep(0.05)
             status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()

@@ -25,6 +25,12 @@ log = logging.getLogger(__name__)
 
 WHEEL = "nvidia-pytriton==0.7.0"
 RELEASE = "24.10"
+# Without the thresholds, page faults halve the speed of CPU inference. Huge pages add about 3%.
+MALLOC = {
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _ELSEWHERE = "Use `triton-parity serve --engine compose`, or `--local` to run without a server."
 
@@ -77,9 +83,7 @@ class Installation:
             return os.pathsep.join(str(each) for each in (*folders, inherited.get(name)) if each)
 
         return {
-            # Without these, page faults halve the speed of CPU inference.
-            "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
-            "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+            **MALLOC,
             **inherited,
             # The stub takes its packages from the first python3 on the PATH.
             "PATH": ahead("PATH", self.environment / "bin"),
