@@ -28,9 +28,9 @@ acceptance: $(VENV)/test.stamp
 	$(BIN)/pytest $(PARALLEL) -m acceptance
 
 benchmarks: $(VENV)/demo.stamp
-	$(BIN)/python benchmarks/verdict_speed.py
-	$(BIN)/python benchmarks/scaling.py
-	$(BIN)/python benchmarks/serving_speed.py
+	status=0; for each in verdict_speed scaling serving_speed; do \
+		$(BIN)/python benchmarks/$$each.py || status=1; \
+	done; exit $$status
 
 # Its own environment, since the two flavours of Torch-TensorRT install the same package.
 test-gpu:
