@@ -94,16 +94,18 @@ def _convert(route: str, loaded: Loaded, subject: Subject, example: Arrays) -> S
 
 
 def _rename_classes(model: torch.nn.Module) -> None:
-    """TorchScript writes each class's module and name as code, and reads back only ASCII words."""
-    renamed: dict[type, Any] = {}
-    for module in model.modules():
-        kind = type(module)
+    """Give each module whose class TorchScript cannot spell a subclass that it can."""
+    for kind in {type(module) for module in model.modules()}:
         words = [*kind.__module__.split("."), kind.__name__]
-        plain = [re.sub(r"\W|^(?=\d)", "_", word, flags=re.ASCII) for word in words]
-        if plain != words:
-            name = ".".join(["__torch__", *plain])
-            fields = {"__module__": kind.__module__, "_jit_override_qualname": name}
-            module.__class__ = renamed.setdefault(kind, type(kind.__name__, (kind,), fields))
+        plain = list(map(torchscript.identifier, words))
+        if plain == words:
+            continue
+        name = ".".join(["__torch__", *plain])
+        fields = {"__module__": kind.__module__, "_jit_override_qualname": name}
+        renamed: Any = type(kind.__name__, (kind,), fields)
+        for module in model.modules():
+            if type(module) is kind:
+                module.__class__ = renamed
 
 
 def _read_back(path: Path, module: Script) -> Script:

@@ -8,7 +8,7 @@ from itertools import repeat
 import numpy as np
 
 from triton_parity.core.preprocessing import Preprocessing
-from triton_parity.core.signature import Array, Signature, TensorSpec
+from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec
 
 NO_LABEL = -1
 _CHUNK_BYTES = 8 << 20
@@ -45,12 +45,20 @@ class Batch:
         inputs = {name: array[at] for name, array in self.inputs.items()}
         return Batch(inputs, tuple(self.names[row] for row in at), self.labels[at])
 
+    def cycled(self, size: int) -> "Batch":
+        """`size` samples, starting over where this batch has fewer."""
+        return self.take(row % len(self) for row in range(size))
+
+
+def join_arrays(parts: Sequence[Arrays]) -> dict[str, Array]:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
 
 def join(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     return Batch(
-        {name: np.concatenate([b.inputs[name] for b in batches]) for name in batches[0].inputs},
+        join_arrays([batch.inputs for batch in batches]),
         tuple(name for batch in batches for name in batch.names),
         np.concatenate([batch.labels for batch in batches]),
     )

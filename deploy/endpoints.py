@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from triton_parity.core import files
 from triton_parity.core.errors import (
     InputError,
@@ -22,6 +20,7 @@ from triton_parity.core.errors import (
     missing_extra,
 )
 from triton_parity.core.repository import Artifact
+from triton_parity.core.samples import join_arrays
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.deploy import codec
 from triton_parity.deploy.journal import Journal, Locations
@@ -110,10 +109,8 @@ def _ask(
             raise InputError(
                 f"One sample makes a request of {len(body):,} bytes; the limit is {limit:,}."
             )
-        one, other = (
-            request(rows(arrays, half)) for half in (slice(count // 2), slice(count // 2, None))
-        )
-        return {name: np.concatenate([one[name], other[name]]) for name in one}
+        halves = (slice(count // 2), slice(count // 2, None))
+        return join_arrays([request(rows(arrays, half)) for half in halves])
 
     return exchange(like.config, like.signature, inputs, request)
 

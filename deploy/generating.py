@@ -29,7 +29,8 @@ class Generated:
 
 def resolve(store: Repository, model: str | None) -> Artifact:
     """A named model; or else what `validate select` chose for `pt`, or `pt` itself."""
-    return store.get(model) if model else selection.chosen(store.get("pt")) or store.get("pt")
+    artifact = store.get(model or "pt")
+    return artifact if model else selection.chosen(artifact) or artifact
 
 
 def declared(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:

@@ -166,7 +166,7 @@ def adapt(model: Any, call: Call) -> nn.Module:
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     names = ["self", *(spec.name for spec in call.inputs)]
     forward.__signature__ = inspect.Signature([inspect.Parameter(n, kind) for n in names])  # type: ignore[attr-defined]
-    name = re.sub(r"\W", "_", _class_name(model), flags=re.ASCII)
+    name = torchscript.identifier(_class_name(model))
     adapter: nn.Module = type(name, (nn.Module,), {"forward": forward, "__module__": "served"})()
     if isinstance(model, torch.jit.ScriptModule):
         # The tracer keeps a scripted module's control flow only if that module is a child.

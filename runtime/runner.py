@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
 from triton_parity.core import config as configs
 from triton_parity.core.config import Config
 from triton_parity.core.errors import InputError
 from triton_parity.core.manifest import Manifest
 from triton_parity.core.repository import Artifact
+from triton_parity.core.samples import join_arrays
 from triton_parity.core.signature import Array, Arrays, Signature, carry, fits
 
 IN_PROCESS = "in process"
@@ -72,7 +71,7 @@ def run_all(runner: Runner, inputs: Arrays) -> dict[str, Array]:
     if total <= step:
         return runner.run(inputs)
     parts = [runner.run(rows(inputs, slice(at, at + step))) for at in range(0, total, step)]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return join_arrays(parts)
 
 
 def exchange(

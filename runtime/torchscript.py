@@ -1,6 +1,7 @@
 """Loading TorchScript, and moving values between numpy and torch."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,6 +51,11 @@ def sharing_cores() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def identifier(word: str) -> str:
+    """TorchScript writes each class's module and name as code, and reads back only ASCII words."""
+    return re.sub(r"\W|^(?=\d)", "_", word, flags=re.ASCII)
 
 
 def default_device() -> str:

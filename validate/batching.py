@@ -45,7 +45,7 @@ class _Probe:
         usual = max(forms, key=forms.count)
         pool = [each for each, form in zip(side.first, forms, strict=True) if form == usual]
         self.batch = samples.join([each.sample for each in pool])
-        self._first = {n: np.concatenate([each.found[n] for each in pool]) for n in pool[0].found}
+        self._first = samples.join_arrays([each.found for each in pool])
         self._rng = np.random.default_rng(0)
 
     def pick(self, size: int) -> Request:
@@ -121,7 +121,7 @@ def speedup(reference: Runner, candidate: Runner, batch: samples.Batch) -> float
 
     def rate(runner: Runner) -> float:
         size = min(runner.signature.batch_limit, feeding.BATCH)
-        inputs = rows(batch.inputs, list(np.resize(np.arange(len(batch)), size)))
+        inputs = batch.cycled(size).inputs
         calls = 1 if size > 1 else 2 * runner.identity.concurrency
         with ThreadPoolExecutor(runner.identity.concurrency) as pool:
             started = time.perf_counter()

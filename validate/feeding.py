@@ -1,5 +1,6 @@
 """Sending a data set through runners: how it is cut into requests, and how many are in flight."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -7,10 +8,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 
-import numpy as np
-
 from triton_parity.core.errors import ModelError
-from triton_parity.core.samples import Batch, Dataset
+from triton_parity.core.samples import Batch, Dataset, join_arrays
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.runtime.runner import IN_PROCESS, Runner, count_samples, rows
 
@@ -58,7 +57,7 @@ class Sweep:
         plain = all(spec.dtype.startswith("FP") and -1 not in spec.shape for spec in specs)
         if not (plain and limit > 1 and affords_every_size(limit, count or 0)):
             return cls()
-        return cls(limit, -(-after // batch_size(runners)))
+        return cls(limit, math.ceil(after / batch_size(runners)))
 
     @property
     def numbers(self) -> range:
@@ -123,7 +122,7 @@ def _join(parts: Sequence[Answer]) -> Answer:
     if len(parts) == 1:
         return parts[0]
     try:
-        return {name: np.concatenate([each[name] for each in parts]) for name in parts[0]}
+        return join_arrays(parts)
     except (ValueError, KeyError):
         raise ModelError("Its outputs differ in shape between requests of one shape.") from None
 

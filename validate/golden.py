@@ -20,7 +20,7 @@ from triton_parity.core import arrays, files, wire
 from triton_parity.core.errors import InputError, UnavailableError, first_line
 from triton_parity.core.manifest import library_versions, now
 from triton_parity.core.preprocessing import Preprocessing
-from triton_parity.core.samples import Batch, Dataset
+from triton_parity.core.samples import Batch, Dataset, join_arrays
 from triton_parity.core.signature import Array, Arrays, Signature
 from triton_parity.runtime.runner import Identity, count_samples, rows
 from triton_parity.validate.rounding import Rounded
@@ -167,7 +167,7 @@ class Recording:
             number, row = self._places[key]
             entry = self._entry(number)
             parts.append(rows(entry.outputs if twin is None else entry.twin_errors[twin], [row]))
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return join_arrays(parts)
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
         return self._find(inputs, None)

@@ -96,7 +96,7 @@ def _is_stable(windows: Sequence[_Window]) -> bool:
 
 
 def _measure(model: ServedModel, pool: Batch, size: int, clients: int, seconds: float) -> Speed:
-    inputs = pool.take(np.resize(np.arange(len(pool)), size)).inputs
+    inputs = pool.cycled(size).inputs
     # With the same clients, so that the batches which the server forms are warm too.
     _window(model, inputs, clients, seconds / 2, _WARM_UP_REQUESTS)
     windows: list[_Window] = []
