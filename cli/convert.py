@@ -70,7 +70,8 @@ def trace(
         Option(
             metavar="SHAPE",
             help="One sample, as [NAME=]SHAPE[:TYPE[:LOW..HIGH]], once for each input: 3,32,32 or "
-            "tokens=1..128:int64. Default: the source's own, or 3,32,32.",
+            "tokens=1..128:int64. 32..128/8 goes in steps of 8, state.0=8 is an item of a tuple "
+            "argument, and 2,N,8 has the batch in the middle. Default: the source's own, or 3,32,32.",
         ),
     ] = None,
     name: options.Name = "pt",
@@ -88,6 +89,13 @@ def trace(
     weights_key: Annotated[
         str | None, Option(metavar="KEY", help="Where in a checkpoint the weights are.")
     ] = None,
+    ignore_weights: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PATTERN",
+            help="Leave out a checkpoint's extra keys, such as n_averaged or 'ema_*'. Repeatable.",
+        ),
+    ] = None,
     pretrained: Annotated[bool, Option(help="Download a hub model's weights.")] = True,
     trust_pickle: options.Trust = False,
 ) -> None:
@@ -104,6 +112,7 @@ def trace(
         data=data,
         arguments={key: _literal(value) for key, value in options.pairs(arg, "--arg").items()},
         weights_key=weights_key,
+        ignore_weights=ignore_weights or (),
         pretrained=pretrained,
         trust_pickle=trust_pickle,
         **publish.arguments(),

@@ -30,7 +30,7 @@ def parse(given: Shape | Sequence[Shape]) -> list[tuple[TensorSpec, bool]]:
             parsed.append((item, False))
             continue
         text = item if isinstance(item, str) else ",".join(map(str, item))
-        parsed.append((shapes.parse_input(text), not shapes.marks_batch(text)))
+        parsed.append((shapes.parse_input(text), shapes.take_batch(text)[1] is None))
     for spec, _ in parsed:
         if spec.dtype not in libtorch.TYPES - {"BYTES"}:
             raise InputError(f"A traced model cannot take {spec.dtype}.", "Use int64 or fp32.")

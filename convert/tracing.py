@@ -47,6 +47,7 @@ def trace(
     data: Data | None = None,
     arguments: Mapping[str, Any] | None = None,
     weights_key: str | None = None,
+    ignore_weights: Sequence[str] = (),
     pretrained: bool = True,
     trust_pickle: bool = False,
     serving: ServingOptions | None = None,
@@ -79,6 +80,7 @@ def trace(
         arguments or {},
         pretrained,
         trust_pickle,
+        (ignore_weights,) if isinstance(ignore_weights, str) else tuple(ignore_weights),
     )
     with sources.opened(origin) as loaded, publishing.workspace() as folder:
         same_source = earlier is not None and earlier.source.get("name") == origin.name

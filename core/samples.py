@@ -131,9 +131,11 @@ def shapes_between(inputs: Sequence[TensorSpec], *fractions: float) -> dict[str,
     shapes = {}
     for spec in inputs:
         sizes, variable = [], 0
-        for low, high in spec.ranges:
-            sizes.append(low + round((high - low) * fractions[min(variable, len(fractions) - 1)]))
-            variable += low != high
+        for allowed in spec.sizes:
+            fraction = fractions[min(variable, len(fractions) - 1)]
+            sizes.append(allowed[round((len(allowed) - 1) * fraction)])
+            if len(allowed) > 1:
+                variable += 1
         shapes[spec.name] = tuple(sizes)
     return shapes
 

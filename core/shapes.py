@@ -7,8 +7,13 @@ from triton_parity.core.errors import InputError, suggest
 from triton_parity.core.signature import NUMPY_TYPES, TensorSpec
 
 MAX_SAMPLE_ELEMENTS = 1 << 28
-FORM = "Write [NAME=]SHAPE[:TYPE[:LOW..HIGH]], as in 3,32,32 or tokens=1..128:int64:0..999."
-_BATCH_WORDS = {"n", "b", "bs", "batch", "batch_size", "none", "?", "*", "-1"}
+FORM = (
+    "Write [NAME=]SHAPE[:TYPE[:LOW..HIGH]], as in 3,32,32 or 3,32..128/8,32..128/8 or "
+    "tokens=1..128:int64:0..999."
+)
+_BATCH_NAMES = {"n", "b", "bs", "batch", "batch_size"}
+# In the first place these mean the batch too. Elsewhere they mean any size.
+_BATCH_WORDS = {*_BATCH_NAMES, "none", "?", "*", "-1"}
 _TYPES = {
     **{name.lower(): name for name in NUMPY_TYPES if name != "BYTES"},
     **{dtype.name: name for name, dtype in NUMPY_TYPES.items() if name != "BYTES"},
@@ -28,10 +33,34 @@ def _range(word: str, text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-def marks_batch(text: str) -> bool:
-    """Whether a shape begins with a word for the batch, such as N, so that none is in doubt."""
-    words = _words(text.rpartition("=")[2].split(":")[0])
-    return bool(words) and words[0].lower() in _BATCH_WORDS
+def _sizes(word: str, text: str) -> range:
+    """The sizes that `32`, `32..128` or `32..128/8` allows."""
+    bounds, slash, step = word.partition("/")
+    low, high = _range(bounds, text)
+    if low < 1:
+        raise InputError(f"In '{text}', a size is below 1.", FORM)
+    if slash and not re.fullmatch(r"[1-9][0-9]{0,8}", step):
+        raise InputError(f"In '{text}', the step '{step}' is no whole number from 1 up.", FORM)
+    allowed = range(low, high + 1, int(step or 1))
+    if allowed[-1] != high:
+        raise InputError(
+            f"In '{text}', steps of {step} from {low} do not reach {high}.",
+            f"Sizes are counted from the lower bound. End at {allowed[-1]} or "
+            f"{allowed[-1] + allowed.step}, or begin at another size.",
+        )
+    return allowed
+
+
+def take_batch(text: str) -> tuple[str, int | None]:
+    """An input's text without its word for the batch, such as N, and the dimension that had it."""
+    name, equals, rest = text.rpartition("=")
+    shape, colon, extras = rest.partition(":")
+    words = _words(shape)
+    for at, word in enumerate(words):
+        if word.lower() in (_BATCH_NAMES if at else _BATCH_WORDS):
+            others = ",".join(words[:at] + words[at + 1 :])
+            return f"{name}{equals}{others or '()'}{colon}{extras}", at
+    return text, None
 
 
 def parse_input(text: str) -> TensorSpec:
@@ -41,15 +70,16 @@ def parse_input(text: str) -> TensorSpec:
     words = _words(shape_text)
     if len(extras) > 2 or not (words or shape_text in ("()", "[]")):
         raise InputError(f"Cannot read the input shape '{text}'.", FORM)
-    words = words[marks_batch(text) :]
+    if words and words[0].lower() in _BATCH_WORDS:
+        words = words[1:]
     if "-1" in words:
         raise InputError(
             f"In '{text}', a variable size has no bounds.", "Write a range, such as 1..128, for -1."
         )
-    ranges = [_range(word, text) for word in words]
-    if any(low < 1 for low, _ in ranges):
-        raise InputError(f"In '{text}', a size is below 1.", FORM)
-    if math.prod(high for _, high in ranges) > MAX_SAMPLE_ELEMENTS:
+    sizes = [_sizes(word, text) for word in words]
+    variable = [allowed for allowed in sizes if len(allowed) > 1]
+    stepped = any(allowed.step > 1 for allowed in variable)
+    if math.prod(allowed[-1] for allowed in sizes) > MAX_SAMPLE_ELEMENTS:
         raise InputError(f"'{text}' has more than {MAX_SAMPLE_ELEMENTS:,} elements a sample.")
     type_word = extras[0].lower().removeprefix("torch.").removeprefix("type_") if extras else "fp32"
     if type_word not in _TYPES:
@@ -57,9 +87,10 @@ def parse_input(text: str) -> TensorSpec:
     return TensorSpec(
         name.strip(),
         _TYPES[type_word],
-        tuple(low if low == high else -1 for low, high in ranges),
-        tuple((low, high) for low, high in ranges if low != high),
+        tuple(-1 if len(allowed) > 1 else allowed[0] for allowed in sizes),
+        tuple((allowed[0], allowed[-1]) for allowed in variable),
         _range(extras[1], text) if len(extras) == 2 else None,
+        steps=tuple(allowed.step for allowed in variable) if stepped else (),
     )
 
 

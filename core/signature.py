@@ -56,7 +56,8 @@ class TensorSpec:
     `dtype` is Triton's name (`FP32`). `shape` has no batch dimension, and -1 where the size
     varies; `bounds` holds the least and greatest size for each -1, where they are known. `values`
     is the inclusive range that generated samples are drawn from. `batch_axis` is false for a
-    tensor of an unbatched model that has no leading 1 inside the model either.
+    tensor of an unbatched model that has no leading 1 inside the model either. `steps` has,
+    for each of the bounds, the distance between the sizes that are allowed; empty means 1 for all.
     """
 
     name: str
@@ -65,6 +66,7 @@ class TensorSpec:
     bounds: tuple[tuple[int, int], ...] = ()
     values: tuple[int, int] | None = None
     batch_axis: bool = True
+    steps: tuple[int, ...] = ()
 
     @property
     def numpy_type(self) -> np.dtype[Any]:
@@ -73,21 +75,39 @@ class TensorSpec:
         return NUMPY_TYPES[self.dtype]
 
     @property
+    def sizes(self) -> tuple[range, ...]:
+        """The sizes that each dimension can have. Unknown bounds get a modest range."""
+        bounds, steps = iter(self.bounds), iter(self.steps)
+        found = []
+        for size in self.shape:
+            if size == -1:
+                low, high = next(bounds, (32, 64))
+                found.append(range(low, high + 1, next(steps, 1)))
+            else:
+                found.append(range(size, size + 1))
+        return tuple(found)
+
+    @property
     def ranges(self) -> tuple[tuple[int, int], ...]:
-        """The least and greatest size of every dimension. Unknown bounds get a modest range."""
-        known = iter(self.bounds)
-        return tuple(next(known, (32, 64)) if size == -1 else (size, size) for size in self.shape)
+        """The least and greatest size of every dimension."""
+        return tuple((allowed[0], allowed[-1]) for allowed in self.sizes)
 
     def admits(self, shape: Sequence[int]) -> bool:
         if not fits(shape, self.shape):
             return False
-        pairs = zip(shape, self.ranges, strict=True)
-        return not self.bounds or all(low <= size <= high for size, (low, high) in pairs)
+        pairs = zip(shape, self.sizes, strict=True)
+        return not self.bounds or all(size in allowed for size, allowed in pairs)
 
     def __str__(self) -> str:
-        known = iter(f"{low}..{high}" for low, high in self.bounds)
-        sizes = (next(known, "-1") if size == -1 else str(size) for size in self.shape)
-        return f"{self.name} {self.dtype} [{', '.join(sizes)}]"
+        words = []
+        for size, allowed in zip(self.shape, self.sizes, strict=True):
+            if size != -1 or not self.bounds:
+                words.append(str(size))
+            elif allowed.step == 1:
+                words.append(f"{allowed[0]}..{allowed[-1]}")
+            else:
+                words.append(f"{allowed[0]}..{allowed[-1]}/{allowed.step}")
+        return f"{self.name} {self.dtype} [{', '.join(words)}]"
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "TensorSpec":
@@ -99,6 +119,7 @@ class TensorSpec:
             tuple((low, high) for low, high in fields["bounds"]),
             (values[0], values[1]) if values else None,
             fields["batch_axis"],
+            tuple(fields.get("steps", ())),
         )
 
 

@@ -78,6 +78,16 @@ def members(path: Path, suffix: str) -> Iterator[tuple[str, bytes]]:
         raise InputError(f"{path} is damaged: {error}.", "Copy or save it again.") from None
 
 
+def code_mentions(path: Path, word: str) -> bool:
+    """Whether the code in a TorchScript file contains `word`."""
+    return any(word.encode() in code for _, code in members(path, ".py"))
+
+
+def uses_torchvision(path: Path) -> bool:
+    """Whether a TorchScript file calls operators that only importing torchvision registers."""
+    return code_mentions(path, "ops.torchvision.")
+
+
 def pickled_words(raw: bytes | IO[bytes]) -> Iterator[tuple[str, str]]:
     """The strings and the class names in a pickle, in order, as ("str" or "global", text)."""
     memo: dict[int, tuple[str, str] | None] = {}

@@ -5,12 +5,14 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import logging
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field, replace
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -40,6 +42,7 @@ class Source:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     pretrained: bool = True
     trusted: bool = False
+    ignore_weights: tuple[str, ...] = ()
 
     @property
     def from_hub(self) -> bool:
@@ -52,6 +55,7 @@ class Source:
             "weights": self.weights and str(self.weights),
             "weights_sha256": self.weights and files.sha256(self.weights),
             "weights_key": self.weights_key,
+            "ignore_weights": list(self.ignore_weights),
             "arguments": {key: repr(value) for key, value in self.arguments.items()},
             "pretrained": self.pretrained,
         }
@@ -88,18 +92,35 @@ def importing() -> Iterator[None]:
         sys.path[:] = path
         # Or a later source's `utils.py` would be taken for this one's.
         for name in set(sys.modules) - modules:
-            file = Path(vars(sys.modules[name]).get("__file__") or "/")
-            if any(
-                Path(each, name.split(".")[0]) in (*file.parents, file.with_suffix(""))
-                for each in added
-            ):
+            if _was_imported_from(name, added):
                 del sys.modules[name]
+
+
+def _was_imported_from(name: str, folders: Sequence[str]) -> bool:
+    """Whether the module lies directly in one of the folders, or in a package that does."""
+    # Libraries put all sorts of objects into sys.modules, some of which import on any access.
+    spec = inspect.getattr_static(sys.modules[name], "__spec__", None)
+    if not isinstance(spec, ModuleSpec):
+        return False
+    top = name.partition(".")[0]
+    homes = [Path(folder, top).absolute() for folder in folders]
+    if spec.has_location and spec.origin:
+        file = Path(spec.origin).absolute()
+        return any(home in (*file.parents, file.parent / file.stem) for home in homes)
+    is_namespace_package = spec.submodule_search_locations is not None
+    return is_namespace_package and any(home.is_dir() for home in homes)
 
 
 def _finish(loaded: Loaded, source: Source) -> Loaded:
     model = loaded.model
     if source.weights:
-        weights.load_into(model, source.weights, key=source.weights_key, trusted=source.trusted)
+        weights.load_into(
+            model,
+            source.weights,
+            key=source.weights_key,
+            trusted=source.trusted,
+            ignore=source.ignore_weights,
+        )
     elif loaded.random_weights or _untrained(model):
         log.warning(
             "THE MODEL HAS RANDOM WEIGHTS: nothing loaded trained ones into it. A faithful "

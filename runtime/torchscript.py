@@ -64,8 +64,10 @@ def default_device() -> str:
 
 def load(path: Path, device: str = "cpu") -> Script:
     filekind.require_torchscript(path)
-    if any(ENGINE_CLASS.encode() in code for _, code in filekind.members(path, ".py")):
+    if filekind.code_mentions(path, ENGINE_CLASS):
         _load_engine_runtime(path, device)
+    if filekind.uses_torchvision(path):
+        import torchvision  # noqa: F401
     try:
         with quiet():
             return torch.jit.load(path, map_location=device)

@@ -1,9 +1,11 @@
 """Loading weights strictly, from files as training runs leave them."""
 
+import fnmatch
 import logging
 import pickle
 import re
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -135,11 +137,38 @@ def _choose(found: Any, path: Path, key: str | None, expected: list[str]) -> tup
     return chosen, options[chosen]
 
 
-def load_into(model: nn.Module, path: Path, *, key: str | None, trusted: bool) -> None:
+def _without(state: State, patterns: Sequence[str], needed: Collection[str]) -> State:
+    """Drop the keys that a pattern matches, or that lie under it, unless the model needs them."""
+    dropped = [
+        name
+        for name in state
+        if name not in needed
+        if any(fnmatch.fnmatchcase(name, p) for each in patterns for p in (each, f"{each}.*"))
+    ]
+    if dropped:
+        log.info("Left out of the weights, as asked: %s.", listing(dropped, 4))
+    return {name: value for name, value in state.items() if name not in dropped}
+
+
+def _misfit_hint(faults: Mapping[str, list[str]]) -> str:
+    hint = "Check that SOURCE builds the network that was trained."
+    if faults["missing"] or faults["misshapen"]:
+        return f"{hint} --arg NAME=VALUE passes arguments to it."
+    extra = faults["unexpected"]
+    names = extra if len(extra) <= 4 else dict.fromkeys(name.partition(".")[0] for name in extra)
+    flags = shlex.join(word for name in list(names)[:8] for word in ("--ignore-weights", name))
+    return f"{hint} If those keys belong to training alone, leave them out with: {flags}"
+
+
+def load_into(
+    model: nn.Module, path: Path, *, key: str | None, trusted: bool, ignore: Sequence[str] = ()
+) -> None:
+    """Load the file's weights into `model`. Every key must fit, except those in `ignore`."""
     own = model.state_dict()
     where, state = _choose(read(path, trusted=trusted), path, key, list(own))
     state, stripped = _align(state, list(own))
     state = {k: v for k, v in state.items() if k in own or isinstance(v, torch.Tensor)}
+    state = _without(state, ignore, own)
     # safetensors stores tied weights once, and old checkpoints lack BatchNorm's counter.
     tensors = {k: v for k, v in model.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
     given = {id(tensor): state[name] for name, tensor in tensors.items() if name in state}
@@ -161,8 +190,7 @@ def load_into(model: nn.Module, path: Path, *, key: str | None, trusted: bool) -
         ]
         raise InputError(
             f"The weights in {path} do not fit {type(model).__name__}:{''.join(lines)}",
-            "Check that SOURCE builds the network that was trained. --arg NAME=VALUE passes "
-            "arguments to it.",
+            _misfit_hint(faults),
         )
     try:
         model.load_state_dict(state)
