@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from triton_parity.core.errors import InputError
 
 DEFAULT = "26.10"
+# Nothing is claimed about the torch, the ABI or the TensorRT of a later image.
+_NEWEST_KNOWN = "26.10"
+
 # Some images, and their torch.
 _TORCH = {
     "22.10": (1, 13),
@@ -15,19 +18,48 @@ _TORCH = {
     "24.07": (2, 4),
     "24.10": (2, 5),
     "25.01": (2, 6),
-    "25.03": (2, 7),
+    "25.04": (2, 7),
     "25.06": (2, 8),
-    "25.09": (2, 9),
-    "25.11": (2, 10),
-    "26.08": (2, 14),
+    "25.10": (2, 9),
+    "26.01": (2, 10),
+    "26.03": (2, 11),
+    "26.05": (2, 12),
+    "26.07": (2, 13),
+    "26.09": (2, 14),
     "26.10": (2, 15),
 }
-_ENGINE_ABI = {"26.08": "9", "26.10": "10"}
-_TENSORRT = {"26.10": "11.4"}
+
+# Each of these three tables names the first image that has a value.
+_PYTHON_SINCE = {"23.05": "3.10", "24.11": "3.12"}
+# ABI_VERSION in core/runtime/runtime.h, on Torch-TensorRT's release/ngc/YY.MM branches.
+_ENGINE_ABI_SINCE = {
+    "21.10": "3",
+    "23.01": "4",
+    "24.02": "5",
+    "24.10": "6",
+    "25.04": "7",
+    "26.02": "8",
+    "26.06": "9",
+    "26.09": "10",
+}
+_TENSORRT_MAJOR_SINCE = {"21.10": "8", "24.05": "10", "26.06": "11"}
+
+# The images whose TensorRT is known to its minor version.
+_TENSORRT = {
+    "25.03": "10.9",
+    "25.06": "10.11",
+    "25.12": "10.14",
+    "26.03": "10.16",
+    "26.05": "10.16",
+    "26.06": "11.0",
+    "26.10": "11.4",
+}
 
 
 @dataclass(frozen=True, order=True)
 class Release:
+    """A monthly image, named by its tag: `26.10`."""
+
     tag: str
 
     @classmethod
@@ -48,12 +80,24 @@ class Release:
 
     @property
     def python(self) -> str:
-        return "3.12" if self.tag >= "24.11" else "3.10" if self.tag >= "23.06" else "3.8"
+        """The version of the image's Python. A later image is assumed to keep the last one."""
+        return self._look_up(_PYTHON_SINCE) or "3.8"
 
     @property
     def engine_abi(self) -> str | None:
-        return _ENGINE_ABI.get(self.tag)
+        """The ABI of the image's Torch-TensorRT runtime, if it is known."""
+        if self.tag > _NEWEST_KNOWN:
+            return None
+        return self._look_up(_ENGINE_ABI_SINCE)
 
     @property
     def tensorrt(self) -> str | None:
-        return _TENSORRT.get(self.tag)
+        """As much of the version of the image's TensorRT as is known: `11.4`, `10`, or None."""
+        if self.tag > _NEWEST_KNOWN:
+            return None
+        return _TENSORRT.get(self.tag) or self._look_up(_TENSORRT_MAJOR_SINCE)
+
+    def _look_up(self, since: dict[str, str]) -> str | None:
+        """The value of the latest entry that is no newer than this image."""
+        earlier = [tag for tag in since if tag <= self.tag]
+        return since[max(earlier)] if earlier else None
