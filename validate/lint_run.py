@@ -17,12 +17,12 @@ import numpy as np
 import torch
 
 from triton_parity.core import config as configs
-from triton_parity.core import libtorch, samples
+from triton_parity.core import files, libtorch, samples
 from triton_parity.core import manifest as manifests
 from triton_parity.core.config import Config
 from triton_parity.core.errors import InputError, ModelError, UnavailableError
 from triton_parity.core.signature import Array, TensorSpec, carry, fill, fits
-from triton_parity.runtime import local, torchscript
+from triton_parity.runtime import engines, local, torchscript
 from triton_parity.runtime.executor import Executor
 from triton_parity.validate.findings import Finding, error, warning
 
@@ -32,10 +32,12 @@ _WRONG_AT_ANY_SIZE = re.compile(
     r"dtype|[Tt]ype|\dD |dimensional|Dimension out of range|KeyError|argument"
 )
 Tensors = dict[str, Array]
+# For each input, a size for each of its variable dimensions.
+Sizes = dict[str, list[int]]
 
 
 def check(config: Config, file: Path) -> Iterator[Finding]:
-    device = torchscript.default_device()
+    device = local.device_for(config)
     try:
         module = torchscript.load(file, device)
         arguments = torchscript.arguments(module)
@@ -43,7 +45,7 @@ def check(config: Config, file: Path) -> Iterator[Finding]:
         yield warning("not-run", problem.message.rstrip("."), "Lint it on the GPU machine too.")
         return
     except InputError as problem:
-        yield error("model-file", problem.message.rstrip("."), problem.hint)
+        yield _load_failure(file, problem)
         return
     problems = list(libtorch.argument_problems(config, arguments))
     problems = problems or list(libtorch.binding_problems(config, arguments))
@@ -52,7 +54,7 @@ def check(config: Config, file: Path) -> Iterator[Finding]:
         return
     yield from _order(config, arguments)
     executor = Executor(config, module, device, optimize=False)
-    yield from _answers(executor, _known_sizes(file))
+    yield from _answers(executor, _declared_sizes(config, file))
     for sample in (each for each in config.model_warmup if each.batch_size):
         sizes = {
             t.name: carry(sample.inputs[t.name].dims, t.dims, configs.model_dims(t))
@@ -67,14 +69,59 @@ def check(config: Config, file: Path) -> Iterator[Finding]:
             yield error("warmup", f"warm-up '{sample.name}' fails: {failure.message}", fix)
 
 
-def _known_sizes(file: Path) -> list[int]:
+def _load_failure(file: Path, problem: InputError) -> Finding:
+    """An engine loads only where the GPU and the libraries are those that built it. So a failure
+    on this machine says nothing about the server."""
+    message = problem.message.rstrip(".")
     try:
-        specs = manifests.Manifest.read(file.with_name(manifests.FILE)).signature.inputs
+        built = engines.engines_in(file)
+    except InputError:
+        built = []
+    if not built:
+        return error("model-file", message, problem.hint)
+    return warning(
+        "not-run",
+        f"its TensorRT engine ({built[0]}) does not load on this machine: {message}",
+        "Compare it on the server that it was built for.",
+    )
+
+
+def _declared_sizes(config: Config, file: Path) -> list[Sizes]:
+    """Sizes to try that the file's manifest allows: the smallest, and some a little larger.
+
+    Empty if no manifest describes this file and each of the config's variable dimensions.
+    """
+    try:
+        manifest = manifests.Manifest.read(file.with_name(manifests.FILE))
     except InputError:
         return []
-    return [
-        size for spec in specs for low, high in spec.bounds for size in (low, min(high, low + 32))
-    ]
+    specs = {spec.name: spec for spec in manifest.signature.inputs}
+    smallest, larger = {}, {}
+    for tensor in config.input:
+        spec = specs.get(tensor.name)
+        if spec is None or len(spec.bounds) != _variable_dims(tensor):
+            return []
+        variable = [each for size, each in zip(spec.shape, spec.sizes, strict=True) if size == -1]
+        smallest[tensor.name] = [allowed[0] for allowed in variable]
+        larger[tensor.name] = [_a_little_larger(allowed) for allowed in variable]
+    if manifest.sha256 != files.sha256(file):
+        return []
+    return [smallest] if larger == smallest else [smallest, larger]
+
+
+def _a_little_larger(allowed: range) -> int:
+    """An allowed size about 32 above the smallest, and at least one step above it."""
+    steps = max(32 // allowed.step, 1)
+    return allowed[min(steps, len(allowed) - 1)]
+
+
+def _everywhere(config: Config, size: int) -> Sizes:
+    """The same size for every variable dimension."""
+    return {tensor.name: [size] * _variable_dims(tensor) for tensor in config.input}
+
+
+def _variable_dims(tensor: Any) -> int:
+    return list(configs.model_dims(tensor)).count(-1)
 
 
 def _order(config: Config, arguments: Sequence[libtorch.Argument]) -> Iterator[Finding]:
@@ -118,9 +165,9 @@ def _forward(executor: Executor, inputs: Tensors) -> Tensors | ModelError:
     return {name: local.to_array(value) for name, value in answer.items()}
 
 
-def _shapes(config: Config, batch: int, size: int) -> dict[str, tuple[int, ...]] | None:
+def _shapes(config: Config, batch: int, sizes: Sizes) -> dict[str, tuple[int, ...]] | None:
     lead = (batch,) * bool(config.max_batch_size)
-    shapes = {t.name: lead + fill(configs.model_dims(t), [size] * 64) for t in config.input}
+    shapes = {t.name: lead + fill(configs.model_dims(t), sizes[t.name]) for t in config.input}
     return shapes if sum(map(math.prod, shapes.values())) <= _MAX_ELEMENTS else None
 
 
@@ -135,21 +182,30 @@ def _attempt(executor: Executor, shapes: Mapping[str, tuple[int, ...]]) -> Tenso
     return failures[0]
 
 
-def _answers(executor: Executor, known: list[int]) -> Iterator[Finding]:
+def _answers(executor: Executor, declared: list[Sizes]) -> Iterator[Finding]:
+    """Send requests of the declared sizes, or of guessed ones where none are declared."""
     config = executor.config
     variable = any(-1 in tensor.dims for tensor in config.input)
-    sizes = list(dict.fromkeys([*known, *_SIZES])) if variable else [1]
-    working: list[int] = []
+    guessing = variable and not declared
+    if guessing:
+        candidates = [_everywhere(config, size) for size in _SIZES]
+    else:
+        candidates = declared or [_everywhere(config, 1)]
+    working: list[Sizes] = []
     failures = []
-    for size in sizes:
-        if len(working) < 2 and (shapes := _shapes(config, 1, size)):
-            if isinstance(answer := _attempt(executor, shapes), ModelError):
-                failures.append((shapes, answer))
-                # The message often names the size that it wanted.
-                named = {int(word) for word in re.findall(r"[1-9][0-9]{0,4}", answer.message)}
-                sizes += sorted(named - set(sizes)) if variable and len(sizes) < 30 else []
-            else:
-                working.append(size)
+    for sizes in candidates:
+        if len(working) == 2 or not (shapes := _shapes(config, 1, sizes)):
+            continue
+        answer = _attempt(executor, shapes)
+        if not isinstance(answer, ModelError):
+            working.append(sizes)
+            continue
+        failures.append((shapes, answer))
+        if guessing and len(candidates) < 30:
+            # The message often names the size that it wanted.
+            named = {int(word) for word in re.findall(r"[1-9][0-9]{0,4}", answer.message)}
+            guesses = [_everywhere(config, size) for size in sorted(named)]
+            candidates += [each for each in guesses if each not in candidates]
     if not working and not failures:
         yield warning("not-run", "one request is too large to try", "Compare it on a server.")
     elif not working:
@@ -162,12 +218,12 @@ def _answers(executor: Executor, known: list[int]) -> Iterator[Finding]:
         yield _failed(error if sure else warning, shapes, failure)
     limit = max(config.max_batch_size, 1)
     tries = [
-        (batch, size)
-        for size in working[:1]
+        (batch, sizes)
+        for sizes in working[:1]
         for batch in sorted({1, min(2, limit), min(3, limit), limit})
     ]
-    for batch, size in tries + [(1, size) for size in working[1:]]:
-        if shapes := _shapes(config, batch, size):
+    for batch, sizes in tries + [(1, sizes) for sizes in working[1:]]:
+        if shapes := _shapes(config, batch, sizes):
             answer = _attempt(executor, shapes)
             if isinstance(answer, ModelError):
                 found = [_failed(error, shapes, answer)]
