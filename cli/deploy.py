@@ -216,6 +216,13 @@ def package(
             {"Image": made.image, "Mode": made.mode, "Environment": made.environment}, indent=2
         )
     )
+    if made.inference_ami_version:
+        console.say(
+            "On a GPU instance, the default driver may be too old for this image. Give "
+            "CreateEndpointConfig's production variant:\n"
+            f'  "InferenceAmiVersion": "{made.inference_ami_version}"',
+            to=console.err,
+        )
 
 
 @commands.command(app)

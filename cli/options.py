@@ -1,5 +1,6 @@
 """The options that several commands share, and what they mean to the Python API."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,23 @@ EditedConfig = Annotated[
     Literal["refuse", "keep", "replace"],
     Option("--edited-config", help="What to do with a config.pbtxt that a person wrote or edited."),
 ]
+
+
+def refuse_empty(arguments: Sequence[str]) -> None:
+    """Raise InputError for an empty value, which is what an unset shell variable leaves.
+
+    It would otherwise mean the current folder, or that the option was not given.
+    """
+    hint = "If it comes from a variable, check that the variable is set."
+    before = ""
+    for word in arguments:
+        if re.fullmatch(r"--[\w-]+=\s*", word):
+            raise InputError(f"The value of {word.partition('=')[0]} is empty.", hint)
+        # The root module's name is empty.
+        if not word.strip() and before != "--keep-fp32":
+            where = f" after {before}" if before else ""
+            raise InputError(f"The argument{where} is empty.", hint)
+        before = word
 
 
 def pairs(items: Sequence[str] | None, option: str, between: str = "=") -> dict[str, str]:

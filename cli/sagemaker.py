@@ -36,6 +36,9 @@ class EndpointFlags:
     target_model: Annotated[
         str | None, Option(metavar="ARCHIVE", help="For a multi-model endpoint.")
     ] = None
+    inference_component: Annotated[
+        str | None, Option(metavar="NAME", help="For an endpoint with inference components.")
+    ] = None
 
     @contextmanager
     def resolved(self, models: Sequence[str], repo: Path) -> Iterator[list[str | Runner]]:
@@ -43,6 +46,8 @@ class EndpointFlags:
         have the reference's tensors and no manifest."""
         if self.s3 and self.target_model:
             raise InputError("Async endpoints have no --target-model.")
+        if self.s3 and self.inference_component:
+            raise InputError("Async endpoints have no --inference-component.")
         store, found = Repository(repo), list[str | Runner](models)
         with ExitStack() as stack:
             for at, model in enumerate(models):
@@ -68,7 +73,12 @@ class EndpointFlags:
                         )
                     )
                 else:
-                    runner = RealtimeEndpoint(name, like, target_model=self.target_model)
+                    runner = RealtimeEndpoint(
+                        name,
+                        like,
+                        target_model=self.target_model,
+                        inference_component=self.inference_component,
+                    )
                 if at and not local:
                     runner.identity = replace(runner.identity, artifact=None)
                 found[at] = runner

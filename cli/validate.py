@@ -8,11 +8,12 @@ import typer
 from typer import Argument, Option
 
 from triton_parity import validate
-from triton_parity.cli import commands, console, options, show
+from triton_parity.cli import commands, console, defaults, options, show
 from triton_parity.cli.options import DEFAULT_REPO, DataFlags, PixelFlags, PlaceFlags, ServerFlags
 from triton_parity.cli.sagemaker import EndpointFlags
 from triton_parity.core import InputError, files, shapes
-from triton_parity.validate import DataOptions, Policy, Strategy, findings, plots, profiling
+from triton_parity.core.repository import Repository
+from triton_parity.validate import DataOptions, Policy, Strategy, findings, golden, plots, profiling
 from triton_parity.validate.rendering import Format
 from triton_parity.validate.report import plain
 
@@ -28,13 +29,15 @@ def _prepare(*paths: Path | None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _write_png(path: Path, png: bytes) -> None:
-    with files.replacing(path) as temporary:
-        temporary.write_bytes(png)
+def _data_for(context: typer.Context, model: str, data: str | None, repo: Path) -> str | None:
+    """Return the data to use. A golden file's own inputs take the place of the project's."""
+    is_golden = golden.names_golden_file(model, Repository(repo))
+    return None if is_golden and defaults.is_from_file(context, "data") else data
 
 
 @commands.command(app)
 def compare(
+    context: typer.Context,
     data: DataFlags,
     place: PlaceFlags,
     endpoints: EndpointFlags,
@@ -83,11 +86,13 @@ def compare(
     )
     _prepare(json, junit, markdown, html, save_worst)
     names = [reference, *(candidates or ["trt"])]
+    if defaults.is_from_file(context, "eager"):  # A golden file has no source to build.
+        eager = eager and not golden.names_golden_file(reference, Repository(place.repo))
     with endpoints.resolved(names, place.repo) as models, console.progress("Comparing") as progress:
         report = validate.compare(
             models[0],
             models[1:],
-            data=data.data,
+            data=_data_for(context, reference, data.data, place.repo),
             data_options=data.options(),
             location=place.location(),
             policy=policy,
@@ -151,6 +156,7 @@ def predict(
 
 @commands.command(app)
 def record(
+    context: typer.Context,
     data: DataFlags,
     place: PlaceFlags,
     model: Model = "pt",
@@ -165,7 +171,7 @@ def record(
         count = validate.record(
             model,
             output=output,
-            data=data.data,
+            data=_data_for(context, model, data.data, place.repo),
             data_options=data.options(),
             location=place.location(),
             progress=progress,
@@ -219,7 +225,7 @@ def diagnose(
     if json:
         files.write_json(json, found.to_json())
     if plot:
-        _write_png(plot, plots.diagnosis(found))
+        files.write_bytes(plot, plots.diagnosis(found))
     if found.keep_fp32 is None:
         raise typer.Exit(1)
 
@@ -256,7 +262,7 @@ def profile(
             json, {"format_version": profiling.FORMAT_VERSION, "profiles": plain(found)}
         )
     if plot:
-        _write_png(plot, plots.profiles(found))
+        files.write_bytes(plot, plots.profiles(found))
 
 
 @commands.command(app)

@@ -31,14 +31,12 @@ class FileInfo:
 
 def inspect(path: files.StrPath, *, repo: files.StrPath = repository.DEFAULT) -> FileInfo:
     """`path` is a file, a model's or a version's folder, or a model's name."""
-    file = _locate(Path(path).expanduser(), Repository(repo))
+    file = _locate(files.as_path(path, "model"), Repository(repo))
     kind, digest = filekind.kind_of(file), files.sha256(file)
     beside = file.with_name(manifests.FILE)
-    manifest = (
-        Manifest.read(beside)
-        if beside.is_file() and digest.encode() in beside.read_bytes()
-        else None
-    )
+    # Another tool's manifest.json does not hold this file's hash.
+    is_ours = beside.is_file() and digest.encode() in beside.read_bytes()
+    manifest = Manifest.read(beside) if is_ours else None
     return FileInfo(
         str(file),
         kind,

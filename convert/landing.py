@@ -4,9 +4,8 @@ Triton reads every folder in the repository as a model, and every numbered folde
 version, so nothing is built in place. Callers hold the repository's lock.
 """
 
-import errno
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,16 +13,22 @@ from google.protobuf.text_format import ParseError
 
 from triton_parity.core import config as configs
 from triton_parity.core import files, repository
-from triton_parity.core.errors import InputError, UnavailableError
+from triton_parity.core.errors import InputError, UnavailableError, listing
 from triton_parity.core.repository import Repository
 
 _PARTIAL = ".partial-"
 _ASSEMBLY = ".staging"
+# A name for a file in the folder that `writing` yields, which is cleared away afterwards.
+GENERATED = f"{_PARTIAL}generated"
 
 
 @contextmanager
-def writing(repo: Repository) -> Iterator[Path]:
-    """Lock the repository, and yield a folder from which a rename reaches it."""
+def writing(repo: Repository, switched: Sequence[object] = ()) -> Iterator[Path]:
+    """Lock the repository, and yield a folder from which a rename reaches it.
+
+    A command that takes several steps adds each version to `switched` once it is served, so that
+    the error from a later step can say what has changed.
+    """
     try:
         with repo.locked():
             root = repo.path.resolve()
@@ -36,10 +41,14 @@ def writing(repo: Repository) -> Iterator[Path]:
             finally:
                 _sweep(root, beside)
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        state = "What it serves is unchanged."
+        if switched:
+            state = f"It now serves {listing(switched, 100)}; the other models are unchanged."
+        hint = "Check the folder and its permissions."
+        if files.is_disk_full(error):
+            hint = "Free some space; `convert prune` removes old versions."
         raise UnavailableError(
-            f"Cannot write to {repo.path}: {error.strerror or error}. What it serves is unchanged.",
-            "Free some space; `convert prune` removes old versions." if full else "Check --repo.",
+            f"Cannot write to {repo.path}: {error.strerror or error}. {state}", hint
         ) from None
 
 

@@ -1,6 +1,7 @@
 """Looking after a repository: its configs, its versions, and promotion to another."""
 
 import difflib
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from triton_parity.core.errors import InputError, RefusedError, listing
 from triton_parity.core.repository import Artifact, Repository
 from triton_parity.core.results import Subject
 from triton_parity.core.serving import ServingOptions
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ def list_versions(
 ) -> list[Version]:
     store = Repository(repo).require()
     noted, found = results.read(store), []
+    if not name:
+        _warn_of_unreadable(store)
     for current in [store.get(name)] if name else store.current():
         present = repository.versions(current.folder.parent)
         served = repository.served_versions(store.get(current.name).config, present)
@@ -42,6 +47,16 @@ def list_versions(
             verdict = noted.verdict(Subject.of(artifact)) if judged else None
             found.append(Version(artifact, number in served, verdict.verdict if verdict else None))
     return found
+
+
+def _warn_of_unreadable(store: Repository) -> None:
+    """Name the models that `Repository.current` leaves out because their files are damaged."""
+    for name in store.names():
+        if repository.versions(store.path / name):
+            try:
+                store.get(name)
+            except InputError as error:
+                log.warning("'%s' is left out. %s %s", name, error.message, error.hint)
 
 
 def _current(store: Repository, name: str) -> Artifact:
@@ -86,7 +101,8 @@ def rollback(
     """Serve an earlier version again, under the config that it had. Nothing is deleted."""
     store = Repository(repo)
     _current(store, name)
-    with landing.writing(store) as scratch:
+    switched: list[Artifact] = []
+    with landing.writing(store, switched) as scratch:
         current = _current(store, name)
         folder = current.folder.parent
         kept, ours = Target(store, name, edited_config=edited_config).base_config()
@@ -115,6 +131,7 @@ def rollback(
         publishing.pin_newest(config, store, name, chosen.version, chosen.manifest)
         publishing.require_clean(name, config, chosen.path)
         landing.switch(folder, configs.render(config, stamp=ours), scratch)
+        switched.append(chosen)
         (chosen.folder / repository.REJECTED).unlink(missing_ok=True)
         if chosen.version < current.version:
             (current.folder / repository.REJECTED).touch()
@@ -162,6 +179,8 @@ def promote(
     if store.path.resolve().is_relative_to(source.path.resolve()):
         raise InputError("The destination is, or lies inside, the repository itself.")
     noted = results.read(source)
+    if not models:
+        _warn_of_unreadable(source)
     asked = [source.get(model) for model in models] or source.current()
     subjects = [Subject.of(artifact) for artifact in asked]
     stale = [each for model in source.current() for each in variants.stale_variants(model)]
@@ -177,10 +196,14 @@ def promote(
             "Run: validate compare REFERENCE CANDIDATE --data DATA",
         )
     chosen = [(a, subject) for a, subject in zip(asked, subjects, strict=True) if a not in failed]
-    promoted = []
-    with landing.writing(store) as scratch:
+    promoted: list[Artifact] = []
+    with landing.writing(store, promoted) as scratch:
+        # Whatever can be refused is refused before the first model switches.
+        results.read(store)
         for artifact, _ in chosen:
-            Target(store, artifact.name, edited_config=edited_config).base_config()
+            kept, ours = Target(store, artifact.name, edited_config=edited_config).base_config()
+            if kept and ours:
+                store.find(artifact.name)
             publishing.require_clean(artifact.name, artifact.config, artifact.path)
             _require_shared_files(artifact, store)
         copies = {}

@@ -1,6 +1,5 @@
 """Publishing an artifact as a new version: its file, labels, manifest and config, all at once."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -70,13 +69,12 @@ class Target:
 def workspace() -> Iterator[Path]:
     """A temporary folder for files that are not checked yet."""
     try:
-        with tempfile.TemporaryDirectory(prefix="triton-parity-") as folder:
-            yield Path(folder)
+        with files.temporary_folder() as folder:
+            yield folder
+    except files.DiskFullError as error:
+        raise UnavailableError(f"Nothing was published. {error.message}", error.hint) from None
     except OSError as error:
-        raise UnavailableError(
-            f"Nothing was published: {error}.",
-            "If the disk is full, free some space, or point TMPDIR at another disk.",
-        ) from None
+        raise UnavailableError(f"Nothing was published: {error}.") from None
 
 
 def labelled_output(signature: Signature, count: int) -> TensorSpec | None:

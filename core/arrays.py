@@ -143,9 +143,17 @@ def class_indexes(stored: Array, names: list[str], wanted: Wanted, where: object
         return None if matched is None else np.array([matched[text] for text in texts])
     if stored.ndim == 2 and stored.shape[1] > 1 and np.isin(stored, (0, 1)).all():
         stored = stored.argmax(1) if (stored.sum(1) == 1).all() else stored
-    if stored.size != len(stored) or stored.dtype.kind not in "fiub" or (stored % 1 != 0).any():
+    one_number_each = stored.size == len(stored) and stored.dtype.kind in "fiub"
+    known = np.isfinite(stored) if one_number_each else None
+    if known is None or (stored[known] % 1 != 0).any():
         log.info("The labels in %s are not classes, so accuracy is not measured.", where)
         return None
+    if not known.all():  # As pandas stores a column of classes with gaps.
+        log.warning(
+            "%d label(s) in %s are NaN or infinite, so those samples count as unlabelled.",
+            *(np.count_nonzero(~known), where),
+        )
+        stored = np.where(known, stored, NO_LABEL)
     indexes = np.maximum(stored.reshape(-1).astype(np.int64), NO_LABEL)
     matched = labels.by_name(names, wanted.classes)
     if names and len(matched) == len(names) and indexes.max(initial=0) < len(names):

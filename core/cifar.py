@@ -94,6 +94,9 @@ def download() -> Path:
     try:
         CIFAR10(root, train=False, download=True)
     except (OSError, RuntimeError) as error:
+        if isinstance(error, OSError) and files.is_disk_full(error):
+            hint = "Free some space, or point TRITON_PARITY_CACHE at another disk."
+            raise files.DiskFullError(f"CIFAR-10 to {root}", error, hint) from None
         raise UnavailableError(
             f"Could not download CIFAR-10: {first_line(error)}",
             "Download and unpack it yourself, and pass its folder to --data.",

@@ -40,6 +40,10 @@ DEFAULT_FILES = {
     "python": "model.py",
     "openvino": "model.xml",
 }
+_TENSORFLOW_FILES = {
+    "tensorflow_graphdef": "model.graphdef",
+    "tensorflow_savedmodel": "model.savedmodel",
+}
 
 
 def new(**fields: Any) -> Config:
@@ -94,6 +98,19 @@ def backend_of_platform(platform: str) -> str:
 
 def backend(config: Config) -> str:
     return str(config.backend) or backend_of_platform(config.platform)
+
+
+def model_filename(config: Config, backend: str) -> str | None:
+    """Return the name of the file that Triton loads from a version's folder, if it is known."""
+    if config.default_model_filename:
+        return str(config.default_model_filename)
+    if config.runtime == "model.py" and backend == "pytorch":
+        return "model.py"
+    if config.platform == "torch_aoti":
+        return "model.pt2"
+    if config.platform in _TENSORFLOW_FILES:
+        return _TENSORFLOW_FILES[config.platform]
+    return DEFAULT_FILES.get(backend)
 
 
 def parameters(config: Config) -> dict[str, str]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from triton_parity.core import preprocessing
 from triton_parity.core.errors import InputError, listing
+from triton_parity.core.preprocessing import Preprocessing
 from triton_parity.core.samples import Wanted
 from triton_parity.core.signature import Array, Arrays, TensorSpec, fits
 
@@ -45,6 +46,21 @@ def is_one_sample(shape: tuple[int, ...], spec: TensorSpec) -> bool:
     return len(shape) == len(spec.shape)
 
 
+def prepare_pixels(pixels: Array, spec: TensorSpec, steps: Preprocessing, where: object) -> Array:
+    """Preprocess [N, H, W, C] pixels for an input, naming `where` in any error."""
+    try:
+        with np.errstate(over="ignore"):
+            array = preprocessing.prepare(pixels, spec, steps)
+    except InputError as error:
+        raise InputError(f"{where}: {error.message}", error.hint) from None
+    if not np.isfinite(array).all():
+        raise InputError(
+            f"{where}: once normalised, the pixels overflow the model's input {spec}.",
+            "Check --mean and --std.",
+        )
+    return array
+
+
 class Conformer:
     """Makes model inputs of arrays. What floats mean is settled once, by the first batch."""
 
@@ -61,10 +77,7 @@ class Conformer:
         found = array.shape[1:]
         pixels = None if self._wanted.preprocessed else self._as_pixels(array, spec)
         if pixels is not None:
-            try:
-                array = preprocessing.prepare(pixels, spec, self._wanted.preprocessing)
-            except InputError as error:
-                raise InputError(f"{self._where}: {error.message}", error.hint) from None
+            array = prepare_pixels(pixels, spec, self._wanted.preprocessing, self._where)
         elif len(found) == 3 and not fits(found, spec.shape):
             order = preprocessing.layout(spec.shape)
             array = np.moveaxis(array, *((3, 1) if order == "CHW" else (1, 3)))
@@ -99,6 +112,11 @@ class Conformer:
         if spec.name not in self._white:
             self._white[spec.name] = self._white_level(array, spec)
         white = self._white[spec.name]
+        if white is not None and not np.isfinite(array).all():
+            raise InputError(
+                f"{self._where}: the data are pixels, and some are NaN or infinite.",
+                "Remove those samples, or fill in their missing values.",
+            )
         if white is not None and not 0 <= array.min() <= array.max() <= white:
             raise InputError(
                 f"{self._where}: the first samples look like pixels in 0..{white:g}; later ones "
@@ -109,7 +127,10 @@ class Conformer:
 
     def _white_level(self, array: Array, spec: TensorSpec) -> float | None:
         """Normalised images have negative values; pixels lie in 0..1 or in 0..255."""
-        if array.dtype.kind not in "fiu" or not 0 <= array.min() <= array.max() <= 255:
+        if array.dtype.kind not in "fiu":
+            return None
+        array = array[np.isfinite(array)]
+        if not array.size or not 0 <= array.min() <= array.max() <= 255:
             return None
         if spec.dtype != "UINT8" and self._wanted.preprocessing.mean is None:
             return None
@@ -131,8 +152,27 @@ class Conformer:
         if array.dtype.kind in "fiub" and dtype.kind != "O":
             with np.errstate(all="ignore"):
                 cast = np.ascontiguousarray(array, dtype)
-            if dtype.kind == "f" or np.array_equal(cast, array):
+            if dtype.kind == "f":
+                self._refuse_overflow(array, cast, spec)
+                return cast
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise InputError(
+                    f"{self._where}: it has NaN or infinity, and the model's input is {spec}.",
+                    "Remove those samples, or fill in their missing values.",
+                )
+            if np.array_equal(cast, array):
                 return cast
         raise InputError(
             f"{self._where}: its {array.dtype} values do not fit the model's input {spec}."
         )
+
+    def _refuse_overflow(self, array: Array, cast: Array, spec: TensorSpec) -> None:
+        if np.can_cast(array.dtype, cast.dtype):
+            return
+        overflowed = array[np.isinf(cast) & np.isfinite(array)]
+        if overflowed.size:
+            raise InputError(
+                f"{self._where}: the value {overflowed[0]:g} overflows the model's input {spec}, "
+                f"whose largest is {np.finfo(cast.dtype).max:g}.",
+                "Scale the data as the model expects, or remove those samples.",
+            )

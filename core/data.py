@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from triton_parity.core import arrays, cifar, conform, files, folders, images, samples
-from triton_parity.core.errors import InputError
+from triton_parity.core import arrays, cifar, conform, files, folders, images, non_finite, samples
+from triton_parity.core.errors import InputError, first_line
 from triton_parity.core.samples import Batch, Dataset, Wanted
 from triton_parity.core.signature import Array
 
@@ -24,24 +24,29 @@ _KINDS = (
 def require_data(data: Data | None) -> None:
     """Lets a mistyped path fail before a server is started or waited for."""
     named = isinstance(data, str | os.PathLike) and data != "cifar10"
-    if named and not Path(str(data)).expanduser().exists():
+    if named and not files.as_path(str(data), "data").exists():
         raise InputError(f"The data {data} does not exist.", _KINDS)
 
 
-def open_data(data: Data | None, wanted: Wanted) -> Dataset:
+def open_data(data: Data | None, wanted: Wanted, *, allow_non_finite: bool = False) -> Dataset:
+    """Open data as a stream of model inputs. With None, these are repeatable random inputs.
+
+    Reading a sample with NaN or infinity raises InputError, unless `allow_non_finite` is set.
+    """
     if wanted.limit is not None and wanted.limit < 1:
         raise InputError(f"--limit must be at least 1, not {wanted.limit}.")
     if data is None:
         return samples.generated(wanted)
-    if not isinstance(data, str | os.PathLike):
-        return _open_iterable(data, wanted)
-    path = Path(data).expanduser()
-    if data == "cifar10" and not path.exists():
-        path = cifar.download()
-    dataset = _open_path(path, wanted)
-    if dataset.size == 0:
-        raise InputError(f"{path} holds no samples.")
-    return dataset
+    if isinstance(data, str | os.PathLike):
+        path = files.as_path(data, "data")
+        if data == "cifar10" and not path.exists():
+            path = cifar.download()
+        dataset = _open_path(path, wanted)
+        if dataset.size == 0:
+            raise InputError(f"{path} holds no samples.")
+    else:
+        dataset = _open_iterable(data, wanted)
+    return dataset if allow_non_finite else non_finite.refuse(dataset)
 
 
 def _open_path(path: Path, wanted: Wanted) -> Dataset:
@@ -51,6 +56,7 @@ def _open_path(path: Path, wanted: Wanted) -> Dataset:
         return folders.open_images(folders.list_folder(path), wanted, path)
     if not path.is_file():
         raise InputError(f"The data {path} does not exist.", _KINDS)
+    files.refuse_lfs_pointer(path, "data")
     with path.open("rb") as file:
         head = file.read(16)
     suffix = path.suffix.lower()
@@ -66,7 +72,14 @@ def _open_path(path: Path, wanted: Wanted) -> Dataset:
 
 
 def _array(value: Any) -> Array:
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # numpy has no such type.
+            value = value.float()
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"An item of the data is no array: {first_line(error)}") from None
 
 
 def _split_item(item: Any, wanted: Wanted) -> tuple[list[Any], Any]:
@@ -98,7 +111,7 @@ def _open_iterable(data: Iterable[Any], wanted: Wanted) -> Dataset:
             if isinstance(values[0], Image.Image):
                 inputs = folders.prepare_image(images.pixels_of(values[0]), wanted, "An image")
             elif isinstance(values[0], str | os.PathLike) and specs[0].dtype != "BYTES":
-                pixels = images.read_image(Path(values[0]))
+                pixels = images.read_image(files.as_path(values[0], "image"))
                 inputs = folders.prepare_image(pixels, wanted, values[0])
             else:
                 raw = {spec.name: _array(value) for spec, value in zip(specs, values, strict=True)}

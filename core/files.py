@@ -1,10 +1,12 @@
 """Small file operations that every format shares."""
 
-import codecs
+import errno
 import hashlib
 import json
 import logging
 import os
+import re
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +15,40 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from triton_parity.core.errors import InputError
+from triton_parity.core.errors import InputError, UnavailableError
 
 log = logging.getLogger(__name__)
 
 MIB = 1 << 20
 StrPath = str | os.PathLike[str]
+
+# What chardet may choose from. Windows-1252 is the only Latin code page: a short list of names has
+# too few accents to tell it from the others, which would garble about a fifth of such lists.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1252", "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256"),
+    *("cp932", "euc-jp", "gb18030", "big5", "cp949"),
+)
+# Old Windows programs end a text file with Ctrl-Z.
+_END_OF_FILE = "\x1a"
+_LFS_POINTER = b"version https://git-lfs"
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FREE_SPACE = "Free some space, or write to another disk."
+
+
+class LfsPointerError(InputError):
+    """A file is the placeholder that Git LFS leaves where it has not fetched the content."""
+
+
+class DiskFullError(UnavailableError, OSError):
+    """A write ran out of space. It is also an OSError, for callers that can do without the file."""
+
+    def __init__(self, target: object, cause: OSError, hint: str = _FREE_SPACE) -> None:
+        super().__init__(f"Cannot write {target}: {cause.strerror}.", hint)
+        self.target = target
+        self.errno = cause.errno
+        self.strerror = cause.strerror
 
 
 def cache_folder() -> Path:
@@ -31,12 +61,34 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def as_path(path: StrPath, what: str) -> Path:
+    """Return a user's path with `~` expanded. An empty one, which means `.` to Path, is refused."""
+    if not os.fspath(path).strip():
+        raise InputError(
+            f"The path of the {what} is empty.",
+            "If it comes from a variable, check that the variable is set.",
+        )
+    # Unlike Path.expanduser, this leaves `~name` alone if there is no such user.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def require_file(path: StrPath, what: str) -> Path:
-    found = Path(path).expanduser()
+    found = as_path(path, what)
     if not found.is_file():
         problem = "is not a file" if found.exists() else "does not exist"
         raise InputError(f"The {what} {found} {problem}.", "Check the path.")
     return found
+
+
+def refuse_lfs_pointer(path: Path, what: str) -> None:
+    """Raise LfsPointerError if the file is a Git LFS pointer."""
+    with path.open("rb") as file:
+        head = file.read(len(_LFS_POINTER))
+    if head == _LFS_POINTER:
+        raise LfsPointerError(
+            f"The {what} {path} is a Git LFS pointer: its content was never fetched.",
+            "Run: git lfs pull",
+        )
 
 
 def read_bytes(path: StrPath, what: str, limit: int) -> bytes:
@@ -48,53 +100,56 @@ def read_bytes(path: StrPath, what: str, limit: int) -> bytes:
             "Check that this is the file that you meant.",
         )
     try:
+        refuse_lfs_pointer(found, what)
         return found.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read the {what} {found}: {error.strerror}.") from error
 
 
 def read_text(path: StrPath, what: str, limit: int) -> str:
-    """Text as editors and spreadsheets save it, with every line ending as a newline."""
+    """Read text in the encoding that chardet finds, with every line ending as a newline."""
+    import chardet
+
     raw = read_bytes(path, what, limit)
+    encoding = chardet.detect(
+        raw.removesuffix(_END_OF_FILE.encode()), include_encodings=_ENCODINGS, max_bytes=limit
+    )["encoding"]
     resave = "Save it as UTF-8 text."
+    binary = InputError(f"The {what} {path} is a binary file, not text.", resave)
+    if encoding is None:
+        raise binary
     try:
-        text = raw.decode(_encoding(raw))
+        text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        try:
-            text = raw.decode("cp1252")
-        except UnicodeDecodeError:
-            message = f"The {what} {path} is not text: byte {error.start} is not valid UTF-8."
-            raise InputError(message, resave) from error
-        log.warning("%s is not UTF-8, and was read as Windows-1252.", path)
+        message = f"The {what} {path} is not text: byte {error.start} is not valid {encoding}."
+        raise InputError(message, resave) from None
     if "\0" in text:
-        raise InputError(f"The {what} {path} is a binary file, not text.", resave)
+        raise binary
+    example = re.search(r".{0,20}[^\x00-\x7f][^\r\n]{0,20}", text) if _is_guess(encoding) else None
+    if example:
+        log.warning(
+            "%s is not UTF-8, and was read as %s. If %r is garbled, save the file as UTF-8.",
+            *(path, encoding, example[0]),
+        )
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return text.replace("\ufeff", "").removesuffix("\x1a")
+    return text.replace("\ufeff", "").removesuffix(_END_OF_FILE)
 
 
-def _encoding(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = raw[0:512:2], raw[1:512:2]
-    if odd.count(0) > len(odd) / 2 and 0 not in even:
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 and 0 not in odd:
-        return "utf-16-be"
-    return "utf-8"
+def _is_guess(encoding: str) -> bool:
+    """Whether chardet chose this encoding by statistics, which a short file can mislead."""
+    return not encoding.lower().startswith(("ascii", "utf"))
 
 
 def parse_versioned(raw: bytes, where: object, newest: int) -> dict[str, Any]:
     """One of our own JSON documents, unless it is damaged or from a later release."""
+    restore = "Restore it, or make it again."
     try:
-        document: dict[str, Any] = json.loads(raw)
-        later = document["format_version"] > newest
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise InputError(
-            f"{where} is damaged: {error!r}.", "Restore it, or make it again."
-        ) from None
-    if later:
+        document = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is damaged: it is not JSON ({error}).", restore) from None
+    if not isinstance(document, dict) or not isinstance(document.get("format_version"), int):
+        raise InputError(f"{where} is damaged: it has no format_version number.", restore)
+    if document["format_version"] > newest:
         raise InputError(
             f"{where} has format version {document['format_version']}; "
             f"this release reads up to {newest}.",
@@ -109,27 +164,80 @@ def sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def is_disk_full(error: BaseException) -> bool:
+    """Whether a write failed for lack of space, of quota, or at the limit on a file's size."""
+    return isinstance(error, OSError) and error.errno in _DISK_FULL
+
+
+@contextmanager
+def reporting_full_disk(target: object, hint: str = _FREE_SPACE) -> Iterator[None]:
+    """Turn a write in the block that runs out of space into a DiskFullError that names `target`."""
+    try:
+        yield
+    except DiskFullError:
+        raise
+    except OSError as error:
+        if is_disk_full(error):
+            raise DiskFullError(target, error, hint) from None
+        raise
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """Yield a folder that is removed afterwards. Running out of space in it names TMPDIR."""
+    hint = "Free some space, or point TMPDIR at another disk."
+    try:
+        parent = tempfile.gettempdir()
+    except FileNotFoundError:  # It tries a write in each place that it knows.
+        raise UnavailableError("No temporary folder can be written to.", hint) from None
+    where = f"to the temporary folder {parent}"
+    with (
+        reporting_full_disk(where, hint),
+        tempfile.TemporaryDirectory(prefix="triton-parity-") as folder,
+    ):
+        try:
+            yield Path(folder)
+        except DiskFullError as error:
+            if isinstance(error.target, Path) and error.target.is_relative_to(folder):
+                raise DiskFullError(where, error, hint) from None
+            raise
+
+
 @contextmanager
 def replacing(target: StrPath, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `target` if the block succeeds."""
-    target = Path(target) if scratch else Path(target).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = (scratch or target.parent) / f".partial-{uuid.uuid4().hex}"
-    try:
-        yield temporary
-        sync(temporary)
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
+    named = as_path(target, "output file")
+    final = named if scratch else named.resolve()
+    temporary = (scratch or final.parent) / f".partial-{uuid.uuid4().hex}"
+    with reporting_full_disk(named):
+        final.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            if final.exists() and not (final.is_file() or final.is_dir()):
+                raise InputError(f"{named} is a device or a pipe.", "Name a file.")
+            sync(temporary)
+            temporary.replace(final)
+        except OSError as error:
+            if error.filename == str(temporary):
+                error.filename = str(named)  # The user knows nothing of the temporary name.
+            raise
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def write_bytes(target: StrPath, raw: bytes, scratch: Path | None = None) -> None:
+    """Replace a file in one step, or write straight to a device such as /dev/stdout."""
+    path = as_path(target, "output file")
+    if path.exists() and not path.is_file():
+        with reporting_full_disk(path):
+            path.write_bytes(raw)
+        return
+    with replacing(path, scratch) as temporary:
+        temporary.write_bytes(raw)
 
 
 def write_text(target: StrPath, text: str, scratch: Path | None = None) -> None:
-    raw = text.encode("utf-8", "backslashreplace")
-    if Path(target).exists() and not Path(target).is_file():  # Such as /dev/stdout.
-        Path(target).write_bytes(raw)
-        return
-    with replacing(target, scratch) as temporary:
-        temporary.write_bytes(raw)
+    write_bytes(target, text.encode("utf-8", "backslashreplace"), scratch)
 
 
 def write_json(target: StrPath, document: object) -> None:

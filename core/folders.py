@@ -3,6 +3,7 @@
 import logging
 import os
 import unicodedata
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
@@ -11,14 +12,19 @@ from pathlib import Path
 import numpy as np
 
 from triton_parity.core import files, images, labels, preprocessing, tables
-from triton_parity.core.conform import Conformer
+from triton_parity.core.conform import Conformer, prepare_pixels
 from triton_parity.core.errors import InputError, listing
 from triton_parity.core.samples import NO_LABEL, Batch, Dataset, Wanted
 from triton_parity.core.signature import Array
+from triton_parity.core.tables import Row, Table
 
 log = logging.getLogger(__name__)
 
 MAX_CSV_BYTES = 256 * files.MIB
+# How far above the first image a CSV's headings are looked for.
+_HEADING_ROWS = 50
+# This many unreadable images are left out even where they are more than a tenth.
+_ALWAYS_TOLERATED = 3
 _LABEL_HEADINGS = (
     *("label", "class", "target", "category", "classname", "labelname"),
     *("classid", "labelid", "classindex", "labels", "y"),
@@ -76,40 +82,82 @@ def list_folder(root: Path) -> list[Entry]:
 
 
 def list_table(path: Path) -> list[Entry]:
-    rows = tables.read_rows(path, "data list", MAX_CSV_BYTES)
-    start = next((at for at, (_, row) in enumerate(rows) if any(map(_is_image_name, row))), None)
-    if start is None:
-        raise InputError(
-            f"No cell of {path} names an image file.", "Write 'path,label' on each line."
-        )
-    first = rows[start][1]
-    column = next(at for at, cell in enumerate(first) if _is_image_name(cell))
-    above = [[tables.heading(cell) for cell in row] for _, row in reversed(rows[:start])]
-    titled = [row.index(word) for row in above for word in _LABEL_HEADINGS if word in row]
-    others = [
-        at for at in range(len(first)) if at != column and any(r[at] for _, r in rows[start:])
-    ]
-    if not titled and len(others) > 1:
-        raise InputError(
-            f"Cannot tell which column of {path} holds the labels.", "Give it the heading 'label'."
-        )
-    label = next(iter(titled or others), None)
+    """Return the images that a CSV names, each with its label if there is a column of them."""
+    table = Table(path, "data list", MAX_CSV_BYTES, is_row=_names_an_image)
+    headings, first = _find_first_image(table)
+    path_column = next(at for at, cell in enumerate(first.cells) if _is_image_name(cell))
+    label_column = _label_column(table, headings, first, path_column)
     entries = []
-    for line, row in rows[start:]:
-        if [tables.heading(cell) for cell in row] in above:
+    for row in table:
+        if row.line < first.line:
             continue
-        name = row[column].replace("\\", "/")
-        spellings = (row[column], name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD")))
-        places = (base / each for base in (path.parent, Path()) for each in spellings)
-        # Unlike Path.is_file, this is false for names too long to be a path.
-        image = next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113
+        # Files that were joined repeat their headings.
+        if not _names_an_image(row.cells) and _as_headings(row) in headings:
+            continue
+        label = "" if label_column is None else row.cell(label_column)
+        if "\n" in label or "\n" in row.cell(path_column):
+            raise table.open_quote(row.line)
+        image = _locate(row.cell(path_column), path.parent)
         if image is None:
+            cells = listing(repr(cell) for cell in row.cells if cell)
             raise InputError(
-                f"Line {line} of {path} names no file that exists: {listing(map(repr, row))}.",
+                f"Line {row.line} of {path} names no file that exists: {cells}.",
                 "Paths are taken from the list's own folder. Correct the line, or remove it.",
             )
-        entries.append(Entry(image, name, "" if label is None else row[label]))
+        entries.append(Entry(image, row.cell(path_column).replace("\\", "/"), label))
     return entries
+
+
+def _names_an_image(cells: Sequence[str]) -> bool:
+    return any(map(_is_image_name, cells))
+
+
+def _as_headings(row: Row) -> list[str]:
+    return [tables.heading(cell) for cell in row.cells]
+
+
+def _find_first_image(table: Table) -> tuple[list[list[str]], Row]:
+    """Return the rows that may be headings, nearest first, and the first row with an image."""
+    above: deque[Row] = deque(maxlen=_HEADING_ROWS)
+    for row in table:
+        if _names_an_image(row.cells):
+            return [_as_headings(each) for each in reversed(above)], row
+        above.append(row)
+    raise InputError(
+        f"No cell of {table.path} names an image file.", "Write 'path,label' on each line."
+    )
+
+
+def _label_column(
+    table: Table, headings: Sequence[list[str]], first: Row, path_column: int
+) -> int | None:
+    """Return the column that is headed as the labels, or else the only one beside the paths."""
+    for words in headings:
+        for word in _LABEL_HEADINGS:
+            if word in words:
+                return words.index(word)
+    used = {column for row in table if row.line >= first.line for column in row.used_columns}
+    others = used - {path_column}
+    if len(others) > 1:
+        raise InputError(
+            f"Cannot tell which column of {table.path} holds the labels.",
+            "Give it the heading 'label'.",
+        )
+    return next(iter(others), None)
+
+
+def _locate(cell: str, folder: Path) -> Path | None:
+    """Find the file that a cell names, from the list's folder or else from the current one."""
+    name = cell.replace("\\", "/")
+    spellings = (cell, name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
+    places = (base / each for base in (folder, Path()) for each in spellings)
+    # Unlike Path.is_file, this is false for names too long to be a path.
+    return next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113
+
+
+def _too_many_unreadable(count: int, total: int) -> bool:
+    """Whether the rest no longer stands for the data: over a tenth, or half of a small set."""
+    return count > max(_ALWAYS_TOLERATED, total // 10) or 2 * count >= total
 
 
 def open_images(entries: Sequence[Entry], wanted: Wanted, where: Path) -> Dataset:
@@ -138,8 +186,14 @@ def open_images(entries: Sequence[Entry], wanted: Wanted, where: Path) -> Datase
                 pixels = images.read_image(entry.path)
             except images.UnreadableImageError as error:
                 skipped.append(entry.name)
-                if len(skipped) == len(entries):
+                if len(entries) == 1:
                     raise
+                if _too_many_unreadable(len(skipped), len(entries)):
+                    raise InputError(
+                        f"At least {len(skipped):,} of the {len(entries):,} images in {where} "
+                        f"cannot be read, which is too many to leave out. {error.message}",
+                        "Repair, convert or remove them.",
+                    ) from None
                 log.warning("%s It is left out.", error.message)
                 continue
             label = np.array([classes.get(entry.label, NO_LABEL)])
@@ -155,8 +209,5 @@ def open_images(entries: Sequence[Entry], wanted: Wanted, where: Path) -> Datase
 
 def prepare_image(pixels: Array, wanted: Wanted, where: object) -> dict[str, Array]:
     spec = wanted.signature.inputs[0]
-    try:
-        array = preprocessing.prepare(pixels[None], spec, wanted.preprocessing)
-    except InputError as error:
-        raise InputError(f"{where}: {error.message}", error.hint) from None
+    array = prepare_pixels(pixels[None], spec, wanted.preprocessing, where)
     return Conformer(Wanted(wanted.signature, preprocessed=True), where)({spec.name: array})

@@ -1,12 +1,12 @@
 """Decoding one image file."""
 
-import warnings
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from triton_parity.core import files, thread_warnings
 from triton_parity.core.errors import InputError, first_line
 from triton_parity.core.preprocessing import MAX_PIXELS
 from triton_parity.core.signature import Array
@@ -20,7 +20,7 @@ SUFFIXES = {
 
 
 class UnreadableImageError(InputError):
-    pass
+    """An image file is damaged, or in a format that is not read."""
 
 
 def read_image(source: Path | IO[bytes]) -> Array:
@@ -29,10 +29,12 @@ def read_image(source: Path | IO[bytes]) -> Array:
         f"The image {source} has more than {MAX_PIXELS:,} pixels.", "Scale it down, or remove it."
     )
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(source, formats=FORMATS) as image:
+        if isinstance(source, Path):
+            files.refuse_lfs_pointer(source, "image")
+        with thread_warnings.ignored(), Image.open(source, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
-            return pixels_of(image)
+            return pixels_of(image, source)
     except InputError:
         raise
     except Image.DecompressionBombError:
@@ -43,12 +45,17 @@ def read_image(source: Path | IO[bytes]) -> Array:
         raise UnreadableImageError(f"Cannot read the image {source}: {cause}.") from None
 
 
-def pixels_of(image: Image.Image) -> Array:
+def pixels_of(image: Image.Image, where: object = "in the data") -> Array:
     """Alpha is dropped, as in torchvision's loaders, which most models were trained with."""
     image = ImageOps.exif_transpose(image) or image
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips such values at 255 instead of scaling them.
-        values: Array = np.nan_to_num(np.asarray(image, np.float32))
+        values: Array = np.asarray(image, np.float32)
+        if not np.isfinite(values).all():
+            raise InputError(
+                f"The image {where} has pixels that are NaN or infinite.",
+                "Fill them in, or remove the image.",
+            )
         if image.mode == "F":
             values = values * 255 if values.max() <= 1 else values
         elif image.mode != "I" or values.max() > 255:

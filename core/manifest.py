@@ -3,21 +3,25 @@
 import hashlib
 import importlib.metadata
 import json
+import re
 import shlex
 import zipfile
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from triton_parity.core import files
-from triton_parity.core.errors import InputError
+from triton_parity.core import files, manifest_schema, stored
+from triton_parity.core.errors import InputError, listing
 from triton_parity.core.preprocessing import Preprocessing
 from triton_parity.core.signature import Signature
+from triton_parity.core.stored import DamageError
 
 FILE = "manifest.json"
 FORMAT_VERSION = 1
+KINDS = ("traced", "scripted", "imported", "twin", "tensorrt", "frozen")
+PRECISIONS = ("fp32", "fp16", "bf16")
 _LIBRARIES = ("triton-parity", "torch", "torch-tensorrt", "tensorrt", "numpy", "tritonclient")
 _COMMANDS = {"twin": "fp16", "tensorrt": "trt", "frozen": "freeze"}
 _DESCRIPTIONS = {
@@ -64,8 +68,8 @@ class Parent:
 class Manifest:
     """What a model file is and how it was made.
 
-    `kind` is traced, scripted, imported, twin, tensorrt or frozen. `weights_sha256` identifies the
-    FP32 weights: a variant has its parent's. `options` are those that shaped the file.
+    `kind` is one of KINDS, and `precision` one of PRECISIONS. `weights_sha256` identifies the FP32
+    weights: a variant has its parent's. `options` are those that shaped the file.
     """
 
     kind: str
@@ -105,22 +109,41 @@ class Manifest:
 
     @classmethod
     def from_bytes(cls, raw: bytes, where: object) -> "Manifest":
+        """Parse and check a manifest. Only `kind` and `signature` have no default."""
         document = files.parse_versioned(raw, where, FORMAT_VERSION)
-        try:
-            known = {each.name: document[each.name] for each in fields(cls)}
-            parent, preprocessing = known["parent"], known["preprocessing"]
-            known.update(
-                signature=Signature.from_json(known["signature"]),
-                parent=Parent(**parent) if parent else None,
-                preprocessing=Preprocessing.from_json(preprocessing) if preprocessing else None,
-                labels=tuple(known["labels"]),
-                keep_fp32=tuple(known["keep_fp32"]),
+        # The dataclass's own defaults for these describe a manifest that is being made now.
+        document = {"libraries": {}, "created": ""} | document
+        if document.get("kind") == "twin":
+            document.setdefault("precision", "fp16")
+        with stored.reading(where, "Restore it, or remove that version and convert it again."):
+            manifest = stored.convert(document, cls)
+            manifest._check(where)
+            source = manifest_schema.checked_source(manifest.source)
+            options = manifest_schema.checked_options(
+                manifest.options,
+                manifest.signature,
+                is_engine=manifest.kind == "tensorrt",
+                has_source="name" in source,
             )
-            return cls(**known)
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{where} is damaged: {error!r}.", "Convert the model again."
-            ) from None
+        return replace(manifest, source=source, options=options)
+
+    def _check(self, where: object) -> None:
+        """Raise for values that have the right types, and that no command could use."""
+        for name, value, known in (
+            ("kind", self.kind, KINDS),
+            ("precision", self.precision, PRECISIONS),
+        ):
+            if value not in known:
+                raise InputError(
+                    f"{where} has the {name} '{value}'; this release knows {listing(known)}.",
+                    "Upgrade triton-parity if a later release wrote it. Otherwise restore it.",
+                )
+        if self.parent is not None and self.kind not in _COMMANDS:
+            raise DamageError(f"a {self.kind} model has no parent")
+        if not re.fullmatch(r"\w[\w.+-]*", self.file):
+            raise DamageError(f"{self.file!r} is not the name of a file")
+        stored.check_signature(self.signature)
+        stored.check_preprocessing(self.preprocessing)
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":

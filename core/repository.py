@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from triton_parity.core import config as configs
+from triton_parity.core import files
 from triton_parity.core import manifest as manifests
 from triton_parity.core.config import Config
 from triton_parity.core.errors import InputError, listing, suggest
@@ -18,6 +19,7 @@ from triton_parity.core.signature import Signature
 
 DEFAULT = "model_repository"
 LABELS = "labels.txt"
+MAX_LABEL_BYTES = 64 * files.MIB
 # The config that a version was last served with, kept in its folder when another takes over.
 LAST_CONFIG = "last-config.pbtxt"
 # Marks a version that was rolled back from, so that nothing returns to it unasked.
@@ -82,8 +84,11 @@ class Artifact:
     @property
     def path(self) -> Path:
         """The model file."""
-        default = configs.DEFAULT_FILES.get(configs.backend(self.config), "model.pt")
-        return self.folder / str(self.config.default_model_filename or default)
+        name = configs.model_filename(self.config, configs.backend(self.config))
+        if name is None:  # As Triton does where no config names the backend: by the files.
+            present = (n for n in configs.DEFAULT_FILES.values() if (self.folder / n).exists())
+            name = next(present, "model.pt")
+        return self.folder / name
 
     @property
     def signature(self) -> Signature:
@@ -95,9 +100,9 @@ class Artifact:
             return self.manifest.labels
         for output in self.config.output:
             if output.label_filename:
-                with suppress(OSError, UnicodeError):
-                    text = (self.folder.parent / output.label_filename).read_text("utf-8-sig")
-                    return tuple(text.splitlines())
+                path = self.folder.parent / output.label_filename
+                if path.is_file():  # `lint` reports one that is missing.
+                    return tuple(files.read_text(path, "label file", MAX_LABEL_BYTES).splitlines())
         return ()
 
     def __str__(self) -> str:
@@ -106,7 +111,7 @@ class Artifact:
 
 class Repository:
     def __init__(self, path: StrPath = DEFAULT) -> None:
-        self.path = Path(path).expanduser()
+        self.path = files.as_path(path, "model repository")
 
     def require(self) -> "Repository":
         if not self.path.is_dir():

@@ -7,9 +7,8 @@ folder makes a polling server reload the model.
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
-from triton_parity.core import files
+from triton_parity.core import files, stored
 from triton_parity.core.errors import InputError
 from triton_parity.core.manifest import now
 from triton_parity.core.repository import Artifact, Repository
@@ -104,26 +103,8 @@ def read(repo: Repository) -> Results:
         return Results()
     raw = files.read_bytes(path, "results file", 256 * files.MIB)
     document = files.parse_versioned(raw, path, FORMAT_VERSION)
-
-    def nested(fields: dict[str, Any]) -> dict[str, Any]:
-        subjects = {
-            key: Subject(**fields[key]) for key in ("subject", "reference") if fields.get(key)
-        }
-        points = (
-            {"points": tuple(Speed(**p) for p in fields["points"])} if "points" in fields else {}
-        )
-        return fields | subjects | points
-
-    try:
-        return Results(
-            tuple(Verdict(**nested(each)) for each in document["verdicts"]),
-            tuple(Profile(**nested(each)) for each in document["profiles"]),
-            tuple(Choice(**nested(each)) for each in document["choices"]),
-        )
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{path} is damaged: {error!r}.", "Delete it, and compare again."
-        ) from None
+    with stored.reading(path, "Delete it, and compare again."):
+        return stored.convert(document, Results)
 
 
 def merge(
@@ -150,8 +131,10 @@ def note(
     try:
         with repo.locked():
             merge(repo, verdicts, profiles)
-    except (OSError, InputError) as error:
+    except InputError as error:
         log.warning("The result was not noted in %s: %s", repo.path, error)
+    except OSError as error:
+        log.warning("The result was not noted in %s: %s.", repo.path, error.strerror)
 
 
 def carry(noted: Results, copies: Mapping[Subject, Subject], repo: Repository) -> None:

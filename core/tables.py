@@ -1,48 +1,129 @@
 """CSV files as spreadsheets save them."""
 
 import csv
-import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError
 
-Row = tuple[int, list[str]]
+MAX_COLUMNS = 1000
+_LINE = re.compile(r".*\n|.+")
 
 
-def read_rows(path: Path, what: str, limit: int) -> list[Row]:
-    """Line numbers and trimmed cells, without empty rows, empty columns and comments."""
-    text = files.read_text(path, what, limit)
-    declared = re.match(r'"?sep=(.)"?[ \t]*\n', text, re.IGNORECASE)
-    if declared:
-        text = text[declared.end() - 1 :]
-    try:
-        rows = list(_rows(text, declared[1] if declared else _delimiter(text)))
-    except (csv.Error, ValueError) as error:
-        raise InputError(f"Cannot read the {what} {path}: {error}.", "Check its quotes.") from None
-    used = sorted({at for _, cells in rows for at, cell in enumerate(cells) if cell})
-    if len(used) > 1000:
-        raise InputError(f"The {what} {path} has {len(used):,} columns; the limit is 1,000.")
-    return [(line, [cells[at] if at < len(cells) else "" for at in used]) for line, cells in rows]
+@dataclass(frozen=True, slots=True)
+class Row:
+    """The line on which a row begins, and its trimmed cells, without empty ones at the end."""
+
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        """Return the cell in this column, which is empty if the row is shorter."""
+        return self.cells[column] if column < len(self.cells) else ""
+
+    @property
+    def used_columns(self) -> list[int]:
+        return [column for column, cell in enumerate(self.cells) if cell]
 
 
-def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        if any(cells) and not cells[0].startswith("# "):
-            yield reader.line_num, cells
+class Table:
+    """A CSV file whose rows are parsed each time that it is iterated, so that none are held.
+
+    A quoted cell may span lines, but so does a cell whose quote was left open, and that one takes
+    in the rows below it. `is_row` tells them apart: it is given the parts of each line of such a
+    cell, and says whether they look like a row of this kind of table.
+    """
+
+    def __init__(
+        self, path: Path, what: str, limit: int, is_row: Callable[[Sequence[str]], bool]
+    ) -> None:
+        self.path = path
+        self._what = what
+        self._is_row = is_row
+        text = files.read_text(path, what, limit)
+        declared = re.match(r'"?sep=([^"\n])"?[ \t]*\n', text, re.IGNORECASE)
+        # The newline after the declaration stays, so that lines keep their numbers.
+        self.text = text[declared.end() - 1 :] if declared else text
+        self._delimiter = declared[1] if declared else _delimiter(text)
+
+    def __iter__(self) -> Iterator[Row]:
+        """Yield the rows that are neither empty nor comments."""
+        line_count = self.text.count("\n")
+        if not self.text.endswith("\n"):
+            line_count += 1
+        # Only a row whose quote is still open reads on into the extra line.
+        lines = chain((match[0] for match in _LINE.finditer(self.text)), ["\n"])
+        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
+        used: set[int] = set()
+        first_line = 1
+        try:
+            for cells in reader:
+                row = Row(first_line, _trimmed(cells))
+                if reader.line_num > row.line:
+                    if reader.line_num > line_count:
+                        raise self.open_quote(row.line)
+                    self._check_spanning_cells(row.line, cells)
+                first_line = reader.line_num + 1
+                if not _has_content(row.cells):
+                    continue
+                used.update(row.used_columns)
+                if len(used) > MAX_COLUMNS:
+                    raise InputError(
+                        f"The {self._what} {self.path} has {len(used):,} columns by line "
+                        f"{row.line}; the limit is {MAX_COLUMNS:,}."
+                    )
+                yield row
+        except csv.Error as error:
+            if reader.line_num > first_line:
+                raise self.open_quote(first_line) from None
+            raise InputError(f"Cannot read line {first_line} of {self.path}: {error}.") from None
+
+    def _check_spanning_cells(self, line: int, cells: Sequence[str]) -> None:
+        for cell in cells:
+            if "\n" not in cell:
+                continue
+            for inner in cell.split("\n"):
+                if self._is_row([part.strip(' "') for part in inner.split(self._delimiter)]):
+                    raise self.open_quote(line)
+
+    def open_quote(self, line: int) -> InputError:
+        """Return the error for a cell that begins on this line and takes in those below."""
+        return InputError(
+            f"Line {line} of {self.path} opens a quote that it does not close, "
+            "so the lines below it would be read as one cell.",
+            'Close the quote on that line, or remove it. Inside quotes, a quote is written "".',
+        )
+
+
+def _trimmed(cells: Sequence[str]) -> list[str]:
+    trimmed = [cell.strip() for cell in cells]
+    while trimmed and not trimmed[-1]:
+        trimmed.pop()
+    return trimmed
+
+
+def _has_content(cells: Sequence[str]) -> bool:
+    return any(cells) and not cells[0].startswith("# ")
 
 
 def _delimiter(text: str) -> str:
     """The one that splits the most of the first rows alike. csv.Sniffer is misled by titles."""
-    head = "\n".join(text[:200_000].split("\n")[:200])
+    head = text[:200_000].split("\n")[:200]
 
     def agreement(delimiter: str) -> int:
-        widths = Counter(len(cells) for _, cells in _rows(head, delimiter) if len(cells) > 1)
+        widths = Counter[int]()
+        # Each line is parsed alone, so that an open quote cannot hide those after it.
+        for line in head:
+            with suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                if len(cells) > 1 and _has_content(_trimmed(cells)):
+                    widths[len(cells)] += 1
         return max(widths.values(), default=0)
 
     # A tie goes to the rarer character, since names can hold commas.

@@ -3,7 +3,6 @@
 import gzip
 import logging
 import os
-import re
 import tarfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,31 +12,26 @@ from triton_parity.core import files, repository
 from triton_parity.core.errors import InputError, RefusedError
 from triton_parity.core.releases import Release
 from triton_parity.core.repository import Artifact, Repository
-from triton_parity.deploy import generating
+from triton_parity.deploy import generating, sagemaker_image
 from triton_parity.validate import linting
 
 log = logging.getLogger(__name__)
 
-# The newest tag of SageMaker's Triton image that is known to exist.
-DEFAULT_RELEASE = "25.04"
-_ACCOUNTS = {
-    "af-south-1": "626614931356",
-    "ap-east-1": "871362719292",
-    "eu-south-1": "692866216735",
-    "cn-north-1": "727897471807",
-    "cn-northwest-1": "727897471807",
-}
-_USUAL_ACCOUNT = "763104351884"
+DEFAULT_RELEASE = sagemaker_image.NEWEST_RELEASE
 
 
 @dataclass(frozen=True)
 class Packaged:
-    """The archives, and the image, mode and environment for SageMaker's CreateModel."""
+    """The archives, and the image, mode and environment for SageMaker's CreateModel.
+
+    `inference_ami_version` is for the production variant of a GPU endpoint. It selects the driver.
+    """
 
     archives: tuple[Path, ...]
     image: str
     mode: str
     environment: dict[str, str]
+    inference_ami_version: str | None = None
 
 
 def package(
@@ -62,38 +56,23 @@ def package(
         raise InputError(
             "One endpoint serves one model or ensemble.", "Pass --multi-model for several."
         )
-    image = image or _image(region, target)
+    image = image or sagemaker_image.uri(region, target)
     groups = [_with_members(store, artifact) for artifact in chosen]
     for artifact in {each.name: each for group in groups for each in group}.values():
         _require_clean(store, artifact, target)
-    where = Path(output or ("models" if multi_model else "model.tar.gz"))
+    default = "models" if multi_model else "model.tar.gz"
+    where = files.as_path(default if output is None else output, "output")
     archives = [where / f"{each.name}.tar.gz" if multi_model else where for each in chosen]
     if any(archive.resolve().is_relative_to(store.path.resolve()) for archive in archives):
         raise InputError("The archives would lie inside the repository.", "Pass another --output.")
     for archive, group in zip(archives, groups, strict=True):
         _write(archive, group)
     if multi_model:
-        return Packaged(tuple(archives), image, "MultiModel", {"SAGEMAKER_MULTI_MODEL": "true"})
-    return Packaged(
-        tuple(archives),
-        image,
-        "SingleModel",
-        {"SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": chosen[0].name},
-    )
-
-
-def _image(region: str | None, release: Release) -> str:
-    region = (
-        region
-        or os.environ.get("AWS_REGION")
-        or os.environ.get("AWS_DEFAULT_REGION")
-        or "us-east-1"
-    )
-    if not re.fullmatch(r"[a-z]{2}(-[a-z]+)+-[0-9]+", region):
-        raise InputError(f"'{region}' is no AWS region.", "Write one such as us-east-1.")
-    domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
-    account = _ACCOUNTS.get(region, _USUAL_ACCOUNT)
-    return f"{account}.dkr.ecr.{region}.{domain}/sagemaker-tritonserver:{release}-py3"
+        mode, environment = "MultiModel", {"SAGEMAKER_MULTI_MODEL": "true"}
+    else:
+        mode, environment = "SingleModel", {"SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": chosen[0].name}
+    ami_version = sagemaker_image.inference_ami_version(target)
+    return Packaged(tuple(archives), image, mode, environment, ami_version)
 
 
 def _with_members(store: Repository, artifact: Artifact) -> list[Artifact]:

@@ -4,66 +4,48 @@ An endpoint shows no config, so each is given `like`: the local model whose conf
 """
 
 import hashlib
+import logging
+import math
+import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Self
 
 from triton_parity.core import files
-from triton_parity.core.errors import (
-    InputError,
-    ModelError,
-    UnavailableError,
-    first_line,
-    missing_extra,
-)
+from triton_parity.core.errors import InputError, UnavailableError
 from triton_parity.core.repository import Artifact
-from triton_parity.core.samples import join_arrays
 from triton_parity.core.signature import Array, Arrays
-from triton_parity.deploy import codec
+from triton_parity.deploy import aws_errors
 from triton_parity.deploy.journal import Journal, Locations
-from triton_parity.runtime.runner import Identity, count_samples, exchange, rows
-from triton_parity.serve.client import is_model_fault
+from triton_parity.deploy.payloads import Splitter
+from triton_parity.runtime.runner import Identity
 
-# botocore's own bound. AWS's documents give 6 MB or 25 MB.
+log = logging.getLogger(__name__)
+
+# botocore's own bound, for a request and for a reply. AWS's documents give 6 MB or 25 MB.
 REALTIME_BYTES = 6_291_456
 # SageMaker takes 1 GB, and Triton from 25.06 on takes 64 MiB.
 ASYNC_BYTES = 64 << 20
+# How long a multi-model endpoint gets to load a model.
+LOAD_SECONDS = 600
+# botocore's default of 3 gives up on throttling after a few seconds.
+_ATTEMPTS = 8
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 15.0
-
-
-@contextmanager
-def _aws(action: str) -> Iterator[None]:
-    try:
-        from botocore.exceptions import BotoCoreError, ClientError
-    except ImportError:
-        raise missing_extra("boto3", "sagemaker") from None
-    try:
-        yield
-    except (BotoCoreError, ClientError) as error:
-        raise _failure(action, str(error)) from None
-
-
-def _failure(action: str, cause: str) -> UnavailableError:
-    kind = ModelError if is_model_fault(cause) else UnavailableError
-    return kind(
-        f"{action} failed: {first_line(cause)}",
-        "Check the name, region and credentials, and the endpoint's log.",
-    )
+# What SageMaker accepts as an async request's time in the queue, and its time at work.
+_SHORTEST_QUEUE_SECONDS, _LONGEST_QUEUE_SECONDS = 60, 21_600
+_LONGEST_WORK_SECONDS = 3600
 
 
 def client(service: str, session: Any = None) -> Any:
-    with _aws(f"Connecting to {service}"):
+    with aws_errors.reporting(f"Connecting to {service}"):
         import boto3
         from botocore.config import Config
 
+        retries: dict[str, object] = {"mode": "standard"}
+        if "AWS_MAX_ATTEMPTS" not in os.environ:
+            retries["total_max_attempts"] = _ATTEMPTS
         settings = Config(
-            max_pool_connections=64,
-            connect_timeout=10,
-            read_timeout=70,
-            retries={"mode": "standard"},
+            max_pool_connections=64, connect_timeout=10, read_timeout=70, retries=retries
         )
         return (session or boto3.Session()).client(service, config=settings)
 
@@ -78,7 +60,7 @@ def split_uri(uri: str) -> tuple[str, str]:
 def fetch(s3: Any, uri: str) -> tuple[bytes, str | None] | None:
     """An object and its Content-Type, or None while it is not there."""
     bucket, key = split_uri(uri)
-    with _aws(f"Reading {uri}"):
+    with aws_errors.reporting(f"Reading {uri}"):
         try:
             found = s3.get_object(Bucket=bucket, Key=key)
         except s3.exceptions.NoSuchKey:
@@ -86,37 +68,12 @@ def fetch(s3: Any, uri: str) -> tuple[bytes, str | None] | None:
         return found["Body"].read(), found.get("ContentType")
 
 
-def _ask(
-    like: Artifact,
-    inputs: Arrays,
-    limit: int,
-    send: Callable[[bytes, str], tuple[bytes, str | None]],
-) -> dict[str, Array]:
-    """Halve a batch until each part is within the payload limit."""
-
-    def request(arrays: Arrays) -> Arrays:
-        body, content_type = codec.encode(arrays)
-        if len(body) <= limit:
-            reply = send(body, content_type)
-            try:
-                return codec.decode(*reply)
-            except InputError as error:
-                raise UnavailableError(
-                    f"The endpoint's reply is unusable. {error.message}"
-                ) from None
-        count = count_samples(arrays) if like.config.max_batch_size else 1
-        if count == 1:
-            raise InputError(
-                f"One sample makes a request of {len(body):,} bytes; the limit is {limit:,}."
-            )
-        halves = (slice(count // 2), slice(count // 2, None))
-        return join_arrays([request(rows(arrays, half)) for half in halves])
-
-    return exchange(like.config, like.signature, inputs, request)
-
-
 class RealtimeEndpoint:
-    """`target_model` names the archive on a multi-model endpoint. `session` is boto3's."""
+    """A real-time endpoint. Batches are split to keep requests and replies within `payload_limit`.
+
+    `target_model` names the archive on a multi-model endpoint, and `inference_component` the
+    component on an endpoint that has them. `session` is boto3's.
+    """
 
     def __init__(
         self,
@@ -124,27 +81,50 @@ class RealtimeEndpoint:
         like: Artifact,
         *,
         target_model: str | None = None,
+        inference_component: str | None = None,
         payload_limit: int = REALTIME_BYTES,
         session: Any = None,
     ) -> None:
-        self._like, self._limit = like, payload_limit
+        self._splitter = Splitter(like, self._send, payload_limit, reply_limit=payload_limit)
         self._runtime = client("sagemaker-runtime", session)
-        self._target = {"EndpointName": name} | (
-            {"TargetModel": target_model} if target_model else {}
-        )
+        self._target = {"EndpointName": name}
+        if target_model:
+            self._target["TargetModel"] = target_model
+        if inference_component:
+            self._target["InferenceComponentName"] = inference_component
+        self._said_loading = False
         self.signature = like.signature
         self.identity = Identity(
             name, location="SageMaker, real-time", artifact=like, concurrency=4
         )
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
-        return _ask(self._like, inputs, self._limit, self._send)
+        return self._splitter.run(inputs)
 
     def _send(self, body: bytes, content_type: str) -> tuple[bytes, str | None]:
-        with _aws(f"Invoking {self.identity}"):
-            reply = self._runtime.invoke_endpoint(
-                **self._target, Body=body, ContentType=content_type
-            )
+        deadline, pause = time.monotonic() + LOAD_SECONDS, _FIRST_PAUSE
+        while (reply := self._invoke(body, content_type)) is None:
+            if time.monotonic() > deadline:
+                raise UnavailableError(
+                    f"{self.identity} was still loading the model after {LOAD_SECONDS:g} s.",
+                    "See the endpoint's log in CloudWatch, or run this again.",
+                )
+            if not self._said_loading:
+                self._said_loading = True
+                log.info("Waiting for %s to load the model.", self.identity)
+            time.sleep(pause)
+            pause = min(pause * 2, _LONGEST_PAUSE)
+        return reply
+
+    def _invoke(self, body: bytes, content_type: str) -> tuple[bytes, str | None] | None:
+        """Return the reply and its Content-Type, or None while the model is loading."""
+        with aws_errors.reporting(f"Invoking {self.identity}"):
+            try:
+                reply = self._runtime.invoke_endpoint(
+                    **self._target, Body=body, ContentType=content_type
+                )
+            except self._runtime.exceptions.ModelNotReadyException:
+                return None
             return reply["Body"].read(), reply.get("ContentType")
 
 
@@ -170,12 +150,14 @@ class AsyncEndpoint:
     ) -> None:
         if not 1 <= in_flight <= 64:
             raise InputError(f"--in-flight lies in 1..64, not {in_flight}.")
+        if not timeout > 0:
+            raise InputError(f"--async-timeout must be above 0, not {timeout:g}.")
         self._bucket, prefix = split_uri(s3)
         self._prefix = f"{prefix.rstrip('/')}/".lstrip("/")
-        self._like, self._limit, self._timeout = like, payload_limit, timeout
+        self._splitter, self._timeout = Splitter(like, self._send, payload_limit), timeout
         self._runtime, self._s3 = client("sagemaker-runtime", session), client("s3", session)
         self._slots, self._closed = threading.Semaphore(in_flight), threading.Event()
-        self._journal = Journal(Path(journal) if journal else None, name)
+        self._journal = Journal(files.as_path(journal, "journal") if journal else None, name)
         self.signature = like.signature
         self.identity = Identity(
             name, location="SageMaker, async", artifact=like, concurrency=in_flight, timed=False
@@ -190,7 +172,7 @@ class AsyncEndpoint:
             self._journal.finish()
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
-        return _ask(self._like, inputs, self._limit, self._send)
+        return self._splitter.run(inputs)
 
     def _send(self, body: bytes, content_type: str) -> tuple[bytes, str | None]:
         key = self._journal.key(hashlib.sha256(body).hexdigest()[:48])
@@ -199,7 +181,9 @@ class AsyncEndpoint:
 
     def _submit(self, key: str, body: bytes, content_type: str) -> Locations:
         self._require_open()
-        with _aws(f"Invoking {self.identity}"):
+        # SageMaker's own defaults would end the work early, and queue it long after we gave up.
+        seconds = math.ceil(min(self._timeout, _LONGEST_QUEUE_SECONDS))
+        with aws_errors.reporting(f"Invoking {self.identity}"):
             self._s3.put_object(
                 Bucket=self._bucket, Key=self._prefix + key, Body=body, ContentType=content_type
             )
@@ -208,6 +192,8 @@ class AsyncEndpoint:
                 InputLocation=f"s3://{self._bucket}/{self._prefix}{key}",
                 ContentType=content_type,
                 InferenceId=key,
+                RequestTTLSeconds=max(seconds, _SHORTEST_QUEUE_SECONDS),
+                InvocationTimeoutSeconds=min(seconds, _LONGEST_WORK_SECONDS),
             )
         locations = accepted["OutputLocation"], accepted.get("FailureLocation")
         self._journal.put(key, locations)
@@ -219,7 +205,8 @@ class AsyncEndpoint:
         while (answer := fetch(self._s3, output)) is None:
             if failure and (cause := fetch(self._s3, failure)):
                 self._journal.put(key, None)
-                raise _failure(f"A request to {self.identity}", cause[0].decode(errors="replace"))
+                reply = cause[0].decode(errors="replace")
+                raise aws_errors.from_container(f"A request to {self.identity}", reply)
             if time.monotonic() > deadline:
                 self._journal.put(key, None)
                 raise UnavailableError(

@@ -68,9 +68,10 @@ def ensemble(
     for each in (name, *steps):
         generating.check_name(store, each, ensemble=each == name)
     Target(store, name).base_config()
+    published: list[Generated] = []
     for member, code in steps.items():
-        generating.publish(store, member, code)
-    return generating.publish(store, name, None, config=config)
+        published.append(generating.publish(store, member, code, after=published))
+    return generating.publish(store, name, None, config=config, after=published)
 
 
 def _preprocessor(artifact: Artifact) -> str:

@@ -1,13 +1,13 @@
 """Rendering a `model.py`, and publishing it."""
 
 import pprint
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from triton_parity.convert import landing, publishing
+from triton_parity.convert import landing
 from triton_parity.convert.publishing import Target
 from triton_parity.core import config as configs
 from triton_parity.core import files, repository
@@ -80,13 +80,20 @@ def publish(
     code: str | None,
     content: Mapping[str, Path] | None = None,
     config: Config | None = None,
+    *,
+    after: Sequence[Generated] = (),
 ) -> Generated:
-    """In a config's parameters, `{version}` stands for the new version's number."""
-    with publishing.workspace() as work, landing.writing(store) as scratch:
+    """Publish a new version of a generated model, or with no `code` of an ensemble.
+
+    In a config's parameters, `{version}` stands for the new version's number. `after` is what the
+    same command has published already, which an error must not call unchanged.
+    """
+    switched = [f"{each.name}:{each.version}" for each in after]
+    with landing.writing(store, switched) as scratch:
         check_name(store, name, ensemble=code is None)
         folder, content = store.path / name, dict(content or {})
         if code is not None:
-            files.write_text(content.setdefault("model.py", work / "model.py"), code)
+            files.write_text(content.setdefault("model.py", scratch / landing.GENERATED), code)
         version = landing.next_version(folder, count_empty=code is None)
         own = (folder / configs.FILE).exists() and configs.is_stamped(
             configs.read_text(folder / configs.FILE)

@@ -37,7 +37,9 @@ def run_job(
     The file appears only once it is whole.
     """
     wanted = replace(models.wanted_by([runner], data_options or DataOptions()), labelled=False)
-    dataset, done = open_data(data, wanted), 0
+    # A job judges nothing: the answer to a sample with NaN is whatever the model says.
+    dataset = open_data(data, wanted, allow_non_finite=True)
+    done = 0
     with files.replacing(output) as temporary, temporary.open("w") as file:
         for batch, (get,) in feeding.answers(dataset, [runner]):
             answer = {name: as_lists(array) for name, array in get().items()}

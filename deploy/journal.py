@@ -54,12 +54,12 @@ class Journal:
     def put(self, key: str, locations: Locations | None) -> None:
         """None forgets a request, so that the next run sends it again."""
         if self._path:
-            with self._lock, self._path.open("a") as file:
+            with self._lock, files.reporting_full_disk(self._path), self._path.open("a") as file:
                 file.write(json.dumps([key, locations]) + "\n")
                 file.flush()
                 os.fsync(file.fileno())
 
     def finish(self) -> None:
-        """Or tomorrow's job would be given today's answers."""
+        """Delete the journal, so that the next run does not reuse these results."""
         if self._path:
             self._path.unlink(missing_ok=True)

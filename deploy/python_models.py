@@ -52,6 +52,8 @@ def python_model(
         scalars=[not spec.shape for spec in signature.inputs],
         positions=libtorch.output_positions(artifact.config),
         engine=bool(engines.engines_in(artifact.path)),
+        torchvision=filekind.uses_torchvision(artifact.path),
+        cpu_only=bool(artifact.manifest and artifact.manifest.options.get("cpu_only")),
     )
     # Under its usual name, Triton would take the folder for a libtorch model.
     return generating.publish(

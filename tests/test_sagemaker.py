@@ -120,7 +120,7 @@ def test_archives_are_reproducible_and_hold_what_is_served(repo, cli, tmp_path):
         repo,
     )
     assert json.loads(done.out) == {
-        "Image": "692866216735.dkr.ecr.eu-south-1.amazonaws.com/sagemaker-tritonserver:25.04-py3",
+        "Image": "692866216735.dkr.ecr.eu-south-1.amazonaws.com/sagemaker-tritonserver:26.05-py3",
         "Mode": "SingleModel",
         "Environment": {"SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": "classify"},
     }

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from triton_parity.core import files, results
+from triton_parity.core import files, non_finite, results
 from triton_parity.core.data import Data, open_data, require_data
 from triton_parity.core.errors import InputError, ModelError, suggest
 from triton_parity.core.repository import Repository
@@ -61,6 +61,8 @@ def compare(
     if not listed:
         raise InputError("There is no candidate to compare.")
     require_data(data)
+    if save_worst is not None:
+        save_worst = files.as_path(save_worst, "file for the worst samples")
     repo = Repository(location.repo)
     with ExitStack() as stack:
         if eager:
@@ -115,12 +117,14 @@ def compare(
 
 def _dataset(reference: Runner, data: Data | None, wanted: Wanted) -> Dataset:
     if not isinstance(reference, golden.Recording):
-        return open_data(data, wanted)
-    if data is not None:
+        dataset = open_data(data, wanted, allow_non_finite=True)
+    elif data is not None:
         raise InputError("A golden file brings its own inputs.", "Drop --data.")
-    if wanted.limit is not None and wanted.limit < 1:
+    elif wanted.limit is not None and wanted.limit < 1:
         raise InputError(f"--limit must be at least 1, not {wanted.limit}.")
-    return reference.dataset(wanted.limit)
+    else:
+        dataset = reference.dataset(wanted.limit)
+    return non_finite.refuse_unless_handled(dataset, reference.run, reference.signature.batch_limit)
 
 
 def _check_policy(rules: Policy, runners: Sequence[Runner], dataset: Dataset) -> None:
@@ -196,6 +200,8 @@ def record(
     progress: Progress = measuring.silent,
 ) -> int:
     """Save inputs, the model's answers and its twins' errors. Returns the number of samples."""
+    output = files.as_path(output, "golden file")
+    require_data(data)
     with models.open_models([model], location or Location()) as (runner,):
         wanted = models.wanted_by([runner], data_options or DataOptions())
         dataset = _dataset(runner, data, wanted)

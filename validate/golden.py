@@ -7,19 +7,21 @@ import functools
 import hashlib
 import io
 import json
+import os
 import threading
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from triton_parity.core import arrays, files, wire
+from triton_parity.core import arrays, files, stored, wire
 from triton_parity.core.errors import InputError, UnavailableError, first_line
 from triton_parity.core.manifest import library_versions, now
 from triton_parity.core.preprocessing import Preprocessing
+from triton_parity.core.repository import Repository
 from triton_parity.core.samples import Batch, Dataset, join_arrays
 from triton_parity.core.signature import Array, Arrays, Signature
 from triton_parity.runtime.runner import Identity, count_samples, rows
@@ -27,6 +29,8 @@ from triton_parity.validate.rounding import Rounded
 
 FORMAT_VERSION = 1
 HEADER = "golden.json"
+SUFFIX = ".golden"
+_RECORD_AGAIN = "Make one with: validate record MODEL --data DATA --output FILE"
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,38 @@ class Header:
 
 
 @dataclass(frozen=True)
+class _Contents:
+    """The rest of `golden.json`: the size of each batch, and how many twins' errors it has."""
+
+    batches: tuple[int, ...]
+    twins: int
+    libraries: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """A batch's `samples.json`."""
+
+    names: tuple[str, ...]
+    labels: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Entry:
     batch: Batch
     outputs: dict[str, Array]
     twin_errors: list[dict[str, Array]]
+
+
+def names_golden_file(model: object, repo: Repository) -> bool:
+    """Whether a model, as a command or `compare` is given it, is the path of a golden file."""
+    if not isinstance(model, str):
+        return isinstance(model, os.PathLike)
+    if "://" in model:
+        return False
+    if "/" in model or os.sep in model or model.endswith(SUFFIX):
+        return True
+    return Path(model).is_file() and not (repo.path / model).is_dir()
 
 
 def write(path: files.StrPath, header: Header, entries: Iterable[Entry]) -> int:
@@ -107,15 +139,16 @@ class Recording:
         self._places: dict[bytes, tuple[int, int]] = {}
         self._entry = functools.lru_cache(8)(self._read_entry)
         fields = files.parse_versioned(archive.read(HEADER), path, FORMAT_VERSION)
-        self._sizes, self.twins = list(map(int, fields["batches"])), int(fields["twins"])
-        self.libraries = dict(fields["libraries"])
-        steps = fields["preprocessing"]
-        self.header = replace(
-            Header(**{name: fields[name] for name in Header.__dataclass_fields__}),
-            signature=Signature.from_json(fields["signature"]),
-            preprocessing=Preprocessing.from_json(steps) if steps else None,
-            classes=tuple(fields["classes"]),
-        )
+        with stored.reading(path, _RECORD_AGAIN):
+            self.header = stored.convert(fields, Header)
+            contents = stored.convert(fields, _Contents)
+            stored.check_signature(self.header.signature)
+            stored.check_preprocessing(self.header.preprocessing)
+            if min(contents.batches, default=0) < 1 or contents.twins < 0:
+                raise stored.DamageError("its counts of samples and twins are out of range")
+        self._sizes = contents.batches
+        self.twins = contents.twins
+        self.libraries = contents.libraries
         self.signature = self.header.signature
         own = self.header
         self.identity = Identity(
@@ -139,10 +172,11 @@ class Recording:
             return found
 
         with self._lock, _reading(self._path):
-            about = json.loads(self._archive.read(f"{number}/samples.json"))
-            batch = Batch(
-                group("input"), tuple(about["names"]), np.array(about["labels"], np.int64)
-            )
+            raw = self._archive.read(f"{number}/samples.json")
+            about = stored.convert(json.loads(raw), _Samples)
+            if not len(about.names) == len(about.labels) == self._sizes[number]:
+                raise ValueError(f"batch {number} lacks a name or a label for each sample")
+            batch = Batch(group("input"), about.names, np.array(about.labels, np.int64))
             return Entry(batch, group("output"), [group(f"twin{at}") for at in range(self.twins)])
 
     def dataset(self, limit: int | None) -> Dataset:
@@ -180,16 +214,17 @@ class Recording:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (*arrays.DAMAGE, KeyError, AttributeError) as error:
+    except (*arrays.DAMAGE, KeyError, AttributeError, OverflowError) as error:
         raise InputError(
             f"{path} is no golden file, or is damaged: {first_line(error)}",
-            "Make one with: validate record MODEL --data DATA --output FILE",
+            _RECORD_AGAIN,
         ) from None
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Recording]:
-    files.require_file(path, "golden file")
+    path = files.require_file(path, "golden file")
+    files.refuse_lfs_pointer(path, "golden file")
     with _reading(path):
         archive = zipfile.ZipFile(path)
     with archive:

@@ -1,6 +1,7 @@
 """An ensemble's wiring, by itself and against the models that it names."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from triton_parity.core import config as configs
@@ -61,13 +62,32 @@ def check(config: Config) -> Iterator[Finding]:
         )
 
 
-def _full_dims(config: Config, tensor: Any) -> list[int]:
-    return [-1] * bool(config.max_batch_size) + list(tensor.dims)
+@dataclass(frozen=True)
+class _Tensor:
+    """An ensemble's tensor as one model declares it. `tensor` is that config's entry."""
+
+    tensor: Any
+    dims: tuple[int, ...]
+    batched: bool
+    owner: str
+
+    @property
+    def full_dims(self) -> tuple[int, ...]:
+        return (-1, *self.dims) if self.batched else self.dims
+
+    def __str__(self) -> str:
+        return f"{configs.type_name(self.tensor)} {list(self.dims)} in {self.owner}"
+
+
+def _own_tensor(ensemble: Config, tensor: Any) -> _Tensor:
+    """Triton holds the steps to an ensemble's `reshape`, where it has one."""
+    owner = "the ensemble, after its reshape" if tensor.HasField("reshape") else "the ensemble"
+    return _Tensor(tensor, configs.model_dims(tensor), bool(ensemble.max_batch_size), owner)
 
 
 def check_members(config: Config, models: Mapping[str, Config | None]) -> Iterator[Finding]:
     """`models` has None for a model whose tensors only the server can tell."""
-    declared = {t.name: (config, t, "the ensemble") for t in (*config.input, *config.output)}
+    declared = {t.name: _own_tensor(config, t) for t in (*config.input, *config.output)}
     for step in config.ensemble_scheduling.step:
         name = step.model_name
         if name not in models:
@@ -97,29 +117,23 @@ def check_members(config: Config, models: Mapping[str, Config | None]) -> Iterat
                 if key not in own:
                     yield error(_RULE, f"'{name}' has no tensor '{key}'", suggest(key, own))
                     continue
-                other_config, other, where = declared.setdefault(
-                    shared, (member, own[key], f"'{name}'")
+                # A step's model is reached through its `dims`, whatever its `reshape`.
+                here = _Tensor(
+                    own[key], tuple(own[key].dims), bool(member.max_batch_size), f"'{name}'"
                 )
-                if _clash(member, own[key], other_config, other):
-                    here, there = (
-                        f"{configs.type_name(t)} {list(t.dims)}" for t in (own[key], other)
-                    )
-                    yield error(
-                        _RULE,
-                        f"'{shared}' is {here} in '{name}', and {there} in {where}",
-                        "Make them agree.",
-                    )
+                there = declared.setdefault(shared, here)
+                if _clash(here, there):
+                    yield error(_RULE, f"'{shared}' is {here}, and {there}", "Make them agree.")
 
 
-def _clash(config: Config, tensor: Any, other_config: Config, other: Any) -> bool:
-    def agree(one: list[int], two: list[int]) -> bool:
-        return len(one) == len(two) and all(
-            a == b or -1 in (a, b) for a, b in zip(one, two, strict=True)
-        )
-
-    if not (tensor.data_type and other.data_type and tensor.dims and other.dims):
+def _clash(one: _Tensor, other: _Tensor) -> bool:
+    if not all(each.tensor.data_type and each.tensor.dims for each in (one, other)):
         return False
-    same_shape = agree(list(tensor.dims), list(other.dims)) or agree(
-        _full_dims(config, tensor), _full_dims(other_config, other)
+    same_shape = _agree(one.dims, other.dims) or _agree(one.full_dims, other.full_dims)
+    return bool(one.tensor.data_type != other.tensor.data_type) or not same_shape
+
+
+def _agree(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    return len(one) == len(other) and all(
+        a == b or -1 in (a, b) for a, b in zip(one, other, strict=True)
     )
-    return bool(tensor.data_type != other.data_type) or not same_shape

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from triton_parity.core import config as configs
-from triton_parity.core import environments, repository
+from triton_parity.core import environments, files, repository
 from triton_parity.core.config import Config
 from triton_parity.core.errors import InputError, listing
 from triton_parity.validate.findings import Finding, error, warning
 
 _NOT_VERSIONS = ("warmup", "initial_state", "configs")
-_MAX_LABEL_BYTES = 64 << 20
 
 
 def infer_backend(config: Config, folder: Path | None) -> str:
@@ -26,10 +25,7 @@ def infer_backend(config: Config, folder: Path | None) -> str:
 
 
 def served_files(config: Config, backend: str, folder: Path) -> list[Path]:
-    default = "model.pt2" if config.platform == "torch_aoti" else configs.DEFAULT_FILES.get(backend)
-    name = config.default_model_filename or (
-        "model.py" if config.runtime == "model.py" and backend == "pytorch" else default
-    )
+    name = configs.model_filename(config, backend)
     served = repository.served_versions(config, repository.versions(folder))
     return (
         [folder / str(version) / name for version in served]
@@ -123,8 +119,13 @@ def _labels(config: Config, folder: Path) -> Iterator[Finding]:
                 "labels", f"the label file {name} does not exist", "Put it beside config.pbtxt."
             )
             continue
+        try:
+            files.refuse_lfs_pointer(path, "label file")
+        except files.LfsPointerError as problem:
+            yield error("labels", f"the label file {name} is a Git LFS pointer", problem.hint)
+            continue
         with path.open("rb") as file:
-            raw = file.read(_MAX_LABEL_BYTES)
+            raw = file.read(repository.MAX_LABEL_BYTES)
         if b"\r" in raw or raw.startswith((b"\xef\xbb\xbf", b"\xff\xfe")):
             message = f"{name} has CRLF line ends or a BOM, which Triton leaves in the labels"
             yield warning("labels", message, "Save it as plain UTF-8 with LF.")

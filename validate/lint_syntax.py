@@ -11,6 +11,7 @@ from google.protobuf.text_format import ParseError
 
 from triton_parity.core import config as configs
 from triton_parity.core.config import Config
+from triton_parity.validate import lint_map_keys
 from triton_parity.validate.findings import Finding, error, warning
 
 _TOKEN = re.compile(r"""#[^\n]*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[\w.+-]+|\S""")
@@ -45,8 +46,12 @@ def parse(text: str) -> tuple[Config | None, list[Finding]]:
     for finding, start, stop in _walk(tokens):
         findings.append(_at(finding, text, start))
         letters[start:stop] = re.sub(r"[^\n]", " ", text[start:stop])
+    known = "".join(letters)
     try:
-        return configs.parse("".join(letters)), findings[:50]
+        config = configs.parse(known)
+        if config.ensemble_scheduling.step:
+            findings += lint_map_keys.check(known)
+        return config, findings[:50]
     except ParseError as failure:
         line, column = failure.GetLine() or 1, failure.GetColumn() or 1
         source = text.split("\n")[min(line - 1, text.count("\n"))].strip()[:200]

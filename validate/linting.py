@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -27,6 +26,7 @@ from triton_parity.validate import (
 from triton_parity.validate.findings import Finding, error, warning
 
 RUN_SECONDS = 300
+_RESULT_BYTES = 64 << 10
 _RUNNER = [sys.executable, "-m", "triton_parity.validate.lint_run"]
 
 
@@ -46,7 +46,8 @@ def lint(
     With `run`, each TorchScript file is run in a child process, which runs the file's code.
     `release` is the tag of the Triton image that is to load it.
     """
-    found, target = Path(path).expanduser(), Release.parse(release) if release else None
+    found = files.as_path(path, "repository, model or config")
+    target = Release.parse(release) if release else None
     if found.is_file():
         model = _read(
             found, found.resolve().parent.name if found.name == configs.FILE else found.stem
@@ -188,9 +189,11 @@ def _run(tasks: list[tuple[_Model, Path]]) -> None:
             json.dumps({"config": configs.render(m.config), "file": str(f.resolve())})
             for m, f in tasks
         )
-        with tempfile.TemporaryDirectory() as scratch:
-            results = Path(scratch, "results")
-            results.touch()
+        with files.temporary_folder() as scratch:
+            results = scratch / "results"
+            # Tries the space first, so that a full disk is not taken for a crash of the model.
+            results.write_bytes(bytes(_RESULT_BYTES))
+            results.write_bytes(b"")
             try:
                 done = subprocess.run(
                     [*_RUNNER, str(results)],

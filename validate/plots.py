@@ -1,12 +1,12 @@
 """Figures, as PNG. Names come from users, so matplotlib may not read them as mathematics."""
 
 import io
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from triton_parity.core import thread_warnings
 from triton_parity.core.signature import Array
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def _figure(
 
 def _png(figure: Any) -> bytes:
     buffer = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # Of glyphs that the font lacks.
+    with thread_warnings.ignored():  # Of glyphs that the font lacks.
         figure.savefig(buffer, format="png")
     return buffer.getvalue()
 

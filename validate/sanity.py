@@ -21,7 +21,7 @@ _CONSTANT = 1e-5
 
 def lineage(reference: Identity, weights: str | None, candidate: Identity) -> Check:
     manifest = candidate.manifest
-    if manifest is None or manifest.parent is None or weights is None:
+    if manifest is None or manifest.parent is None or not (weights and manifest.weights_sha256):
         return Check("lineage", "not applicable", detail="no manifests say what it was made from")
     parent = f"{manifest.parent.name}:{manifest.parent.version}"
     if manifest.weights_sha256 == weights:

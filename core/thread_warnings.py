@@ -1,0 +1,36 @@
+"""Hiding a library's warnings without affecting other threads."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+
+class _ThisThread:
+    """In a warning filter, takes the place of the message's pattern, and matches by thread."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def match(self, _message: str) -> bool:
+        return threading.get_ident() == self._thread
+
+
+@contextmanager
+def ignored() -> Iterator[None]:
+    """Hide the warnings that this thread raises in the block.
+
+    `warnings.catch_warnings` swaps the filters of the whole process, so two threads that use it
+    can leave each other's in place.
+    """
+    filters: Any = warnings.filters
+    entry = ("ignore", _ThisThread(), Warning, None, 0)
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        # Another thread's `catch_warnings` may have copied the list, with the entry in it.
+        for each in (filters, warnings.filters):
+            with suppress(ValueError):
+                each.remove(entry)
