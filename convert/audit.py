@@ -54,7 +54,7 @@ class Subject:
         return self.call.invoke(self.model, tensors)
 
     def run(self, inputs: Arrays) -> list[Array]:
-        return run(self.raw, inputs)
+        return run(lambda *tensors: self.call.outputs(self.model, tensors), inputs)
 
     def watch(self, inputs: Arrays) -> list[spy.Step]:
         return spy.watch(lambda: self.run(inputs))
@@ -246,8 +246,17 @@ def _require_separate_rows(subject: Subject, expectations: Sequence[Expectation]
                     "A sample's answer depends on the rest of its batch, so batching would mix one "
                     f"client's data into another's: in row {row} of {last + 1}, "
                     f"{problem}.{_at(line)}",
-                    _UNBATCHED,
+                    _unmixing_hint(subject),
                 )
+
+
+def _unmixing_hint(subject: Subject) -> str:
+    if all(getattr(module, "batch_first", True) for module in subject.model.modules()):
+        return _UNBATCHED
+    return (
+        f"{_UNBATCHED} The model has layers with batch_first=False: if it takes the batch second, "
+        "write N there, as in --input-shape 10,N,16."
+    )
 
 
 def _spec(name: str, at: int, expectations: Sequence[Expectation]) -> TensorSpec:

@@ -3,94 +3,196 @@
 import keyword
 import logging
 import re
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from triton_parity.convert import audit, spy
+from triton_parity.convert import audit, branches, custom_functions, probes, spy
 from triton_parity.convert.audit import Expectation, Subject
+from triton_parity.convert.branches import FixedDecision, Trace
+from triton_parity.convert.size_space import Shapes
+from triton_parity.convert.tape import Recorder, Tape
 from triton_parity.core.errors import InputError, RefusedError, first_line, listing
 from triton_parity.core.signature import Arrays
-from triton_parity.runtime import adapter, jitgraph, sources, torchscript
-from triton_parity.runtime.hubs import Loaded
+from triton_parity.runtime import adapter, borrowing, devices, sources, torchscript
+from triton_parity.runtime.borrowing import Snapshot
 from triton_parity.runtime.torchscript import Script
 
 log = logging.getLogger(__name__)
 
 
-def capture(
-    loaded: Loaded,
-    subject: Subject,
-    example: Arrays,
-    expectations: Sequence[Expectation],
-    path: Path,
-) -> str:
-    """Write the file to `path`, and return how it was made: traced, scripted or imported."""
-    escapes = [step.line for step in subject.watch(example) if step.escapes]
-    if isinstance(loaded.model, torch.jit.ScriptModule):
-        routes = ["imported"]
-    elif escapes or loaded.script is not None:
-        # No set of probes is sure to reach every branch on the data, so a script is safer.
-        routes = ["scripted", "traced"]
-    else:
-        routes = ["traced", "scripted"]
-    problems, suspects = {}, list(escapes)
-    for route in routes:
+@dataclass(frozen=True)
+class Failure:
+    """Why one route gave no file. `lines` are those of the model that are to blame, if known."""
+
+    problem: str
+    lines: list[str] = field(default_factory=list)
+    depends_on_size: bool = False
+
+
+@dataclass(frozen=True)
+class Capture:
+    """`script` is a TorchScript form that the source brought. `unused` is the model's state before
+    it first ran."""
+
+    subject: Subject
+    batch_limit: int
+    expectations: Sequence[Expectation]
+    path: Path
+    unused: Snapshot
+    script: Script | None = None
+
+    @property
+    def example(self) -> Arrays:
+        return probes.example(self.subject.call.served, self.batch_limit)
+
+    def write(self) -> str:
+        """Write the file to `path`, and return how it was made: traced, scripted or imported."""
+        failures: dict[str, Failure] = {}
+        for kind, attempt in self._routes():
+            with borrowing.restoring(self.subject.model):
+                failure = attempt()
+            if failure is None:
+                if kind == "scripted" and "traced" in failures:
+                    problem = failures["traced"].problem
+                    log.info("A trace would be wrong (%s), so the model was scripted.", problem)
+                return kind
+            failures.setdefault(kind, failure)
+        raise self._refusal(failures)
+
+    def _routes(self) -> list[tuple[str, Callable[[], Failure | None]]]:
+        if isinstance(self.subject.model, torch.jit.ScriptModule):
+            return [("imported", self._try_script)]
+        traced = [("traced", lambda: self._try_trace(Snapshot(self.subject.model)))]
+        if not self.unused.is_current():
+            # What the model has cached by now may hold for some sizes only.
+            traced.append(("traced", lambda: self._try_trace(self.unused)))
+        scripted = [("scripted", self._try_script)]
+        reads_values = any(step.escapes for step in self.subject.watch(self.example))
+        if reads_values or self.script is not None:
+            return [*scripted, *traced]
+        return [*traced, *scripted]
+
+    def _try_trace(self, state: Snapshot) -> Failure | None:
         try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                module = _convert(route, loaded, subject, example)
-                jitgraph.follow_input_device(module)
-                torchscript.save(module, path)
-        except OSError as error:
-            if error.errno:
-                raise
-            problems[route] = first_line(error)
-            continue
+            trace = self._trace(self.example, state)
+        except Exception as error:  # The tracer and the user's code raise many types.
+            return _compiler_failure(error)
+        search = branches.Search(
+            self.subject.call.served,
+            self.batch_limit,
+            trace_at=lambda inputs: self._trace(inputs, state),
+            agrees_at=lambda shapes: self._agrees_at(trace.module, shapes),
+        )
+        if decision := search.find(trace, self.example):
+            return _decision_failure(decision)
+        return self._save_and_audit(trace.module, traced=True)
+
+    def _trace(self, inputs: Arrays, state: Snapshot) -> Trace:
+        tapes: list[Tape] = []
+
+        def record(tensors: Sequence[Tensor], compute: Callable[[], list[Tensor]]) -> list[Tensor]:
+            inliner = custom_functions.Inliner()
+            with inliner.watching(), Recorder(tensors) as recorder:
+                outputs = compute()
+            inliner.finish(outputs)
+            tapes.append(recorder.tape)
+            return outputs
+
+        model = self.subject.model
+        with borrowing.restoring(model):
+            state.restore()
+            _rename_classes(model)
+            module = _jit_trace(adapter.adapt(model, self.subject.call, record), inputs)
+        return Trace(module, tapes[0])
+
+    def _agrees_at(self, module: Script, shapes: Shapes) -> bool:
+        pads = probes.pad_ids(self.subject.model)
+        expectations = []
+        for probe in probes.at_shapes(self.subject.call.served, shapes, pads):
+            with suppress(Exception):  # The user's code can reject these values.
+                expectations.append(Expectation(probe, self.subject.run(probe.inputs)))
+        return bool(expectations) and not audit.mismatch(self.subject, module, expectations)
+
+    def _try_script(self) -> Failure | None:
+        model = self.subject.model if self.script is None else self.script
+        try:
+            with borrowing.restoring(model), torchscript.quiet(), torch.no_grad():
+                if isinstance(model, torch.jit.ScriptModule):
+                    module = torchscript.reload(model)
+                else:
+                    _rename_classes(model)
+                    _avoid_nested_tensors(model)
+                    module = torch.jit.script(model)
+                if not _is_servable(module, self.subject, self.example):
+                    module = _jit_trace(adapter.adapt(module, self.subject.call), self.example)
         except Exception as error:  # The compiler raises many types.
-            place = re.search(r'File "(.*?)", line (\d+)', str(error))
-            problems[route] = first_line(error).rstrip(".:") + (
-                f" ({place[1]}:{place[2]})" if place else ""
+            return _compiler_failure(error)
+        return self._save_and_audit(module, traced=False)
+
+    def _save_and_audit(self, module: Script, *, traced: bool) -> Failure | None:
+        try:
+            devices.make_portable(module, traced=traced)
+            torchscript.save(module, self.path)
+        except RuntimeError as error:
+            return _compiler_failure(error)
+        problem = audit.mismatch(self.subject, _read_back(self.path, module), self.expectations)
+        return Failure(f"it differs from the model: {problem}") if problem else None
+
+    def _refusal(self, failures: dict[str, Failure]) -> RefusedError:
+        suspects = failures["traced"].lines if "traced" in failures else []
+        message = ["No TorchScript file equals this model, so nothing was published."]
+        message += [f"  {kind}: {failures[kind].problem}" for kind in sorted(failures)[::-1]]
+        if not suspects:
+            steps = [
+                self.subject.watch(x) for x in (self.expectations[0].probe.inputs, self.example)
+            ]
+            suspects = list(filter(None, [spy.first_difference(*steps, lambda a, b: False)]))
+        if not suspects:
+            return RefusedError("\n".join(message), "Rewrite that part, or make it scriptable.")
+        message.append("A trace turns what these lines compute into constants:")
+        message += [f"  {line}" for line in suspects[:5]]
+        hint = (
+            "Compute it with torch operations (torch.where for a branch, x.size(0) for len(x)), "
+            "or make the model scriptable."
+        )
+        if any(failure.depends_on_size for failure in failures.values()):
+            hint += (
+                " Or declare only sizes that take one path: a narrower range, a step as in "
+                "32..128/16, or a lower --max-batch-size."
             )
-            continue
-        warned = [
-            spy.describe_line(each.filename, each.lineno)
-            for each in caught
-            if issubclass(each.category, torch.jit._trace.TracerWarning)
-            if not jitgraph.is_library_file(each.filename)
-        ]
-        suspects += warned
-        if problem := audit.mismatch(subject, _read_back(path, module), expectations):
-            problems[route] = f"it differs from the model: {problem}"
-            continue
-        if "traced" in problems:
-            log.info("A trace would be wrong (%s), so the model was scripted.", problems["traced"])
-        elif route == "traced" and (baked := [line for line in escapes if line in warned]):
-            log.warning(
-                "This line hands a tensor's values to Python, which a trace cannot follow. It made "
-                "no difference on any probe; --data tries your own inputs too.\n  %s",
-                baked[0],
-            )
-        return route
-    raise _refusal(problems, list(dict.fromkeys(suspects)), expectations, subject, example)
+        return RefusedError("\n".join(message), hint)
 
 
-def _convert(route: str, loaded: Loaded, subject: Subject, example: Arrays) -> Script:
-    model = loaded.script if route == "scripted" and loaded.script is not None else loaded.model
-    if not isinstance(model, torch.fx.GraphModule):
-        model = sources.duplicate(model)
-        _rename_classes(model)
-    if route == "scripted":
-        model = torch.jit.script(model)
-    tensors = tuple(map(torchscript.to_torch, example.values()))
-    with torch.no_grad():
-        if route != "traced" and _is_servable(model, subject, tensors):
-            return model
-        module = adapter.adapt(model, subject.call)
-        return torch.jit.trace(module, tuple(t.clone() for t in tensors), check_trace=False)
+def _jit_trace(module: torch.nn.Module, inputs: Arrays) -> Script:
+    tensors = tuple(map(torchscript.to_torch, inputs.values()))
+    with torchscript.quiet(), torch.no_grad():
+        return torch.jit.trace(module, tensors, check_trace=False)
+
+
+def _compiler_failure(error: Exception) -> Failure:
+    place = re.search(r'File "(.*?)", line (\d+)', str(error))
+    where = f" ({place[1]}:{place[2]})" if place else sources.user_line(error)
+    return Failure(first_line(error).rstrip(".:") + where)
+
+
+def _decision_failure(decision: FixedDecision) -> Failure:
+    if decision.shapes is None:
+        return Failure("it fixes a decision that depends on the input's values", decision.lines)
+    problem = f"it fixes a decision that goes another way for {probes.describe(decision.shapes)}"
+    return Failure(problem, decision.lines, depends_on_size=True)
+
+
+def _avoid_nested_tensors(model: torch.nn.Module) -> None:
+    """Scripted, an encoder would take its fused path, which gives zeros at padded positions."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.TransformerEncoder):
+            module.use_nested_tensor = False
 
 
 def _rename_classes(model: torch.nn.Module) -> None:
@@ -98,7 +200,7 @@ def _rename_classes(model: torch.nn.Module) -> None:
     for kind in {type(module) for module in model.modules()}:
         words = [*kind.__module__.split("."), kind.__name__]
         plain = list(map(torchscript.identifier, words))
-        if plain == words:
+        if plain == words or issubclass(kind, torch.fx.GraphModule):
             continue
         name = ".".join(["__torch__", *plain])
         fields = {"__module__": kind.__module__, "_jit_override_qualname": name}
@@ -123,35 +225,14 @@ def _read_back(path: Path, module: Script) -> Script:
         ) from None
 
 
-def _is_servable(script: Script, subject: Subject, tensors: tuple[torch.Tensor, ...]) -> bool:
+def _is_servable(script: Script, subject: Subject, example: Arrays) -> bool:
     """Whether the backend can call this forward() as it is."""
     arguments, call = torchscript.arguments(script), subject.call
     names = [spec.name for spec in call.inputs]
-    if call.pixels or [argument.kind for argument in arguments] != ["TensorType"] * len(names):
+    if not call.is_plain or [each.kind for each in arguments] != ["TensorType"] * len(names):
         return False
     if call.style != "position" and names != [argument.name for argument in arguments]:
         return False
-    returned: Any = script(*(tensor.clone() for tensor in tensors))
+    returned: Any = script(*map(torchscript.to_torch, example.values()))
     values = returned if isinstance(returned, tuple) else (returned,)
     return all(isinstance(value, torch.Tensor) and value.dim() for value in values)
-
-
-def _refusal(
-    problems: dict[str, str],
-    suspects: list[str],
-    expectations: Sequence[Expectation],
-    subject: Subject,
-    example: Arrays,
-) -> RefusedError:
-    if not suspects:
-        # A Python loop over the batch raises no warning; its line runs a different number of times.
-        steps = subject.watch(example), subject.watch(expectations[0].probe.inputs)
-        suspects = list(filter(None, [spy.first_difference(*steps[::-1], lambda a, b: False)]))
-    lines = [f"\n  {route}: {problem}" for route, problem in sorted(problems.items(), reverse=True)]
-    lines += ["\nA trace turns what these lines compute into constants:"] * bool(suspects)
-    lines += [f"\n  {line}" for line in suspects[:5]]
-    return RefusedError(
-        f"No TorchScript file equals this model, so nothing was published.{''.join(lines)}",
-        "Compute it with torch operations (torch.where for a branch, x.size(0) for len(x)), "
-        "or make that part scriptable.",
-    )

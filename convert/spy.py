@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from triton_parity.runtime import jitgraph
 
 # Each hands a tensor's values to Python, where a trace cannot follow.
-_ESCAPES = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
-_ESCAPES |= {"equal", "allclose", "is_nonzero", "__contains__"}
+ESCAPES = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
+ESCAPES |= {"equal", "allclose", "is_nonzero", "__contains__", "__complex__", "__format__"}
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,13 @@ class _Spy(TorchFunctionMode):
         while frame and jitgraph.is_library_file(frame.f_code.co_filename):
             frame = frame.f_back if frame.f_code is not watch.__code__ else None
         if frame:
+            name = getattr(func, "__name__", "")
             tensor = isinstance(result, torch.Tensor) and result.layout == torch.strided
-            filled = tensor and result.dim() and result.numel() and "empty" not in func.__name__
+            filled = tensor and result.dim() and result.numel() and "empty" not in name
             self.steps.append(
                 Step(
                     describe_line(frame.f_code.co_filename, frame.f_lineno),
-                    escapes=func.__name__ in _ESCAPES,
+                    escapes=name in ESCAPES,
                     random=not torch.equal(before, torch.get_rng_state()),
                     shape=tuple(result.shape) if tensor else None,
                     first_row=float(result[0].abs().nan_to_num().sum())
@@ -75,3 +78,27 @@ def first_difference(
 ) -> str:
     pairs = zip(one, other, strict=False)
     return next((a.line for a, b in pairs if a.line != b.line or differ(a, b)), "")
+
+
+class OperatorLog(TorchDispatchMode):
+    """Notes each operator that runs, in TorchScript too, with the types of its results."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Any, list[torch.dtype]]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it means importing it, which takes seconds.
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        tensors = filter(torch.is_tensor, pytree.tree_leaves(result))
+        self.calls.append((func, [tensor.dtype for tensor in tensors if tensor.dim()]))
+        return result

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,12 +20,11 @@ from triton_parity.core.repository import Artifact
 from triton_parity.core.samples import Wanted
 from triton_parity.core.serving import ServingOptions
 from triton_parity.core.signature import Signature, TensorSpec
-from triton_parity.runtime import filekind
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from triton_parity.convert.inputs import Shape
+    from triton_parity.convert.inputs import Declared, Shape
     from triton_parity.runtime.adapter import Call
     from triton_parity.runtime.hubs import Loaded
 
@@ -57,7 +56,7 @@ def trace(
     """Publish a TorchScript file that equals the model, or raise RefusedError.
 
     What is left at None comes from the source if it is pretrained, then from the version that
-    `name` has now. A module that is passed in is not changed.
+    `name` has now. A module that is passed in is used in place, and put back as it was.
     """
     target = Target.checked(repo, name, serving, edited_config)
     before = _readable(target)
@@ -69,8 +68,8 @@ def trace(
     limit = max(max_batch_size, 1)
     labels = None if labels is None else label_files.resolve(labels)
 
-    from triton_parity.convert import audit, capture, inputs, probes
-    from triton_parity.runtime import sources
+    from triton_parity.convert import audit, capture, file_checks, inputs, probes
+    from triton_parity.runtime import borrowing, sources, torchscript
 
     parsed = inputs.parse(input_shape) if input_shape else None
     origin = sources.Source(
@@ -87,7 +86,9 @@ def trace(
         if origin.from_hub and not same_source:
             earlier = None
         stored = _stored_inputs(earlier) if earlier else ()
-        parsed = parsed or inputs.parse(stored or loaded.inputs or inputs.DEFAULT_SHAPE)
+        batch_dims = earlier.options.get("batch_dims") if earlier else None
+        parsed = parsed or inputs.parse(stored or loaded.inputs or inputs.DEFAULT_SHAPE, batch_dims)
+        unused = borrowing.Snapshot(loaded.model)
         call = inputs.settle(loaded.model, _with_defaults(parsed, loaded), limit)
         steps = _preprocessing(preprocessing, earlier, loaded, call)
         if embed_preprocessing is None:
@@ -101,27 +102,56 @@ def trace(
             )
             dataset = open_data(data, replace(wanted, limit=probes.DATA_SAMPLES, labelled=False))
         subject = audit.Subject(loaded.model, call)
-        tried = list(probes.probes(call.served, limit, dataset))
+        tried = list(probes.probes(call.served, limit, dataset, probes.pad_ids(loaded.model)))
         log.info("Auditing the model on %d probes.", len(tried))
         signature, expected = audit.examine(subject, tried, max_batch_size)
         classes = _labels(labels, earlier, loaded, signature)
         file = folder / "model.pt"
-        kind = capture.capture(loaded, subject, probes.example(call.served, limit), expected, file)
+        kind = capture.Capture(subject, limit, expected, file, unused, loaded.script).write()
+        module, example = torchscript.load(file), probes.example(call.served, limit)
+        file_checks.require_input_is_read(module, [spec.name for spec in call.served])
+        cpu_only = file_checks.cpu_only_operators(module)
+        target = _placed(target, cpu_only, before)
+        if torchscript.default_device() != "cpu" and not _stays_on_cpu(target, before):
+            file_checks.require_runs_on(torchscript.default_device(), file, example)
         manifest = Manifest(
             kind,
             signature,
-            precision=_precision(file),
+            precision=file_checks.precision(module, example),
             weights_sha256=weights_digest(file),
             source=origin.describe(),
             preprocessing=steps,
             labels=classes,
-            options={
-                "inputs": [asdict(spec) for spec in call.inputs],
-                "embed_preprocessing": embed_preprocessing,
-                "probes": len(expected),
-            },
+            options=call.to_options() | {"probes": len(expected), "cpu_only": bool(cpu_only)},
         )
         return publishing.publish(target, file, manifest)
+
+
+def _placed(target: Target, cpu_only: Sequence[str], before: Artifact | None) -> Target:
+    """Serve a file with CPU-only operators on the CPU, and let its successor off again."""
+    options = target.serving
+    if cpu_only and (options.device == "gpu" or options.gpus):
+        raise InputError(
+            f"The model uses {listing(cpu_only, 3)}, which PyTorch runs on the CPU only.",
+            "Drop --device and --gpus, or convert the model as it was before quantization.",
+        )
+    if cpu_only:
+        log.info(
+            "The model uses %s, which PyTorch runs on the CPU only, so its config has KIND_CPU.",
+            listing(cpu_only, 3),
+        )
+        return replace(target, serving=replace(options, device="cpu"))
+    was_cpu_only = before and before.manifest and before.manifest.options.get("cpu_only")
+    if was_cpu_only and not (options.device or options.gpus):
+        return replace(target, serving=replace(options, device="auto"))
+    return target
+
+
+def _stays_on_cpu(target: Target, before: Artifact | None) -> bool:
+    if target.serving.device or target.serving.gpus:
+        return target.serving.device == "cpu"
+    groups = before.config.instance_group if before else ()
+    return bool(groups) and all(group.kind == group.KIND_CPU for group in groups)
 
 
 def _readable(target: Target) -> Artifact | None:
@@ -142,28 +172,21 @@ def _side(spec: TensorSpec) -> int | None:
     )
 
 
-def _precision(file: Path) -> str:
-    """By the types of its stored tensors, which covers a frozen file's constants too."""
-    halves = any(b"HalfStorage" in raw for _, raw in filekind.members(file, ".pkl"))
-    return "fp16" if halves else "fp32"
-
-
-def _with_defaults(
-    parsed: list[tuple[TensorSpec, bool]], loaded: "Loaded"
-) -> list[tuple[TensorSpec, bool]]:
+def _with_defaults(parsed: list["Declared"], loaded: "Loaded") -> list["Declared"]:
     """A shape given for a pretrained model keeps what else the source knows of that input."""
     known = {spec.name: spec for spec in loaded.inputs}
-    if len(parsed) == 1 and len(known) > 1 and not parsed[0][0].name:
-        parsed = [(replace(parsed[0][0], name=name), parsed[0][1]) for name in known]
+    if len(parsed) == 1 and len(known) > 1 and not parsed[0].spec.name:
+        parsed = [replace(parsed[0], spec=replace(parsed[0].spec, name=name)) for name in known]
     merged = []
-    for at, (spec, doubt) in enumerate(parsed):
+    for at, each in enumerate(parsed):
+        spec = each.spec
         own = known.get(spec.name) or (
             loaded.inputs[at] if not spec.name and at < len(known) else None
         )
         if own is not None:
             dtype = own.dtype if spec.dtype == "FP32" else spec.dtype
             spec = replace(spec, name=own.name, dtype=dtype, values=spec.values or own.values)
-        merged.append((spec, doubt))
+        merged.append(replace(each, spec=spec))
     return merged
 
 

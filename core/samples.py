@@ -148,16 +148,27 @@ def random_inputs(
     return {spec.name: _draw(spec, (count, *shapes[spec.name]), rng) for spec in inputs}
 
 
+def is_mask(spec: TensorSpec) -> bool:
+    """Whether an input tells a sequence's real positions from its padding."""
+    return "mask" in spec.name.lower() and len(spec.shape) == 1 and spec.values in (None, (0, 1))
+
+
+def marks_padding(mask: TensorSpec) -> bool:
+    """Whether a mask is true at the padding, as torch's `key_padding_mask` is."""
+    return mask.dtype == "BOOL" and "pad" in mask.name.lower()
+
+
 def _draw(spec: TensorSpec, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
     dtype = spec.numpy_type
     if dtype.kind == "O":
         words = [f"text {n}".encode() for n in rng.integers(1000, size=math.prod(shape))]
         return np.array(words, dtype).reshape(shape)
-    if "mask" in spec.name.lower() and len(shape) == 2 and spec.values in (None, (0, 1)):
+    if is_mask(spec):
         # Padded sequences: ones, then zeros. The first has no padding.
         lengths = rng.integers(1, shape[1] + 1, (shape[0], 1))
         lengths[0] = shape[1]
-        return np.asarray(np.arange(shape[1]) < lengths, dtype)
+        real = np.arange(shape[1]) < lengths
+        return np.asarray(~real if marks_padding(spec) else real, dtype)
     if dtype.kind == "f":
         return (rng.uniform(*spec.values, shape) if spec.values else rng.normal(size=shape)).astype(
             dtype

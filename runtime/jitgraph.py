@@ -1,5 +1,6 @@
 """Reading and editing TorchScript graphs. All of it rests on torch's private IR bindings."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ Graph = Any
 Node = Any
 Value = Any
 
-_OWN_FOLDERS = tuple(str(Path(__file__).parents[1] / name) for name in ("runtime", "convert"))
+_OWN_FOLDERS = tuple(Path(__file__).parents[1] / name for name in ("runtime", "convert"))
+_LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (*torch.__path__, *_OWN_FOLDERS))
 CONTROL_FLOW = ("prim::If", "prim::Loop")
 WRAPPED = "wrapped_model"
 _PATH = "module_path"
@@ -80,7 +82,7 @@ def source_line(node: Node) -> str:
 
 
 def is_library_file(file: str) -> bool:
-    return file.startswith((*torch.__path__, "<", "code/", *_OWN_FOLDERS))
+    return file.startswith(("<", "code/", *_LIBRARY_FOLDERS))
 
 
 def path_of(node: Node) -> str | None:
@@ -149,31 +151,35 @@ def inline_with_paths(module: Script) -> None:
             set_path(node, stack[-1])
 
 
+def methods(module: Script) -> Iterator[tuple[Script, Graph]]:
+    """The graph of each method, with the module or submodule that has it."""
+    for owner in module.modules():
+        for name in owner._c._method_names():
+            yield owner, owner._c._get_method(name).graph
+
+
 def follow_input_device(module: Script) -> int:
     """Replace each baked-in device by that of a tensor at hand. Returns how many there were.
 
     A method with no tensor argument asks a weight or a constant, which `map_location` moves.
     """
     changed = 0
-    for owner in module.modules():
-        for name in owner._c._method_names():
-            graph = owner._c._get_method(name).graph
-            baked = [
-                node
-                for node in walk(graph)
-                if node.kind() == "prim::Constant"
-                and node.output().type().kind() == "DeviceObjType"
-            ]
-            if not baked:
-                continue
-            with graph.insert_point_guard(next(graph.nodes())):
-                anchor = _anchor(graph, owner, owner is module)
-                device = graph.insertNode(graph.create("prim::device", [anchor], 1))
-                device.output().setType(torch._C.DeviceObjType.get())
-            for node in baked:
-                node.output().replaceAllUsesWith(device.output())
-                node.destroy()
-            changed += len(baked)
+    for owner, graph in methods(module):
+        baked = [
+            node
+            for node in walk(graph)
+            if node.kind() == "prim::Constant" and node.output().type().kind() == "DeviceObjType"
+        ]
+        if not baked:
+            continue
+        with graph.insert_point_guard(next(graph.nodes())):
+            anchor = _anchor(graph, owner, owner is module)
+            device = graph.insertNode(graph.create("prim::device", [anchor], 1))
+            device.output().setType(torch._C.DeviceObjType.get())
+        for node in baked:
+            node.output().replaceAllUsesWith(device.output())
+            node.destroy()
+        changed += len(baked)
     return changed
 
 

@@ -1,6 +1,5 @@
 """Building a model from SOURCE, as its owner has it."""
 
-import copy
 import functools
 import hashlib
 import importlib
@@ -10,7 +9,7 @@ import logging
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass, field, replace
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -22,7 +21,15 @@ from torch import nn
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError, ParityError, first_line, suggest
-from triton_parity.runtime import exported, filekind, hubs, jitgraph, torchscript, weights
+from triton_parity.runtime import (
+    borrowing,
+    exported,
+    filekind,
+    hubs,
+    jitgraph,
+    torchscript,
+    weights,
+)
 from triton_parity.runtime.hubs import Loaded
 
 log = logging.getLogger(__name__)
@@ -70,14 +77,37 @@ def user_line(error: BaseException) -> str:
 
 @contextmanager
 def opened(source: Source) -> Iterator[Loaded]:
-    """A private copy of the model: unwrapped, on the CPU, in eval mode, with its weights.
+    """The model as its owner built it: unwrapped, on the CPU, in eval mode, with its weights.
 
     The source's folder stays importable for the length of the block, as forward() may import.
+    Afterwards the model is put back as it was.
     """
     if source.weights:
         files.require_file(source.weights, "weights file")
-    with importing():
-        yield _finish(_build(source), source)
+    with ExitStack() as stack:
+        stack.enter_context(importing())
+        stack.enter_context(_without_fused_attention())
+        loaded = _build(source)
+        model = loaded.model
+        if isinstance(model, torch.jit.ScriptModule):
+            model = torchscript.reload(model)  # The conversion edits its graphs.
+        elif not source.from_hub:
+            stack.enter_context(borrowing.borrowed(model))
+        yield _finish(replace(loaded, model=unwrap(model)), source)
+
+
+@contextmanager
+def _without_fused_attention() -> Iterator[None]:
+    """Make nn.Transformer layers compute as they do in training.
+
+    Their fused path decides on the mask's values, and has no TensorRT converter.
+    """
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
 
 
 @contextmanager
@@ -142,7 +172,7 @@ def _build(source: Source) -> Loaded:
             raise InputError(
                 f"The source is a {type(source.name).__name__}, not an nn.Module.", _FORMS
             )
-        return Loaded(unwrap(duplicate(_outermost(source.name))))
+        return Loaded(_outermost(source.name))
     where, _, name = source.name.rpartition(":")
     hub, _, identifier = source.name.partition(":")
     if hub in _HUBS and identifier:
@@ -189,7 +219,7 @@ def _from_file(path: Path, trusted: bool) -> Loaded:
     if kind == "checkpoint":
         sys.path[:0] = [str(path.parent.resolve()), str(Path.cwd())]
         if isinstance(found := weights.read(path, trusted=trusted), nn.Module):
-            return Loaded(unwrap(found))
+            return Loaded(_outermost(found))
     hint = f"Name the network too: convert trace file.py:Model --weights {path}"
     raise InputError(
         f"{path} is no model by itself: it is {filekind.DESCRIPTIONS[kind]}.",
@@ -229,20 +259,22 @@ def _find(module: ModuleType, name: str, where: str) -> Any:
 
 def _instantiate(found: Any, source: Source) -> Loaded:
     if isinstance(found, nn.Module):
-        return Loaded(unwrap(duplicate(_outermost(found))))
+        return Loaded(_outermost(found))
 
     def make(seed: int) -> Any:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             return found(**source.arguments) if callable(found) else found
 
+    # The spare comes first, so that what a factory keeps in globals points at the real model.
+    spare = None if source.weights else make(1)
     model = make(0)
     if not isinstance(model, nn.Module):
         raise InputError(f"{source.name} gives a {type(model).__name__}, not an nn.Module.", _FORMS)
     # Weights that depend on the seed were never loaded.
-    pairs = () if source.weights else zip(model.parameters(), make(1).parameters(), strict=False)
+    pairs = () if spare is None else zip(model.parameters(), spare.parameters(), strict=False)
     random = any(nn.parameter.is_lazy(a) or not torch.equal(a, b) for a, b in pairs)
-    return Loaded(unwrap(duplicate(_outermost(model))), random_weights=random)
+    return Loaded(_outermost(model), random_weights=random)
 
 
 def _outermost(model: nn.Module) -> nn.Module:
@@ -260,30 +292,9 @@ def unwrap(model: nn.Module) -> nn.Module:
     if isinstance(model, torch.jit.ScriptModule):
         return model
     model = _outermost(model)
-    model._compiled_call_impl = None
+    vars(model).pop("_compiled_call_impl", None)
     if original := getattr(vars(model).get("forward"), "_torchdynamo_orig_callable", None):
         model.forward = original
     for name, child in model._modules.items():
         model._modules[name] = child if child is None else unwrap(child)
     return model
-
-
-def duplicate(model: nn.Module) -> Any:
-    if isinstance(model, torch.jit.ScriptModule):
-        # A deep copy would share its graphs, which the conversion edits.
-        return torchscript.reload(model)
-    # weight_norm leaves tensors that deepcopy refuses.
-    memo: dict[int, Any] = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
-    try:
-        with torchscript.quiet():
-            return copy.deepcopy(model, memo)
-    except Exception as error:  # Any attribute can refuse.
-        raise InputError(
-            f"The model cannot be copied: {first_line(error)}",
-            "Remove the attribute that cannot, or pass the inner network.",
-        ) from None

@@ -16,7 +16,6 @@ from triton_parity.core.preprocessing import Preprocessing
 from triton_parity.core.repository import Artifact, Repository
 from triton_parity.core.results import Subject
 from triton_parity.core.samples import Wanted
-from triton_parity.core.signature import TensorSpec
 from triton_parity.runtime import filekind
 from triton_parity.runtime.runner import Runner
 from triton_parity.serve.client import ServedModel, Server, open_server
@@ -113,13 +112,10 @@ def open_eager(artifact: Artifact, *, trust_pickle: bool) -> Iterator[Runner]:
         {key: ast.literal_eval(value) for key, value in record["arguments"].items()},
         record["pretrained"],
         trust_pickle,
+        tuple(record.get("ignore_weights", ())),
     )
     with sources.opened(source) as loaded:
-        call = adapter.plan_call(
-            loaded.model, [TensorSpec.from_json(s) for s in manifest.options["inputs"]]
-        )
-        if manifest.options["embed_preprocessing"]:
-            call = replace(call, pixels=manifest.preprocessing)
+        call = adapter.recorded_call(loaded.model, manifest)
         runner = ModuleRunner(adapter.adapt(loaded.model, call), manifest.signature, record["name"])
         runner.identity = replace(runner.identity, artifact=artifact)
         yield runner

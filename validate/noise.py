@@ -15,8 +15,9 @@ from triton_parity.validate.metrics import Tally
 from triton_parity.validate.rounding import Rounded
 
 # Noise against FP16's. TF32 has the same 10 bits of mantissa. FP32 has 13 more, of which 4 are
-# given back, since it rounds each step of a sum and the twin rounds only the result.
-PRECISIONS = {"fp16": 1.0, "tf32": 1.0, "fp32": 2.0**-9}
+# given back, since it rounds each step of a sum and the twin rounds only the result. BF16 has
+# 3 fewer.
+PRECISIONS = {"fp16": 1.0, "tf32": 1.0, "fp32": 2.0**-9, "bf16": 2.0**3}
 # The most that one rounding to FP16 changes a value by.
 ONE_ROUNDING = 2.0**-11
 # A twin this far from the reference has broken rather than rounded: in rms over all samples, and

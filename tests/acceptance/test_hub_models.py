@@ -1,5 +1,7 @@
 """Real models, with no wrapper written for them. The pretrained ones are downloaded."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -75,7 +77,7 @@ def test_pretrained_models_trace_serve_and_compare(real_server, tmp_path, data, 
 def test_native_half_passes_and_noisy_weights_fail(tmp_path, data, source):
     artifact = convert.trace(source, max_batch_size=2, repo=tmp_path / "m")
     with sources.opened(sources.Source(source)) as loaded:
-        half, noisy = sources.duplicate(loaded.model).half(), loaded.model
+        half, noisy = copy.deepcopy(loaded.model).half(), loaded.model
     torch.manual_seed(0)
     for weight in noisy.parameters():
         weight.data *= 1 + 0.01 * torch.randn_like(weight)

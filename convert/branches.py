@@ -1,0 +1,167 @@
+"""Finding a decision that a trace has fixed, and that some declared input would make otherwise.
+
+No set of test inputs is sure to reach both sides of a branch. So a read of the input's values
+always counts. For a read of a size, the declared sizes are searched for one where it gives another
+result. The model is traced again there, and the read counts if the two graphs differ.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from triton_parity.convert import probes
+from triton_parity.convert.replay import Replay
+from triton_parity.convert.size_space import Point, Shapes, SizeSpace
+from triton_parity.convert.tape import Read, Tape, leaves
+from triton_parity.core.signature import Arrays, TensorSpec
+from triton_parity.runtime import jitgraph, torchscript
+from triton_parity.runtime.torchscript import Script
+
+# How often a model may be traced again, if it is small and if it is not.
+MAX_TRACES_SMALL, MAX_TRACES = 1024, 64
+_SMALL_MODEL = 1_000_000
+# All combinations of sizes are replayed if that takes no more operations than this.
+_GRID_OPERATIONS = 50_000
+_TRIALS = 12
+# How often to try again for an outcome, if the model rejects the sizes that gave it.
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Trace:
+    module: Script
+    tape: Tape
+
+
+@dataclass(frozen=True)
+class FixedDecision:
+    """`shapes` is an input that takes another path, or None where the input's values decide."""
+
+    lines: list[str]
+    shapes: Shapes | None = None
+
+
+@dataclass(frozen=True)
+class Search:
+    """`trace_at` traces the model again. `agrees_at` runs the saved file against the model."""
+
+    inputs: tuple[TensorSpec, ...]
+    batch_limit: int
+    trace_at: Callable[[Arrays], Trace]
+    agrees_at: Callable[[Shapes], bool]
+
+    def find(self, first: Trace, example: Arrays) -> FixedDecision | None:
+        """The first decision that makes `first`, the trace of `example`, wrong for some input."""
+        if not first.tape.reads:
+            return None
+        space = SizeSpace(self.inputs, self.batch_limit)
+        start = space.point(tuple(array.shape for array in example.values()))
+        if lines := self._reads_of_data(first.tape, space.shapes(start)):
+            return FixedDecision(lines)
+        small = sum(each.numel() for each in first.module.parameters()) < _SMALL_MODEL
+        traces_left = MAX_TRACES_SMALL if small else MAX_TRACES
+        graph = _fingerprint(first.module)
+        places = {read.place for read in first.tape.reads}
+        waiting = [(first.tape, start)]
+        while waiting:
+            tape, start = waiting.pop()
+            attempts: dict[object, int] = {}
+            for point, outcome, lines in self._other_outcomes(tape, space, start):
+                if attempts.setdefault(outcome, 0) >= _ATTEMPTS:
+                    continue
+                shapes = space.shapes(point)
+                if not traces_left:
+                    return FixedDecision(lines, shapes)
+                traces_left -= 1
+                try:
+                    other = self.trace_at(probes.of_shapes(self.inputs, shapes))
+                except Exception:  # The model rejects these sizes, in any way that it likes.
+                    attempts[outcome] += 1
+                    continue
+                attempts[outcome] = _ATTEMPTS
+                if data_lines := self._reads_of_data(other.tape, shapes):
+                    return FixedDecision(data_lines)
+                differs = _fingerprint(other.module) != graph
+                # Libraries have shortcuts for one sample or one token. Such a single case can be
+                # tested like any other input.
+                if differs and not (_has_new_one(point, space) and self.agrees_at(shapes)):
+                    return FixedDecision(lines, shapes)
+                # In `a and b`, b is read only once a holds.
+                if new_places := {read.place for read in other.tape.reads} - places:
+                    places |= new_places
+                    waiting.append((other.tape, point))
+        return None
+
+    def _replay(self, tape: Tape, reads: list[Read]) -> Replay:
+        return Replay(tape, reads, [torchscript.TORCH_TYPES[spec.dtype] for spec in self.inputs])
+
+    def _reads_of_data(self, tape: Tape, shapes: Shapes) -> list[str]:
+        """The lines that read the input's values, or a size that those decide."""
+        direct = [
+            read.line
+            for read in tape.reads
+            if any(slot.from_data for slot in read.operation.value_operands)
+        ]
+        if direct:
+            return list(dict.fromkeys(direct))
+        pairs = zip(tape.reads, self._replay(tape, tape.reads).outcomes(shapes), strict=True)
+        return list(dict.fromkeys(read.line for read, outcome in pairs if outcome is None))
+
+    def _other_outcomes(
+        self, tape: Tape, space: SizeSpace, start: Point
+    ) -> Iterator[tuple[Point, object, list[str]]]:
+        """The points where the reads differ from those at `start`, and the lines that do."""
+        if all(len(sizes) == 1 for sizes in space.allowed):
+            return
+        replay = self._replay(tape, tape.reads)
+        replay.shorten([space.shapes(point) for point in (start, *space.scattered(start, _TRIALS))])
+        usual = replay.outcomes(space.shapes(start))
+        operations = [*replay.operations, *(read.operation for read in tape.reads)]
+        numbers = {n for each in operations for n in leaves(each.arguments) if type(n) is int}
+        points = dict.fromkeys(space.search(start, numbers, _GRID_OPERATIONS // len(operations)))
+        # Sizes of 1 come last, so that an outcome which is new there is theirs alone.
+        for point in sorted(points, key=lambda point: _has_new_one(point, space)):
+            outcome = replay.outcomes(space.shapes(point))
+            if outcome != usual:
+                reads = zip(tape.reads, usual, outcome, strict=True)
+                changed = [(read.line, now) for read, before, now in reads if before != now]
+                lines = [line for line, now in changed if now is not None] or [changed[0][0]]
+                yield point, outcome, list(dict.fromkeys(lines))
+
+
+def _has_new_one(point: Point, space: SizeSpace) -> bool:
+    """Whether a size that can be larger is 1."""
+    pairs = zip(point, space.allowed, strict=True)
+    return any(size == 1 and len(allowed) > 1 for size, allowed in pairs)
+
+
+def _fingerprint(module: Script) -> str:
+    """A hash of a trace's operations and constants, without the example's sizes."""
+    graph = module.inlined_graph
+    torch._C._jit_pass_dce(graph)
+    names = {value.unique(): f"input {at}" for at, value in enumerate(graph.inputs())}
+    digest = hashlib.sha256()
+    for node in (*jitgraph.walk(graph), graph.return_node()):
+        operands = [names.get(value.unique()) for value in node.inputs()]
+        if node.kind() == "prim::GetAttr":
+            name = f"{operands[0]}.{node.s('name')}"
+        elif node.kind() == "prim::Constant":
+            name = _describe_constant(node.output())
+        else:
+            digest.update(f"{node.kind()}{operands}".encode())
+            name = digest.hexdigest()
+        names.update({value.unique(): f"{name} {at}" for at, value in enumerate(node.outputs())})
+    return digest.hexdigest()
+
+
+def _describe_constant(value: jitgraph.Value) -> str:
+    if value.type().kind() == "FunctionType":
+        return "function"
+    known = value.toIValue()
+    if not isinstance(known, torch.Tensor):
+        return repr(known)
+    plain = known.dequantize() if known.is_quantized else known.to_dense()
+    content = plain.detach().flatten().contiguous().view(torch.uint8).numpy()
+    return f"{known.dtype} {known.shape} {hashlib.sha256(content).hexdigest()}"

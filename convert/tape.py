@@ -1,0 +1,239 @@
+"""Recording a model's tensor operations during a trace, and where it reads a tensor in Python.
+
+Under the tracer a size is a tensor too, so `if x.size(2) > 64` is such a read, just as
+`if x.max() > 1` is. A trace keeps only what the read gave for the example.
+"""
+
+import ast
+import functools
+import inspect
+import linecache
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from triton_parity.convert import spy
+
+_SIZE_QUERIES = {"size", "shape", "numel", "nelement", "__len__"}
+_TENSOR_MAKERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_REPORTING_CALLS = {
+    *("print", "warn", "debug", "info", "warning", "warning_once", "error", "log"),
+    "_assert",
+}
+# These only pass a read on to the recorder.
+_FORWARDING_FILES = (
+    torch.overrides.__file__,
+    torch._tensor.__file__,
+    np.__path__[0] + os.sep,
+    __file__,
+)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for a tensor. `from_data` says that the input's values, not just its sizes, decide
+    the tensor's values."""
+
+    number: int
+    from_data: bool
+    is_scalar: bool
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A call, with a Slot in the place of each tensor in `arguments` and in `results`."""
+
+    function: Callable[..., Any]
+    name: str
+    arguments: tuple[Sequence[Any], Mapping[str, Any]]
+    results: tuple[Slot | None, ...] = ()
+
+    @functools.cached_property
+    def operands(self) -> list[Slot]:
+        return [item for item in leaves(self.arguments) if isinstance(item, Slot)]
+
+    @functools.cached_property
+    def value_operands(self) -> list[Slot]:
+        """The operands whose values count, and not only their shape and type."""
+        if self.name in _SIZE_QUERIES:
+            return []
+        if self.name.endswith("_like") or self.name.startswith("new"):
+            return self.operands[1:]
+        if self.name.endswith("_as") or self.name == "to":
+            return self.operands[:1]
+        return self.operands
+
+
+@dataclass(frozen=True)
+class Read:
+    """`place` tells apart the reads of one line."""
+
+    operation: Operation
+    line: str
+    place: tuple[str, int, int]
+
+
+@dataclass
+class Tape:
+    inputs: list[Slot] = field(default_factory=list)
+    constants: dict[Slot, Tensor] = field(default_factory=dict)
+    operations: list[Operation] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, slice):
+        value = (value.start, value.stop, value.step)
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, slice):
+        return slice(*map_leaves(change, (value.start, value.stop, value.step)))
+    if isinstance(value, dict):
+        return {key: map_leaves(change, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(change, item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(map_leaves(change, item) for item in value)
+    return change(value)
+
+
+class Recorder(TorchFunctionMode):
+    """Fills `tape` while it is active."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.tape = Tape()
+        self._slots = WeakIdKeyDictionary()
+        # Tensors that data were written into through a view.
+        self._written = WeakIdKeyDictionary()
+        self._count = 0
+        self.tape.inputs = [self._assign(tensor, from_data=True) for tensor in inputs]
+
+    def _assign(self, tensor: Tensor, *, from_data: bool) -> Slot:
+        self._count += 1
+        slot = self._slots[tensor] = Slot(self._count, from_data, tensor.dim() == 0)
+        return slot
+
+    def _slot(self, item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            return item
+        if item not in self._slots:
+            self.tape.constants[self._assign(item, from_data=False)] = item
+        slot: Slot = self._slots[item]
+        if not slot.from_data and _base(item) in self._written:
+            marked = self._assign(item, from_data=True)
+            self.tape.operations.append(
+                Operation(Tensor.detach, "detach", ((slot,), {}), (marked,))
+            )
+            return marked
+        return slot
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+        call = Operation(func, name, map_leaves(self._slot, (args, kwargs)))
+        result = func(*args, **kwargs)
+        packs_tensors = name in _TENSOR_MAKERS and isinstance(args and args[-1], tuple | list)
+        if name in spy.ESCAPES or (packs_tensors and call.value_operands):
+            self._note_read(call)
+        produced = [args[0]] if name == "__setitem__" else list(leaves(result))
+        if any(isinstance(item, Tensor) for item in produced):
+            self._note_operation(call, produced, args[0] if args else None)
+        return result
+
+    def _note_operation(self, call: Operation, produced: list[Any], first_argument: Any) -> None:
+        from_data = any(slot.from_data for slot in call.value_operands)
+        results = []
+        for item in produced:
+            if not isinstance(item, Tensor):
+                results.append(None)
+                continue
+            if from_data and item is first_argument:
+                self._written[_base(item)] = True
+            results.append(self._assign(item, from_data=from_data))
+        operation = Operation(call.function, call.name, call.arguments, tuple(results))
+        self.tape.operations.append(operation)
+
+    def _note_read(self, call: Operation) -> None:
+        frame = inspect.currentframe()
+        while frame and frame.f_code.co_filename.startswith(_FORWARDING_FILES):
+            frame = frame.f_back
+        if frame is None:
+            return
+        file = frame.f_code.co_filename
+        # torch's own layers read sizes only to check them, or to choose between equal kernels.
+        if not file.startswith(torch.__path__[0] + os.sep) and not _only_checks(frame):
+            line = spy.describe_line(file, frame.f_lineno)
+            self.tape.reads.append(Read(call, line, (file, frame.f_lineno, frame.f_lasti)))
+
+
+def _base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+@functools.lru_cache(maxsize=32)
+def _statements(source: str) -> list[ast.stmt]:
+    """Outer statements come before those inside them."""
+    try:
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
+    except SyntaxError:
+        return []
+
+
+def _only_checks(frame: FrameType) -> bool:
+    """Whether the statement being run can only raise, warn or print, and so changes no answer."""
+    line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+    if line is None or column is None:
+        return False
+    linecache.checkcache(frame.f_code.co_filename)
+    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    around = [
+        node
+        for node in _statements(source)
+        if (node.lineno, node.col_offset) <= (line, column)
+        if (line, column) < (node.end_lineno, node.end_col_offset)
+    ]
+    if not around or any(isinstance(node, ast.Try) and node.handlers for node in around):
+        return False
+    statement = around[-1]
+    if isinstance(statement, ast.If):
+        sides = (statement.body, statement.orelse)
+        if any(side and isinstance(side[-1], ast.Raise) and not _leaves(side) for side in sides):
+            return True
+    return _only_reports(statement)
+
+
+def _leaves(block: list[ast.stmt]) -> bool:
+    """Whether a block can be left before its end."""
+    nodes = (node for statement in block for node in ast.walk(statement))
+    return any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in nodes)
+
+
+def _only_reports(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.If):
+        return all(map(_only_reports, statement.body + statement.orelse))
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        return ast.unparse(statement.value.func).rpartition(".")[2] in _REPORTING_CALLS
+    return isinstance(statement, ast.Assert | ast.Raise | ast.Pass)

@@ -1,0 +1,81 @@
+"""Using a caller's model in place, and handing it back as it was.
+
+A deep copy would be another model: its hooks and other closures would still point into the
+original, and so write to one object while forward() reads from the other.
+"""
+
+import copy
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
+
+
+class Snapshot:
+    """Each module's class and attributes, and what its dicts, lists and sets hold."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        scripts = [each for each in modules if isinstance(each, torch.jit.ScriptModule)]
+        eager = [each for each in modules if not isinstance(each, torch.jit.ScriptModule)]
+        self._modes = [(each, each.training) for each in scripts if hasattr(each, "training")]
+        self._classes = [(module, type(module)) for module in eager]
+        self._containers: list[tuple[Any, Any]] = [
+            (container, copy.copy(container))
+            for module in eager
+            for container in (vars(module), *vars(module).values())
+            if type(container) in _CONTAINERS
+        ]
+
+    def restore(self) -> None:
+        for container, content in self._containers:
+            container.clear()
+            if isinstance(container, list):
+                container.extend(content)
+            else:
+                container.update(content)
+        for module, kind in self._classes:
+            module.__class__ = kind
+        for script, training in self._modes:
+            script.training = training
+
+    def is_current(self) -> bool:
+        """Whether the model still holds the same objects."""
+        return all(_ids(container) == _ids(content) for container, content in self._containers)
+
+
+def _ids(container: Any) -> list[int]:
+    items = container.values() if isinstance(container, dict) else container
+    return sorted(map(id, items))
+
+
+@contextmanager
+def restoring(model: nn.Module) -> Iterator[None]:
+    """Undo what the block does to the model's attributes."""
+    snapshot = Snapshot(model)
+    try:
+        yield
+    finally:
+        snapshot.restore()
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """As `restoring`, and the block works on a copy of the weights, on the CPU."""
+    tensors = (*model.parameters(), *model.buffers())
+    originals = [(each, each.data, each.grad) for each in tensors if not nn.parameter.is_lazy(each)]
+    try:
+        for tensor, data, _ in originals:
+            tensor.grad = None
+            tensor.data = data.to("cpu", copy=True)
+        with restoring(model):
+            yield
+    finally:
+        for tensor, data, gradient in originals:
+            tensor.data = data
+            tensor.grad = gradient
