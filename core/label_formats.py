@@ -26,6 +26,7 @@ _NAME_HEADINGS = (
 )
 _HEADINGS = {*_INDEX_HEADINGS, *_NAME_HEADINGS}
 
+_CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 # `classes = `, `CLASSES: list[str] = ` or `names: `, before a bracket.
 _ASSIGNMENT = re.compile(r"[^\W\d][\w.]*[ \t]*(?::[^=\n]{1,80}=|=|:)\s*(?=[\w.]*[\[({])")
 # `np.array([...], dtype=...)`, `dict_keys([...])` and the like.
@@ -41,7 +42,7 @@ _NUMBER_FIRST = re.compile(
     re.VERBOSE,
 )
 # `1.cat`. Padded numbers are left out: `001.Albatross` is how some data sets name a class.
-_NUMBER_AND_DOT = re.compile(r"(?P<number>0|[1-9][0-9]{0,8})\.(?P<name>[^\W\d].*)")
+_NUMBER_AND_DOT = re.compile(r"(?P<number>0|[1-9][0-9]{0,8})[.\u3001](?P<name>[^\W\d].*)")
 _NUMBER_LAST = re.compile(r"(?P<name>.+?)[:,;=\t] *(?P<number>[0-9]{1,9}),?")
 
 
@@ -51,7 +52,7 @@ def read_file(path: Path) -> list[str]:
         table = Table(path, _WHAT, MAX_BYTES, is_row=lambda parts: len(parts) > 1)
         literal = _literal_in(table.text)
         return _from_table(table) if literal is None else _from_literal(literal, path)
-    text = files.read_text(path, _WHAT, MAX_BYTES)
+    text = _CODE_FENCE.sub("", files.read_text(path, _WHAT, MAX_BYTES))
     literal = _literal_in(text)
     if literal is not None:
         return _from_literal(literal, path)
@@ -133,13 +134,16 @@ def _by_index(pairs: Sequence[tuple[int, str]], where: object) -> list[str]:
     raise InputError(
         f"In {where}, the {count} classes are not numbered 0 to {count - 1}: "
         f"there is no {listing(missing)}.",
-        "Give each class its place in the model's output, counting from 0.",
+        "Give each class its place in the model's output, counting from 0. If the numbers are "
+        "part of the names, write the names as a JSON list.",
     )
 
 
 def _literal_in(text: str) -> str | None:
     """Return the JSON or Python list, tuple or dict that the text is, or None if it is none."""
     text = re.sub(r"\A(?:\s*#[^\n]*\n)+", "", text).strip().removesuffix(";")
+    if in_yaml := re.search(r"^names: *(\[[^\[\]]*\])$", text, re.MULTILINE):
+        return in_yaml[1]
     if assignment := _ASSIGNMENT.match(text):
         text = text[assignment.end() :]
     if call := _CALL.fullmatch(text):
@@ -205,7 +209,7 @@ def _without_markers(lines: list[str], path: Path) -> list[str]:
             continue
         matches = filter(None, map(pattern.fullmatch, lines))
         pairs = [(int(match["number"]), _unquoted(match["name"].strip())) for match in matches]
-        if _is_numbering(pairs):
+        if _is_numbering(pairs, lines):
             return _by_index(pairs, path)
     return lines
 
@@ -216,14 +220,17 @@ def _unquoted(name: str) -> str:
     return name
 
 
-def _is_numbering(pairs: Sequence[tuple[int, str]]) -> bool:
+def _is_numbering(pairs: Sequence[tuple[int, str]], lines: Sequence[str]) -> bool:
     """Whether the numbers count the classes, and are not part of names such as `2 stars`."""
     if len({name.removesuffix("s") for _, name in pairs}) == 1:
         return False
     indexes = [index for index, _ in pairs]
-    if min(indexes) > 1:
-        return False
-    return indexes == sorted(indexes) or max(indexes) <= len(indexes)
+    if all(re.match(r"[0-9]+(\t|[:)]\s|\. )\s*[^\W\d]", line) for line in lines):
+        return True  # `7: cat` is no name, whatever the number.
+    if len(set(indexes)) < len(indexes) and indexes != sorted(indexes):
+        return False  # `1 cent`, `2 cent`, `1 euro`.
+    # Numbering begins at 0 or 1, and has few gaps. `0 to 5`, `5 to 10` and `1:1`, `4:3` have many.
+    return min(indexes) <= 1 and max(indexes) <= 1.5 * len(indexes)
 
 
 def _from_table(table: Table) -> list[str]:
@@ -241,6 +248,11 @@ def _from_table(table: Table) -> list[str]:
     headings, rows = _split_headings(rows)
     columns = sorted({column for row in rows for column in row.used_columns})
     if len(columns) <= 1:
+        if len(headings) > 1 and columns and _heading_at(headings, columns[0]) in _INDEX_HEADINGS:
+            raise InputError(
+                f"In {table.path}, only the column of class numbers is filled in.",
+                "Add each class's name.",
+            )
         names = [_one_line(table, row, column) for row in rows for column in columns]
         return _without_markers(names, table.path)
     name_column, index_column = _choose_columns(headings, rows, columns, table.path)
@@ -289,6 +301,10 @@ def _split_headings(rows: list[Row]) -> tuple[list[str], list[Row]]:
     return [], rows
 
 
+def _heading_at(headings: Sequence[str], column: int) -> str:
+    return headings[column] if column < len(headings) else ""
+
+
 def _choose_columns(
     headings: Sequence[str], rows: Sequence[Row], columns: Sequence[int], path: Path
 ) -> tuple[int, int | None]:
@@ -301,12 +317,11 @@ def _choose_columns(
     )
     numeric = [column for column in columns if number_counts[column] > len(rows) / 2]
     textual = [column for column in columns if column not in numeric]
-    heading_of = dict(enumerate(headings))
-    titled = [c for word in _NAME_HEADINGS for c in textual if heading_of.get(c) == word]
+    titled = [c for word in _NAME_HEADINGS for c in textual if _heading_at(headings, c) == word]
     if not titled and len(textual) != 1:
         raise InputError(
             f"Cannot tell which column of {path} holds the class names.",
             "Give it the heading 'name', and the numbers the heading 'index'.",
         )
-    indexed = [column for column in numeric if heading_of.get(column) in _INDEX_HEADINGS]
+    indexed = [column for column in numeric if _heading_at(headings, column) in _INDEX_HEADINGS]
     return (titled or textual)[0], next(iter(indexed or numeric), None)

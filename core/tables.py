@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -53,7 +54,7 @@ class Table:
         self._delimiter = declared[1] if declared else _delimiter(text)
 
     def __iter__(self) -> Iterator[Row]:
-        """Yield the rows that are neither empty nor comments."""
+        """Yield the rows that are not empty, comments or Markdown code fences."""
         line_count = self.text.count("\n")
         if not self.text.endswith("\n"):
             line_count += 1
@@ -109,7 +110,7 @@ def _trimmed(cells: Sequence[str]) -> list[str]:
 
 
 def _has_content(cells: Sequence[str]) -> bool:
-    return any(cells) and not cells[0].startswith("# ")
+    return any(cells) and not cells[0].startswith(("# ", "```"))
 
 
 def _delimiter(text: str) -> str:
@@ -136,6 +137,9 @@ def heading(cell: str) -> str:
 
 
 def whole_number(cell: str) -> int | None:
-    """3, also as a spreadsheet writes it: 3.0, 3,00 or '3."""
+    """3, also as a spreadsheet or numpy writes it: 3.0, 3,00, '3 or 3.000e+00."""
+    cell = unicodedata.normalize("NFKC", cell) if cell.isdecimal() else cell
+    if re.fullmatch(r"[0-9](\.[0-9]{1,30})?[eE]\+0[0-8]", cell):
+        return int(float(cell)) if float(cell).is_integer() else None
     match = re.fullmatch(r"""['=]?"?\+?([0-9]{1,9})(?:[.,]0{1,2})?"?""", cell)
     return int(match[1]) if match else None

@@ -1,6 +1,9 @@
 import io
 import os
 import pickle
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision import transforms
 
+from triton_parity import convert
 from triton_parity.core import (
     InputError,
     Preprocessing,
@@ -19,6 +23,7 @@ from triton_parity.core import (
     images,
     labels,
     samples,
+    tables,
 )
 from triton_parity.core.data import open_data
 from triton_parity.core.samples import Wanted
@@ -229,3 +234,118 @@ def test_rebatching_keeps_every_sample_in_order(sizes, size):
     )
     assert {len(batch) for batch in batches[:-1]} <= {size}
     assert samples.join(batches).inputs["x"].tolist() == list(range(sum(sizes)))
+
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
+
+
+def forty_images(folder):
+    for at in range(40):
+        Image.fromarray(PIXELS[at % 20]).save(folder / f"{at}.png")
+    return [f"{at}.png,cat,fine" for at in range(40)]
+
+
+def write_list(folder, rows):
+    (folder / "d.csv").write_text("\n".join(["path,label,note", *rows]))
+    return folder / "d.csv"
+
+
+@pytest.mark.parametrize("broken", ['"0.png,cat,fine', '0.png,"cat,fine', '0.png,cat,"fine'])
+@pytest.mark.parametrize("later", ["20.png,cat,fine", '20.png,cat,"fine"', '20.png,cat,5"'])
+def test_an_unclosed_quote_is_refused_with_its_line(tmp_path, broken, later):
+    rows = forty_images(tmp_path)
+    rows[0], rows[20] = broken, later
+    with pytest.raises(InputError, match=r"Line 2 of .* opens a quote"):
+        read(write_list(tmp_path, rows))
+
+
+def test_a_note_may_span_lines(tmp_path):
+    rows = forty_images(tmp_path)
+    rows[3] = '3.png,dog,"blurred,\nand ""dark"""'
+    assert read(write_list(tmp_path, rows)).labels.tolist() == [3] * 3 + [5] + [3] * 36
+
+
+def test_short_rows_are_not_padded_to_the_widest(tmp_path):
+    (tmp_path / "d.csv").write_text("x," * 999 + "\n" + "a\n" * 20_000)
+    table = tables.Table(tmp_path / "d.csv", "list", 1 << 20, is_row=lambda _: False)
+    assert sum(len(row.cells) for row in table) == 999 + 20_000
+
+
+def test_one_lfs_pointer_among_the_images_is_refused(tmp_path):
+    rows = forty_images(tmp_path)
+    (tmp_path / "7.png").write_bytes(LFS_POINTER)
+    (tmp_path / "d.npz").write_bytes(LFS_POINTER)
+    for data in (tmp_path, write_list(tmp_path, rows), tmp_path / "d.npz"):
+        with pytest.raises(InputError, match="git lfs pull"):
+            read(data)
+
+
+def test_up_to_a_tenth_of_the_images_may_be_unreadable(tmp_path):
+    forty_images(tmp_path)
+    for at in range(4):
+        (tmp_path / f"{at}.png").write_bytes(b"")
+    assert len(read(tmp_path)) == 36
+    (tmp_path / "4.png").write_text("<html>Not found</html>")
+    with pytest.raises(InputError, match="5 of the 40 images"):
+        read(tmp_path)
+
+
+def test_an_empty_path_is_not_the_current_folder(tmp_path, monkeypatch):
+    forty_images(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="is empty"):
+        read("")
+
+
+class FillsGaps(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(torch.nan_to_num(x, 0.0, 0.0, 0.0))
+
+
+@pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (np.inf, "infinity")])
+def test_a_value_that_is_not_finite_is_blamed_on_the_data(tmp_path, cli, value, word):
+    rows = np.random.default_rng(0).normal(size=(50, 4)).astype("f4")
+    rows[17, 2] = value
+    np.save(tmp_path / "d.npy", rows)
+    where = ("--data", tmp_path / "d.npy", "--repo", tmp_path / "models")
+    for name, model in (("plain", torch.nn.Linear(4, 3)), ("fills", FillsGaps(4, 3))):
+        convert.trace(model, input_shape="4", max_batch_size=4, name=name, repo=where[-1])
+    for words in (("compare", "plain", "plain", "--local"), ("diagnose", "plain")):
+        done = cli("validate", *words, *where)
+        assert done.code == 2
+        assert f"d.npy[17] has {word}" in done.err
+    convert.fp16("fills", repo=where[-1])
+    done = cli("validate", "compare", "fills", "fp16", "--local", *where)
+    assert done.code == 0, done.out
+    assert "on 50 samples" in done.out
+
+
+def test_a_value_beyond_the_inputs_type_is_refused(tmp_path):
+    wanted = Wanted(Signature((TensorSpec("x", "FP16", (2,)),), ()))
+    with pytest.raises(InputError, match="70000 overflows"):
+        read(npz(x=np.array([[1.0, 7e4]]))(tmp_path), wanted)
+
+
+def test_reading_an_image_leaves_other_threads_warnings_alone():
+    reading, checked = threading.Event(), threading.Event()
+
+    class Paused(io.BytesIO):
+        def read(self, *size):
+            warnings.warn("from the reader", stacklevel=1)
+            reading.set()
+            checked.wait(30)
+            return super().read(*size)
+
+    Image.fromarray(PIXELS[0]).save(buffer := io.BytesIO(), "PNG")
+    with (
+        warnings.catch_warnings(record=True, action="always") as seen,
+        ThreadPoolExecutor() as pool,
+    ):
+        before = list(warnings.filters)
+        pixels = pool.submit(images.read_image, Paused(buffer.getvalue()))
+        reading.wait(30)
+        warnings.warn("from the caller", stacklevel=1)
+        checked.set()
+        assert (pixels.result() == PIXELS[0]).all()
+        assert warnings.filters == before
+    assert [str(each.message) for each in seen] == ["from the caller"]
