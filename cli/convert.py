@@ -71,7 +71,8 @@ def trace(
             metavar="SHAPE",
             help="One sample, as [NAME=]SHAPE[:TYPE[:LOW..HIGH]], once for each input: 3,32,32 or "
             "tokens=1..128:int64. 32..128/8 goes in steps of 8, state.0=8 is an item of a tuple "
-            "argument, and 2,N,8 has the batch in the middle. Default: the source's own, or 3,32,32.",
+            "argument, and 2,N,8 has the batch in the middle. "
+            "Default: the source's own, or 3,32,32.",
         ),
     ] = None,
     name: options.Name = "pt",
@@ -178,8 +179,8 @@ def trt(
         network = convert.trt_dry_run(parent, options=chosen, repo=publish.repo)
         if json:
             files.write_json(json, network.to_json())
-        _show_network(network)
-        if network.unsupported and not (allow_fallback and network.engines):
+        _show_network(network, chosen)
+        if network.is_refused(chosen):
             raise typer.Exit(1)
         return
     artifact = convert.trt(
@@ -207,7 +208,7 @@ def _counts(counts: dict[str, int]) -> str:
     return f"{counts['fp16']} FP16 and {counts['fp32']} FP32"
 
 
-def _show_network(network: Network) -> None:
+def _show_network(network: Network, chosen: EngineOptions) -> None:
     math = Counter(
         (layer.module or "forward()", layer.kind.removesuffix("_output"), layer.precision.upper())
         for layer in network.layers
@@ -228,12 +229,13 @@ def _show_network(network: Network) -> None:
             )
         console.say(f"Output: {', '.join(each['precision'].upper() for each in network.outputs)}")
     console.say("Batch: min {}, opt {}, max {}".format(*network.batch))
+    problem = "TensorRT would not take" if network.exported else "Could not export"
     for operator in network.unsupported:
-        console.say(f"TensorRT would not take {operator}")
-    if network.unsupported:
-        console.say(
-            "Rewrite those operators" + ", or pass --allow-fallback" * bool(network.engines) + "."
-        )
+        console.say(f"{problem} {operator}")
+    if network.is_refused(chosen):
+        console.say(network.advice(chosen))
+    elif network.unsupported:
+        console.say("Those operators would run in PyTorch.")
     console.say("This was a dry run: no engine was run, and nothing was published.")
 
 
@@ -261,7 +263,10 @@ def freeze(
     rates = tuned["samples_per_second"].items()
     console.table(
         ("Form", f"Samples/s on {tuned['device']}", ""),
-        ((form, f"{rate:,.0f}", "chosen" * (form == tuned["method"])) for form, rate in rates),
+        (
+            (form, f"{rate:,.0f}", "chosen" if form == tuned["method"] else "")
+            for form, rate in rates
+        ),
     )
     published(artifact)
     _next_compare(artifact, parent, publish.repo)

@@ -4,6 +4,7 @@ import logging
 import shutil
 import time
 from pathlib import Path
+from typing import Any
 
 from triton_parity.convert import publishing, variants
 from triton_parity.convert.publishing import EditedConfig, Target
@@ -29,7 +30,7 @@ def freeze(
 ) -> Artifact:
     """Time the model as it is, frozen, and frozen with channels-last; publish the fastest."""
     target = Target.checked(repo, name, serving, edited_config)
-    original = variants.parent_of(target, parent)
+    original = variants.parent_of(target, parent, allow_cpu_only=True)
     signature = variants.call_signature(original)
     with publishing.workspace() as folder:
         forms = _forms(original, folder)
@@ -42,7 +43,9 @@ def freeze(
                 del forms[method]
         rates, device = _rates(original, forms)
         method = max(rates, key=rates.__getitem__)
-        options = {"method": method, "device": device, "samples_per_second": rates}
+        options: dict[str, Any] = {"method": method, "device": device, "samples_per_second": rates}
+        if variants.is_cpu_only(original):
+            options["cpu_only"] = True
         precision = original.manifest.precision if original.manifest else "fp32"
         manifest = variants.derived(
             original, "frozen", signature, precision=precision, options=options

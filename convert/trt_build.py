@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.export.passes import move_to_device_pass
 
-from triton_parity.convert import trt_export, trt_network
+from triton_parity.convert import trt_library, trt_network, trt_shapes
 from triton_parity.convert.trt_job import EngineOptions
 from triton_parity.core.signature import Signature
 from triton_parity.runtime import torchscript
@@ -40,18 +40,16 @@ def build(
         "require_full_compilation": not options.allow_fallback,
     }
     if options.format == "plan":
-        outputs = tuple(spec.name for spec in signature.outputs)
-        plan = torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(
-            program,
-            arg_input_binding_names=tuple(spec.name for spec in signature.inputs),
-            output_binding_names=outputs[0] if len(outputs) == 1 else outputs,
-            **common,
-        )
+        with trt_library.compiling(program), trt_library.named_bindings(signature):
+            plan = torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(
+                program, **common
+            )
         file.write_bytes(plan)
         return
-    module = torch_tensorrt.dynamo.compile(program, **common)
+    with trt_library.compiling(program):
+        module = torch_tensorrt.dynamo.compile(program, **common)
     # Saving traces the module, so it takes real tensors on the GPU.
-    inputs = list(trt_export.examples(signature, options, DEVICE))
+    inputs = list(trt_shapes.examples(signature, options, DEVICE))
     torch_tensorrt.save(module, str(file), output_format="torchscript", arg_inputs=inputs)
 
 

@@ -107,11 +107,16 @@ class Layer:
 
 @dataclass(frozen=True)
 class Unsupported:
-    """`module` is the model's class for an operator of its own forward()."""
+    """An operator that does not reach the engine.
+
+    `module` is the model's class for an operator of its own forward(). `stage` is `tensorrt` where
+    Torch-TensorRT turned the operator down, and `export` where our own export failed before that.
+    """
 
     operator: str
     module: str
     reason: str = ""
+    stage: Literal["tensorrt", "export"] = "tensorrt"
 
     def __str__(self) -> str:
         return f"{self.operator} in module '{self.module}'" + (
@@ -147,6 +152,28 @@ class Network:
     @property
     def attention_layers(self) -> dict[str, int]:
         return self._count(ATTENTION_LAYER)
+
+    @property
+    def exported(self) -> bool:
+        """Whether the model got as far as Torch-TensorRT."""
+        return all(each.stage != "export" for each in self.unsupported)
+
+    def is_refused(self, options: EngineOptions) -> bool:
+        """Whether operators are left that these options do not let PyTorch run."""
+        return bool(self.unsupported) and not (options.allow_fallback and self.engines)
+
+    def advice(self, options: EngineOptions) -> str:
+        """What to do about the unsupported operators."""
+        if not self.exported:
+            return (
+                "This is a limit of triton-parity's export from TorchScript, not of TensorRT. "
+                "The model can still be served as it is, or after `convert freeze`."
+            )
+        if not self.engines:
+            return "Rewrite those operators."
+        if options.format == "plan":
+            return "Rewrite those operators, or drop --format plan and pass --allow-fallback."
+        return "Rewrite those operators, or pass --allow-fallback to leave them to PyTorch."
 
     def to_json(self) -> dict[str, Any]:
         counts = {"math_layers": self.math_layers, "attention_layers": self.attention_layers}

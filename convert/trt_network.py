@@ -3,20 +3,17 @@
 Everything here runs without a GPU, in the worker process only: it patches torch and the library.
 """
 
-import importlib.metadata
-import importlib.util
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import fx
 
-from triton_parity.convert import trt_export
+from triton_parity.convert import trt_graph, trt_library, trt_shapes
 from triton_parity.convert.trt_job import (
     ATTENTION_LAYER,
     MATH_LAYERS,
@@ -25,41 +22,12 @@ from triton_parity.convert.trt_job import (
     Network,
     Unsupported,
 )
-from triton_parity.core.errors import RefusedError, UnavailableError, first_line, listing
+from triton_parity.convert.trt_library import flavour
+from triton_parity.core.errors import RefusedError, first_line, listing
 from triton_parity.core.signature import Signature
 from triton_parity.runtime import torchscript
 
 _PRECISIONS = {"HALF": "fp16", "FLOAT": "fp32"}
-
-
-def flavour() -> str | None:
-    """`regular`, `rtx`, or None if Torch-TensorRT is not installed."""
-    if importlib.util.find_spec("torch_tensorrt") is None:
-        return None
-    names = importlib.metadata.packages_distributions().get("torch_tensorrt", ())
-    return "rtx" if any("rtx" in name for name in names) else "regular"
-
-
-def import_library() -> Any:
-    """Its import asks for a GPU's properties. Building a network does not use them."""
-    if not torch.cuda.is_available():
-        card = SimpleNamespace(name="no GPU", major=8, minor=6, total_memory=1 << 34)
-        answers = {
-            "get_device_capability": (card.major, card.minor),
-            "get_device_properties": card,
-            "current_device": 0,
-            "mem_get_info": (card.total_memory, card.total_memory),
-        }
-        for name, answer in answers.items():
-            setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
-    try:
-        import torch_tensorrt
-    except Exception as error:  # It raises a bare Exception when its libraries are missing.
-        raise UnavailableError(
-            f"Torch-TensorRT does not import: {first_line(error)}",
-            f"Install the release that was built for torch {torch.__version__}.",
-        ) from None
-    return torch_tensorrt
 
 
 def libraries() -> dict[str, str]:
@@ -80,7 +48,7 @@ def settings(signature: Signature, options: EngineOptions) -> dict[str, Any]:
 
     inputs = []
     for spec, (low, best, high) in zip(
-        signature.inputs, trt_export.profile(signature, options), strict=True
+        signature.inputs, trt_shapes.profile(signature, options), strict=True
     ):
         shape = (
             {"shape": low}
@@ -138,7 +106,7 @@ def recording() -> Iterator[Recorder]:
     seen, run_node = Recorder(), TRTInterpreter.run_node
 
     def watched(self: Any, node: fx.Node) -> Any:
-        net, mark, seen.current = self.ctx.net, trt_export.origin(node), node
+        net, mark, seen.current = self.ctx.net, trt_graph.origin(node), node
         before = net.num_layers
         result = run_node(self, node)
         for layer in map(net.get_layer, range(before, net.num_layers)):
@@ -166,7 +134,9 @@ def recording() -> Iterator[Recorder]:
 def _name(node: fx.Node, reason: str = "") -> Unsupported:
     name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
     namespace = getattr(node.target, "namespace", "python")
-    return Unsupported(f"{namespace}::{name}", trt_export.origin(node).get("module", ""), reason)
+    if not reason and getattr(node.meta.get("val"), "dtype", None) == torch.float64:
+        reason = "TensorRT has no FP64"
+    return Unsupported(f"{namespace}::{name}", trt_graph.origin(node).get("module", ""), reason)
 
 
 def dry_run(program: Any, signature: Signature, options: EngineOptions, *, build: bool) -> Network:
@@ -196,7 +166,11 @@ def dry_run(program: Any, signature: Signature, options: EngineOptions, *, build
         module.set_output_tensors_as_unowned = lambda _: None
         return module
 
-    with recording() as seen, mock.patch.object(_compiler, "convert_module", convert_only):
+    with (
+        recording() as seen,
+        trt_library.compiling(program),
+        mock.patch.object(_compiler, "convert_module", convert_only),
+    ):
         try:
             # The device is where parts that stay in PyTorch are moved to.
             with mock.patch.object(
@@ -240,3 +214,14 @@ def check_precision(network: Network, signature: Signature, options: EngineOptio
         and "fp16" not in declared
     ):
         raise RefusedError("The network takes or returns FP16, and the model's signature does not.")
+
+
+def check_bindings(network: Network, signature: Signature) -> None:
+    """Triton finds a plan's tensors by the names in the config."""
+    built = [each["name"] for each in (*network.inputs, *network.outputs)]
+    declared = [spec.name for spec in (*signature.inputs, *signature.outputs)]
+    if built != declared:
+        raise RefusedError(
+            f"The plan's tensors are {listing(built)}, and the config's are {listing(declared)}.",
+            "Drop --format plan.",
+        )

@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from triton_parity.convert import trt_build, trt_export, trt_job, trt_network
+from triton_parity.convert import (
+    trt_build,
+    trt_export,
+    trt_graph,
+    trt_job,
+    trt_library,
+    trt_network,
+)
 from triton_parity.convert.trt_job import Job, Network
 from triton_parity.core import files, samples
 from triton_parity.core.errors import ParityError, RefusedError, UnavailableError, listing
@@ -23,7 +30,7 @@ from triton_parity.validate import DataOptions, Policy, compare
 
 
 def _require_tools(job: Job) -> None:
-    flavour, gpu = trt_network.flavour(), torch.cuda.is_available()
+    flavour, gpu = trt_library.flavour(), torch.cuda.is_available()
     if job.dry_run:
         if flavour is None or (flavour == "regular" and not gpu):
             raise UnavailableError(
@@ -53,7 +60,7 @@ def _require_tools(job: Job) -> None:
 
 
 def _check_inputs(job: Job, folder: Path, count: int) -> Iterator[Arrays]:
-    """The user's samples if there are any, and each end of the variable sizes."""
+    """The user's samples if there are any, then each end of the variable sizes, and one between."""
     stored = sorted(folder.glob("samples/*.npz"))
     for path in stored:
         with np.load(path) as arrays:
@@ -62,7 +69,8 @@ def _check_inputs(job: Job, folder: Path, count: int) -> Iterator[Arrays]:
     if not stored:
         yield samples.random_inputs(inputs, max(count, 32))
     if any(-1 in spec.shape for spec in inputs):
-        yield from (samples.random_inputs(inputs, count, seed=1, at=(at,)) for at in (0, 1))
+        for at in ((0,), (1,), (0.7, 0.4)):
+            yield samples.random_inputs(inputs, count, seed=1, at=at)
 
 
 def verify(
@@ -103,20 +111,21 @@ def verify(
 
 
 def _refuse_fallback(network: Network, job: Job) -> None:
-    if network.unsupported and not (job.options.allow_fallback and network.engines):
-        lines = "".join(f"\n  {each}" for each in network.unsupported[:20])
-        raise RefusedError(
-            f"TensorRT cannot take this model whole:{lines}",
-            "Rewrite those operators."
-            + " Or pass --allow-fallback to leave them to PyTorch." * bool(network.engines),
-        )
+    if not network.is_refused(job.options):
+        return
+    if network.exported:
+        problem = "TensorRT cannot take this model whole"
+    else:
+        problem = "The model could not be exported"
+    lines = "".join(f"\n  {each}" for each in network.unsupported[:20])
+    raise RefusedError(f"{problem}:{lines}", network.advice(job.options))
 
 
 def work(folder: Path) -> dict[str, Any]:
     job = Job.read(folder)
     signature, options = job.signature, job.options
     _require_tools(job)
-    trt_network.import_library()
+    trt_library.import_library()
     environment = {} if job.dry_run else trt_build.environment()
     if environment and environment == job.unchanged_in:
         return {"skipped": True}
@@ -128,7 +137,7 @@ def work(folder: Path) -> dict[str, Any]:
 
     try:
         network = trt_network.dry_run(export(), signature, options, build=job.dry_run)
-    except trt_export.UnsupportedError as error:
+    except trt_graph.UnsupportedError as error:
         network = Network(options.batches(signature), unsupported=error.found)
     if network.unsupported:
         root = torchscript.load(parent.path).original_name
@@ -146,6 +155,8 @@ def work(folder: Path) -> dict[str, Any]:
     if not network.engines:
         raise RefusedError("Torch-TensorRT built no engine for this model.")
     trt_network.check_precision(network, signature, options)
+    if options.format == "plan":
+        trt_network.check_bindings(network, signature)
     verify(trt_build.load(file, signature, options), trt_build.DEVICE, parent, job, folder)
     return {"network": network.to_json(), "environment": environment}
 

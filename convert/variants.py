@@ -21,7 +21,9 @@ from triton_parity.runtime import filekind
 log = logging.getLogger(__name__)
 
 
-def parent_of(target: Target, reference: str) -> Artifact:
+def parent_of(target: Target, reference: str, *, allow_cpu_only: bool = False) -> Artifact:
+    """The model that a variant is made from. One with CPU-only operators has no FP16 or GPU form,
+    and is refused unless `allow_cpu_only`."""
     parent = target.repo.get(reference)
     if parent.name == target.name:
         raise InputError(
@@ -40,7 +42,21 @@ def parent_of(target: Target, reference: str) -> Artifact:
             "so its manifest does not describe it.",
             f"Publish it anew: convert trace {parent.path} --name {parent.name}",
         )
+    if is_cpu_only(parent) and not allow_cpu_only:
+        raise RefusedError(
+            f"{parent} has operators that PyTorch runs on the CPU only, such as quantized ones, "
+            "so it has no FP16 twin and no TensorRT engine.",
+            "Run `convert trace` on the model as it was before quantization, and convert that.",
+        )
     return parent
+
+
+def is_cpu_only(artifact: Artifact) -> bool:
+    """By the manifest, or by the file's code where no manifest says."""
+    recorded = artifact.manifest.options.get("cpu_only") if artifact.manifest else None
+    if recorded is None:
+        return filekind.code_mentions(artifact.path, "ops.quantized.")
+    return bool(recorded)
 
 
 def digest(parent: Artifact) -> str:

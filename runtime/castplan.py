@@ -25,6 +25,14 @@ MATH = {
     "scaled_dot_product_attention",
 }
 _WIDENING = {"to", "softmax", "log_softmax", "sum", "mean", "cumsum"}
+# PyTorch has no FP16 kernels for these, or only for some sizes and devices.
+_NO_FP16 = {
+    *("cdist", "pdist", "quantile", "nanquantile", "histc", "matrix_exp", "cholesky_solve"),
+    *("inverse", "pinverse", "det", "logdet", "slogdet", "svd", "qr", "cholesky", "lu_solve"),
+    *("cholesky_inverse", "triangular_solve"),
+}
+_LINEAR_ALGEBRA_WITH_FP16 = {"linalg_norm", "linalg_vector_norm", "linalg_cross", "linalg_vecdot"}
+_ON_COMPLEX = {"stft", "istft", "complex", "polar", "view_as_complex"}
 _FLOAT32, _FLOAT64 = 6, 7  # torch's ScalarType numbers.
 _PRECISION = "precision"
 
@@ -80,7 +88,8 @@ def planned(
 
 def _assign(graph: Graph, keep: Sequence[str]) -> None:
     """A model's own `.float()` holds for what is computed from it inside the same module, up to
-    a convolution or matrix product whose other operand was not widened too."""
+    a convolution or matrix product whose other operand was not widened too. So does the FP32 of
+    an FFT, whose squares would soon overflow."""
     widened: dict[int, str] = {}
     for node in jitgraph.walk(graph):
         name, path = jitgraph.operator(node), jitgraph.path_of(node)
@@ -88,15 +97,25 @@ def _assign(graph: Graph, keep: Sequence[str]) -> None:
         inputs = [value.unique() for value in node.inputs()]
         owners = [widened[each] for each in inputs if each in widened]
         owners = [owner for owner in owners if path is None or jitgraph.inside(path, owner)]
-        if name in _WIDENING and _widens(node):
+        if (name in _WIDENING and _widens(node)) or name in _ON_COMPLEX or name.startswith("fft_"):
             owners.append(path or "")
         elif name in (*MATH, "type_as") and not set(tensors[:2]) <= widened.keys():
             owners = []
         if owners:
             widened.update({value.unique(): min(owners, key=len) for value in node.outputs()})
         if name and path is not None:
-            kept = owners or any(jitgraph.inside(path, module) for module in keep)
+            kept = (
+                owners or _needs_fp32(node) or any(jitgraph.inside(path, module) for module in keep)
+            )
             node.s_(_PRECISION, "fp32" if kept else "fp16")
+
+
+def _needs_fp32(node: Node) -> bool:
+    name = jitgraph.operator(node)
+    if name.startswith("linalg_"):
+        return name not in _LINEAR_ALGEBRA_WITH_FP16
+    # torch's own autocast runs torchvision's operators in FP32 too.
+    return name in _NO_FP16 or node.kind().startswith("torchvision::")
 
 
 def _widens(node: Node) -> bool:

@@ -56,6 +56,7 @@ def _spec(node: fx.Node, program: Any, *, named: bool) -> TensorSpec | None:
         return None
     shape: list[int] = []
     bounds: list[tuple[int, int]] = []
+    steps: list[int] = []
     for size in value.shape[1:]:
         limits = (
             program.range_constraints.get(size.node.expr)
@@ -66,9 +67,23 @@ def _spec(node: fx.Node, program: Any, *, named: bool) -> TensorSpec | None:
             shape.append(size.node.hint or 2 if isinstance(size, torch.SymInt) else size)
         else:
             shape.append(-1)
-            bounds.append((max(int(limits.lower), 1), int(limits.upper)))
+            step, low = _step(size), int(limits.lower)
+            steps.append(step)
+            bounds.append((low if low > 0 else low + step, int(limits.upper)))
     dtype = torchscript.TYPE_NAMES[value.dtype]
-    return TensorSpec(str(node.target) if named else "", dtype, tuple(shape), tuple(bounds))
+    return TensorSpec(
+        str(node.target) if named else "",
+        dtype,
+        tuple(shape),
+        tuple(bounds),
+        steps=tuple(steps) if max(steps, default=1) > 1 else (),
+    )
+
+
+def _step(size: torch.SymInt) -> int:
+    """8 for a dimension that was exported as `8 * Dim(...)`, with or without an offset."""
+    (symbol,) = size.node.expr.free_symbols
+    return int(size.node.expr.coeff(symbol))
 
 
 def _scriptable(module: fx.GraphModule) -> fx.GraphModule:

@@ -43,7 +43,7 @@ def keep_as_numbers(graph: Graph) -> None:
                     numbers[node.output().unique()] = insert(
                         "mul", operands[0], graph.insertConstant(-1)
                     )
-                elif None not in operands and (plain := _integer_operator(node)):
+                elif None not in operands and (plain := _integer_operator(node, operands)):
                     ordered = operands[::-1] if name == "rsub" else operands
                     numbers[node.output().unique()] = insert(plain, *ordered)
                     if name.endswith("_"):
@@ -57,10 +57,21 @@ def keep_as_numbers(graph: Graph) -> None:
     torch._C._jit_pass_dce(graph)
 
 
-def _integer_operator(node: Node) -> str | None:
+def _integer_operator(node: Node, operands: list[Value]) -> str | None:
     name, named = jitgraph.operator(node).rstrip("_"), jitgraph.named_inputs(node)
     if "alpha" in named and jitgraph.constant(named["alpha"]) != 1:
         return None
     if name == "div" and "rounding_mode" in named:
-        return "floordiv" if jitgraph.constant(named["rounding_mode"]) == "floor" else None
+        mode = jitgraph.constant(named["rounding_mode"])
+        rounds_down = mode == "floor" or (mode == "trunc" and all(map(_never_negative, operands)))
+        return "floordiv" if rounds_down else None
     return "sub" if name == "rsub" else _OPERATORS.get(name)
+
+
+def _never_negative(number: Value) -> bool:
+    known, name = jitgraph.constant(number), jitgraph.operator(number.node())
+    if known is not None:
+        return bool(known >= 0)
+    if name in ("add", "mul", "floordiv", "remainder"):
+        return all(map(_never_negative, number.node().inputs()))
+    return name in ("size", "numel")

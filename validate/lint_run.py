@@ -22,7 +22,7 @@ from triton_parity.core import manifest as manifests
 from triton_parity.core.config import Config
 from triton_parity.core.errors import InputError, ModelError, UnavailableError
 from triton_parity.core.signature import Array, TensorSpec, carry, fill, fits
-from triton_parity.runtime import engines, local, torchscript
+from triton_parity.runtime import engines, filekind, local, torchscript
 from triton_parity.runtime.executor import Executor
 from triton_parity.validate.findings import Finding, error, warning
 
@@ -74,14 +74,17 @@ def _load_failure(file: Path, problem: InputError) -> Finding:
     on this machine says nothing about the server."""
     message = problem.message.rstrip(".")
     try:
+        has_engine = filekind.code_mentions(file, torchscript.ENGINE_CLASS)
         built = engines.engines_in(file)
     except InputError:
-        built = []
-    if not built:
+        has_engine = False
+    if not has_engine:
         return error("model-file", message, problem.hint)
+    # A later Torch-TensorRT may store its engines in a layout that cannot be read.
+    details = f" ({built[0]})" if built else ""
     return warning(
         "not-run",
-        f"its TensorRT engine ({built[0]}) does not load on this machine: {message}",
+        f"its TensorRT engine{details} does not load on this machine: {message}",
         "Compare it on the server that it was built for.",
     )
 

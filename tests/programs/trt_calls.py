@@ -7,10 +7,10 @@ from unittest import mock
 
 import torch
 
-from triton_parity.convert import EngineOptions, trt_build, trt_export, trt_network
+from triton_parity.convert import EngineOptions, trt_build, trt_export, trt_library, trt_network
 from triton_parity.core.repository import Repository
 
-library = trt_network.import_library()
+library = trt_library.import_library()
 artifact, folder = Repository(sys.argv[1]).get("pt"), Path(sys.argv[2])
 signature, calls = artifact.signature, {}
 TO_PLAN = "convert_exported_program_to_serialized_trt_engine"
