@@ -4,11 +4,20 @@ ParityError
 ├── RefusedError        exit 1: going on would publish something unsafe
 ├── InputError          exit 2: bad usage or bad input
 └── UnavailableError    exit 3: could not run
-    └── ModelError      a model was reached, and failed on the request
+    ├── ModelError      a model was reached, and failed on the request
+    └── RequestTooLargeError    the server takes no request of this many bytes
 """
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# What torch adds below an error's cause: general advice on CUDA, and the C++ stack.
+_TORCH_TRAILER = re.compile(
+    r"^(Search for `cudaError|CUDA kernel errors might be|For debugging consider passing"
+    r"|Compile with `TORCH_USE_CUDA_DSA|Exception raised from |frame #\d).*\n?",
+    re.MULTILINE,
+)
 
 
 class ParityError(Exception):
@@ -45,6 +54,10 @@ class ModelError(UnavailableError):
     """A model failed on a request."""
 
 
+class RequestTooLargeError(UnavailableError):
+    """A server, or a proxy before it, refused a request for its size. The model never saw it."""
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """The first few items, and how many more there are."""
     words = [str(item) for item in items]
@@ -63,8 +76,17 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def last_line(error: BaseException | str) -> str:
     """The cause alone: TorchScript puts pages of source above it."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = _TORCH_TRAILER.sub("", str(error))
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     return lines[-1][:400] if lines else type(error).__name__
+
+
+def shortened(message: str, most: int = 2000) -> str:
+    """A long error's beginning, which says what failed, and its end, which has the cause."""
+    text = _TORCH_TRAILER.sub("", message).strip()
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} [...] {text[-(most // 2) :]}"
 
 
 def first_line(error: BaseException | str) -> str:

@@ -14,7 +14,7 @@ from triton_parity.core.errors import InputError, ModelError, UnavailableError, 
 from triton_parity.core.repository import DEFAULT, Artifact, Repository, split_reference
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.runtime.runner import Identity, exchange
-from triton_parity.serve import states
+from triton_parity.serve import request_pool, states
 from triton_parity.serve.endpoint import (
     Address,
     Endpoint,
@@ -25,6 +25,7 @@ from triton_parity.serve.endpoint import (
 )
 from triton_parity.serve.grpc import GrpcTransport
 from triton_parity.serve.http import HttpTransport
+from triton_parity.serve.server_log import failures
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -37,10 +38,19 @@ _MODEL_FAULT = re.compile(
     r"PyTorch execute failure|configuration expects datatype|too few to share out|is a scalar"
     r"|has index \d|forward\(\) (must )?return|model expected the shape|batch-size must be"
 )
+# The backend reports these as it does a fault of the model, though they are the machine's.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|can't allocate memory|_STATUS_ALLOC_FAILED|std::bad_alloc"
+)
+
+
+def is_out_of_memory(message: str) -> bool:
+    """By the cause alone, since the lines above it quote the model's source."""
+    return _OUT_OF_MEMORY.search(last_line(message)) is not None
 
 
 def is_model_fault(message: str) -> bool:
-    return _MODEL_FAULT.search(message) is not None
+    return _MODEL_FAULT.search(message) is not None and not is_out_of_memory(message)
 
 
 def retrying(call: Callable[[], T]) -> T:
@@ -51,7 +61,7 @@ def retrying(call: Callable[[], T]) -> T:
             if pause is None or is_model_fault(error.message):
                 raise
             log.debug("Trying again: %s", error.message)
-            time.sleep(pause)
+            request_pool.pause(pause)
     raise AssertionError("unreachable")
 
 
@@ -114,6 +124,11 @@ class ServedModel:
         try:
             answered, outputs = retrying(lambda: self._transport.infer(name, version, request))
         except (RejectedError, TransientError) as error:
+            if is_out_of_memory(error.message):
+                raise UnavailableError(
+                    f"{self.identity} ran out of memory: {last_line(error.message)}",
+                    "Free some memory on the server, or lower the model's batch limit.",
+                ) from None
             if is_model_fault(error.message):
                 raise ModelError(f"{self.identity} failed: {last_line(error.message)}") from None
             if re.search("unknown model|not found|not at ready state|no available", error.message):
@@ -153,9 +168,11 @@ class Server:
 
     def states(self) -> list[states.State]:
         try:
-            return states.of(retrying(self.transport.index), self._log())
+            index = retrying(self.transport.index)
         except UnavailableError:  # The index can be closed off while inference is open.
             return []
+        text = self._log()
+        return states.of(index, text, dict.fromkeys(name for name, _ in failures(text)))
 
     def model(self, reference: str, repo: files.StrPath = DEFAULT) -> ServedModel:
         """`NAME:VERSION`, or `NAME` once the server has caught up with the repository."""
@@ -213,10 +230,12 @@ class Server:
         mine = [state for state in known if state.name == name]
         for state in mine:
             if state.failed and (version is None or state.version in ("", str(version))):
-                raise UnavailableError(
-                    f"The server could not load '{name}': {state.reason}",
-                    states.advice(state, local),
+                # Only a server started for this command has a log, and it loads no other models.
+                others = [s for s in known if s.failed and s.name != name] if self._log() else []
+                lines = (
+                    f"The server could not load '{s.name}': {s.reason}" for s in (state, *others)
                 )
+                raise UnavailableError("\n".join(lines), states.advice(state, local))
         if any(state.state == "LOADING" for state in mine):
             return
         ready = [state for state in mine if state.state == "READY"]

@@ -11,7 +11,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from triton_parity.core import files
 from triton_parity.core.config import Config
-from triton_parity.core.errors import InputError, UnavailableError
+from triton_parity.core.errors import InputError, RequestTooLargeError, UnavailableError
 from triton_parity.core.signature import Array, Arrays
 
 _PORTS = {"": 8000, "http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
@@ -129,8 +129,15 @@ def timed_out(url: str, seconds: float) -> UnavailableError:
     )
 
 
-def denied(url: str, status: object) -> UnavailableError:
+def denied(url: str, status: object, reason: str = "") -> UnavailableError:
+    """`reason` is the server's own. For a restricted API, Triton names the header in it."""
+    header = re.search(r"restricted, expecting header '([\w.-]+)'", reason)
+    example = f"{header[1]}: ..." if header else "Authorization: Bearer ..."
     return UnavailableError(
         f"The server at {url} denied access ({status}).",
-        "Pass its credentials: --header 'Authorization: Bearer ...'",
+        f"Pass its credentials: --header '{example}'",
     )
+
+
+def too_large(url: str, reason: str, hint: str) -> RequestTooLargeError:
+    return RequestTooLargeError(f"The server at {url} refused a request's size: {reason}", hint)

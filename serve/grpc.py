@@ -10,8 +10,10 @@ from tritonclient.grpc import service_pb2_grpc
 
 from triton_parity.core import wire
 from triton_parity.core.config import Config
+from triton_parity.core.errors import shortened
 from triton_parity.core.signature import Array, Arrays, triton_type
 from triton_parity.serve import endpoint as endpoints
+from triton_parity.serve import request_pool
 from triton_parity.serve.endpoint import Address, Endpoint, RejectedError, TransientError
 
 
@@ -38,13 +40,21 @@ class GrpcTransport:
 
     def _call(self, method: Any, request: Any) -> Any:
         try:
-            return method(request, timeout=self._timeout, metadata=self._metadata)
+            call = method.future(request, timeout=self._timeout, metadata=self._metadata)
+            request_pool.abort_with(call.cancel)
+            return call.result()
         except grpc.RpcError as error:
-            status, details = error.code().name, str(error.details())[:2000]
+            status, details = error.code().name, shortened(str(error.details()))
+        finally:
+            request_pool.finished()
         if status == "DEADLINE_EXCEEDED":
             raise endpoints.timed_out(self.url, self._timeout)
         if status in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
             raise endpoints.denied(self.url, status)
+        if "This protocol is restricted" in details:  # Triton sends it as UNAVAILABLE.
+            raise endpoints.denied(self.url, "a restricted protocol", details)
+        if status == "RESOURCE_EXHAUSTED" and "larger than max" in details:
+            raise endpoints.too_large(self.url, details, "Raise that limit, or use HTTP.")
         if "failed to connect" in details:
             raise TransientError(
                 f"No gRPC server answers at {self.url}: {details}",

@@ -12,8 +12,9 @@ from google.protobuf import json_format
 from triton_parity.core import config as configs
 from triton_parity.core import wire
 from triton_parity.core.config import Config
-from triton_parity.core.errors import UnavailableError, first_line
+from triton_parity.core.errors import UnavailableError, first_line, shortened
 from triton_parity.core.signature import Array, Arrays
+from triton_parity.serve import connections, request_pool
 from triton_parity.serve import endpoint as endpoints
 from triton_parity.serve.endpoint import (
     Address,
@@ -42,6 +43,7 @@ class HttpTransport:
             proxy = proxy if "://" in proxy else f"http://{proxy}"
             secret = urllib3.util.make_headers(proxy_basic_auth=urllib3.util.parse_url(proxy).auth)
             self._pool = urllib3.ProxyManager(proxy, proxy_headers=secret, **options)
+        connections.make_abortable(self._pool)
 
     def _call(
         self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
@@ -67,13 +69,24 @@ class HttpTransport:
             reply.release_conn()
         except urllib3.exceptions.HTTPError as error:
             raise self._explain(error) from None
+        finally:
+            request_pool.finished()
         content = b"".join(blocks)
-        if reply.status in (401, 403, 407):
-            raise endpoints.denied(self.url, f"HTTP {reply.status}")
         if reply.status != 200:
-            kind = TransientError if reply.status >= 500 or reply.status == 429 else RejectedError
-            raise kind(f"The server at {self.url} answered HTTP {reply.status}: {_reason(content)}")
+            raise self._refusal(reply.status, _reason(content))
         return content, reply.headers.get(HEADER_SIZE)
+
+    def _refusal(self, status: int, reason: str) -> UnavailableError:
+        if status in (401, 403, 407):
+            return endpoints.denied(self.url, f"HTTP {status}", reason)
+        if "--http-max-input-size" in reason:
+            hint = "Start Triton with a larger --http-max-input-size, or use its gRPC port."
+            return endpoints.too_large(self.url, reason, hint)
+        if status == 413:
+            hint = "Raise the limit on a request's body in the proxy before the server."
+            return endpoints.too_large(self.url, "HTTP 413.", hint)
+        kind = TransientError if status >= 500 or status == 429 else RejectedError
+        return kind(f"The server at {self.url} answered HTTP {status}: {reason}")
 
     def _explain(self, error: urllib3.exceptions.HTTPError) -> UnavailableError:
         kinds = urllib3.exceptions
@@ -154,6 +167,6 @@ def _model(name: str, version: str) -> str:
 
 def _reason(content: bytes) -> str:
     try:
-        return str(json.loads(content)["error"])[:2000]
+        return shortened(str(json.loads(content)["error"]))
     except (ValueError, KeyError, TypeError):
         return first_line(content.decode(errors="replace") or "no reason given")

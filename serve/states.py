@@ -3,17 +3,15 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from triton_parity.core.repository import Artifact
 from triton_parity.runtime import engines
+from triton_parity.serve import server_log
 
-# Faults of a config appear in the log alone.
-_LOGGED = (
-    re.compile(r"Poll failed for model directory '([^']*)': (.*)"),
-    re.compile(r"failed to load model '([^']*)': (.*)"),
-)
-_FAILED_VERSION = re.compile(r"failed to load '([^']*)' version (\d+): (.*)")
+# The link through which the embedded server reaches a repository with an unusual path.
+_LINK = re.compile(r"[\w/.-]*/triton-parity-\w+/models\b")
 
 
 @dataclass(frozen=True)
@@ -30,27 +28,24 @@ class State:
 
 def of(index: Iterable[Mapping[str, Any]], log: str = "", names: Iterable[str] = ()) -> list[State]:
     """`names` are the repository's folders: Triton's index leaves out those with no version."""
-    logged = {match[1]: match[2].rstrip('"') for p in _LOGGED for match in p.finditer(log)}
-    # A failed load is tried again at every poll, and the index shows no reason meanwhile.
-    retried = {
-        (match[1], match[2]): match[3].rstrip('"') for match in _FAILED_VERSION.finditer(log)
-    }
+    logged = server_log.failures(log)
     rows = list(index)
     rows += [{"name": name} for name in names if all(row["name"] != name for row in rows)]
     found = []
     for row in rows:
+        name, version = row["name"], row.get("version", "")
         state, reason = row.get("state", ""), _short(row.get("reason", ""))
-        if state == "LOADING" and (earlier := retried.get((row["name"], row.get("version", "")))):
-            state, reason = "UNAVAILABLE", _short(earlier.replace("\\n", "\n"))
-        if not state and row["name"] in logged:
-            state, reason = "UNAVAILABLE", logged[row["name"]].replace('\\"', '"')
+        # A failed load is tried again at every poll, and the index shows no reason meanwhile.
+        if state in ("", "LOADING") and (name, version) in logged:
+            state, reason = "UNAVAILABLE", _short(logged[name, version])
         if reason != "unloaded" and state != "UNLOADING":
-            found.append(State(row["name"], row.get("version", ""), state or "NOT LOADED", reason))
+            found.append(State(name, version, state or "NOT LOADED", reason))
     return found
 
 
 def _short(reason: str) -> str:
-    """Without the Python stub's wrapping and traceback."""
+    """Without the Python stub's wrapping and traceback, and with the repository's own path."""
+    reason = _LINK.sub(lambda link: str(Path(link[0]).resolve()), reason)
     reason = re.split(r"\n+At:\n", reason)[0]
     return re.sub(r"^Internal: (\S*TritonModelException: )?", "", " ".join(reason.split()))
 

@@ -17,6 +17,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.body_size = len(body)
         with closing(http.client.HTTPConnection(self.server.upstream)) as real:
             real.request(self.command, self.path, body, dict(self.headers))
             reply = real.getresponse()

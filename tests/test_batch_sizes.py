@@ -7,6 +7,7 @@ from helpers import failed
 
 from triton_parity import validate
 from triton_parity.core import ModelError, Signature, TensorSpec
+from triton_parity.core.errors import RequestTooLargeError
 from triton_parity.validate import Identity, Location
 
 
@@ -86,3 +87,22 @@ def test_a_fault_at_one_size_shows_in_an_integer_output(compare):
     faulty = Doubler(64, 13, lambda y: y + 5, "INT32")
     (result,) = compare(Doubler(64, dtype="INT32"), faulty, count=10_016)
     assert "batch-sizes" in failed(result)
+
+
+class Limited(Doubler):
+    """Behind a server that takes 23 samples at most."""
+
+    def run(self, inputs):
+        if len(inputs["x"]) > 23:
+            raise RequestTooLargeError("Too large.")
+        return super().run(inputs)
+
+
+@pytest.mark.parametrize("count", [900, 2560])
+def test_every_size_that_the_server_takes_is_still_tried(compare, count):
+    sound, faulty = Limited(64), Limited(64, 22, lambda y: y + 50)
+    passed, caught = compare(Limited(64), sound, faulty, count=count)
+    assert failed(passed) == set()
+    assert {size for size, *_ in sound.seen} == set(range(1, 24))
+    assert any("Batches above 23 were not tried" in each for each in passed.warnings)
+    assert "batch-sizes" in failed(caught)

@@ -1,18 +1,25 @@
 """A server that misbehaves gives a bounded retry or exit 3, and never a pass."""
 
+import json
 import socket
 import ssl
 import subprocess
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import grpc
+import numpy as np
 import pytest
+import torch
 from faulty_proxy import proxy
 from helpers import program
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from triton_parity import convert
-from triton_parity.serve import client
+from triton_parity import convert, validate
+from triton_parity.core import ModelError, UnavailableError
+from triton_parity.serve import EmbeddedServer, Endpoint, client, install
 from triton_parity.serve.embedded import claim_port
 
 
@@ -151,31 +158,48 @@ def test_tls_and_a_header_that_no_report_shows(server, compare, certificate, tmp
     )
 
 
-def test_grpc_with_tls_a_header_and_faults(server, compare, certificate):
-    channel = grpc.insecure_channel(
-        server.grpc_url.removeprefix("grpc://"), [("grpc.enable_http_proxy", 0)]
-    )
-    upstream, spoil = service_pb2_grpc.GRPCInferenceServiceStub(channel), []
+@contextmanager
+def grpc_relay(upstream_url, fault, certificate=None, options=()):
+    """Yields the URL of a relay, which calls `fault(reply, context)` before it answers."""
+    address = upstream_url.removeprefix("grpc://")
+    channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+    upstream = service_pb2_grpc.GRPCInferenceServiceStub(channel)
 
     class Relay:
         def __getattr__(self, method):
             def forward(request, context):
-                if dict(context.invocation_metadata()).get("x-key") != "s3cret":
-                    context.abort(grpc.StatusCode.UNAUTHENTICATED, "who?")
                 reply = getattr(upstream, method)(request)
-                if spoil and isinstance(reply, service_pb2.ModelInferResponse):
-                    spoil[-1](reply, context)
+                fault(reply, context)
                 return reply
 
             return forward
 
-    relay = grpc.server(ThreadPoolExecutor(8))
+    relay = grpc.server(ThreadPoolExecutor(8), options=options)
     service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(Relay(), relay)
-    cert, key = (path.read_bytes() for path in certificate)
-    port = relay.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(key, cert)]))
+    if certificate:
+        cert, key = (path.read_bytes() for path in certificate)
+        port = relay.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(key, cert)]))
+    else:
+        port = relay.add_insecure_port("127.0.0.1:0")
     relay.start()
     try:
-        words = (f"grpcs://127.0.0.1:{port}", "--ca-cert", certificate[0])
+        yield f"{'grpcs' if certificate else 'grpc'}://127.0.0.1:{port}"
+    finally:
+        relay.stop(0)
+        channel.close()
+
+
+def test_grpc_with_tls_a_header_and_faults(server, compare, certificate):
+    spoil = []
+
+    def check(reply, context):
+        if dict(context.invocation_metadata()).get("x-key") != "s3cret":
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "who?")
+        if spoil and isinstance(reply, service_pb2.ModelInferResponse):
+            spoil[-1](reply, context)
+
+    with grpc_relay(server.grpc_url, check, certificate) as url:
+        words = (url, "--ca-cert", certificate[0])
         assert "denied access" in compare(*words).err
         words += ("--header", "X-Key: s3cret")
         assert compare(*words).code == 0
@@ -189,6 +213,178 @@ def test_grpc_with_tls_a_header_and_faults(server, compare, certificate):
             spoil.append(fault)
             done = compare(*words)
             assert done.code == 3 and cause in done.err
-    finally:
-        relay.stop(0)
-        channel.close()
+
+
+def test_a_restricted_server_names_the_header_that_it_wants(
+    real_server, tmp_path, monkeypatch, compare
+):
+    """The real server, with Triton's own restrictions on both protocols."""
+    restrictions = [
+        "--grpc-restricted-protocol=health,inference:team=s3cret",
+        "--http-restricted-api=health,inference:team=s3cret",
+    ]
+    command = install.Installation.command.fget
+    monkeypatch.setattr(
+        install.Installation, "command", property(lambda self: command(self) + restrictions)
+    )
+    monkeypatch.setattr(client, "RETRY_PAUSES", (60,))
+    with EmbeddedServer(tmp_path, grpc_port=0, models=[]) as restricted:
+        for url, header in (
+            (restricted.url, "team"),
+            (restricted.grpc_url, "triton-grpc-protocol-team"),
+        ):
+            started = time.monotonic()
+            done = compare(url)
+            assert time.monotonic() - started < 60
+            assert done.code == 3
+            assert f"--header '{header}: ...'" in done.err
+            with client.open_server(Endpoint(url, {header: "s3cret"})) as opened:
+                assert opened.states() == []
+
+
+def refusal(request, status, message):
+    return request.send(status, json.dumps({"error": message}).encode())
+
+
+SAMPLE_BYTES = 3 * 32 * 32 * 4
+TOO_LARGE = {
+    "triton": lambda r: refusal(r, 400, "Too large. Use --http-max-input-size to raise the limit."),
+    "proxy": lambda r: r.send(413, b"<html>Request Entity Too Large</html>"),
+}
+
+
+@contextmanager
+def limited(server, kind, samples):
+    """A way to the server that refuses requests of more than so many samples."""
+    most = samples * SAMPLE_BYTES + 1000
+    if kind == "grpc":
+        options = [("grpc.max_receive_message_length", most)]
+        with grpc_relay(server.grpc_url, lambda *_: None, options=options) as url:
+            yield url
+    else:
+        with proxy(server.url, lambda r: r.body_size > most and TOO_LARGE[kind](r)) as url:
+            yield url
+
+
+@pytest.mark.parametrize(("kind", "samples"), [("triton", 11), ("proxy", 1), ("grpc", 5)])
+def test_a_limit_on_a_requests_size_still_gives_a_verdict(server, compare, tmp_path, kind, samples):
+    with limited(server, kind, samples) as url:
+        done = compare(url, "--json", tmp_path / "report.json")
+    assert done.code == 0, done.err
+    assert json.loads((tmp_path / "report.json").read_text())["samples"] == 200
+    assert f"Batches above {samples} were not tried, though the model takes 16" in done.out
+
+
+def test_a_single_sample_that_is_too_large_is_exit_3(server, compare):
+    with limited(server, "triton", 0) as url:
+        done = compare(url)
+    assert done.code == 3
+    assert "use its gRPC port" in done.err
+
+
+def test_a_profile_leaves_out_the_sizes_that_the_server_refuses(server, repo, caplog):
+    with limited(server, "triton", 8) as url:
+        (found,) = validate.profile(
+            "pt",
+            batch_sizes=(1, 8, 16),
+            concurrency=(1,),
+            window_seconds=0.01,
+            location=validate.Location(repo, server=Endpoint(url)),
+        )
+    assert [point.batch_size for point in found.points] == [1, 8]
+    assert "Batches of 16 and more are left out" in caplog.text
+
+
+def torchscript_failure(cause):
+    """As NVIDIA's backend words it: the whole traceback, with the cause last."""
+
+    def fails(x: torch.Tensor):
+        # The source is quoted in the traceback, so "out of memory" here must count for nothing.
+        return x.view(7)
+
+    with pytest.raises(RuntimeError) as raised:
+        torch.jit.script(fails)(torch.ones(2))
+    traceback = str(raised.value).strip().rpartition("\n")[0]
+    return f"PyTorch execute failure: {traceback * 8}\n{cause}"
+
+
+BELOW_A_CUDA_ERROR = (
+    "\nCUDA kernel errors might be asynchronously reported at some other API call."
+    "\nException raised from check at CUDAException.cpp:43 (most recent call first):"
+    + "\nframe #0: c10::Error::Error() + 0x98 (0x7f0000000000 in libc10.so)"
+    * 20
+)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+@pytest.mark.parametrize(
+    ("cause", "below", "kind"),
+    [
+        ("RuntimeError: shape '[7]' is invalid", "", ModelError),
+        ("RuntimeError: CUDA error: device-side assert", BELOW_A_CUDA_ERROR, ModelError),
+        ("RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB.", "", UnavailableError),
+        ("RuntimeError: CUDA error: out of memory", BELOW_A_CUDA_ERROR, UnavailableError),
+    ],
+    ids=["shape", "assert", "allocator", "driver"],
+)
+def test_a_long_error_keeps_its_cause_and_lack_of_memory_is_not_the_models_fault(
+    server, shapes, monkeypatch, protocol, cause, below, kind
+):
+    monkeypatch.setattr(client, "RETRY_PAUSES", ())
+    message = torchscript_failure(cause + below)
+    assert message.index(cause) > 2000
+
+    def abort(reply, context):
+        if isinstance(reply, service_pb2.ModelInferResponse):
+            context.abort(grpc.StatusCode.INTERNAL, message)
+
+    if protocol == "http":
+        relay = proxy(server.url, lambda r: r.inference and refusal(r, 500, message))
+    else:
+        relay = grpc_relay(server.grpc_url, abort)
+    with (
+        relay as url,
+        client.connect("pt", url, repo=shapes.repo) as model,
+        pytest.raises(UnavailableError) as raised,
+    ):
+        model.run({"input__0": np.zeros((1, 3, 32, 32), "f4")})
+    assert type(raised.value) is kind
+    assert raised.value.message.endswith(cause)
+
+
+@pytest.mark.parametrize("protocol", ["http", "https", "grpc"])
+def test_a_run_that_ends_early_leaves_no_thread_waiting_on_the_server(
+    server, shapes, certificate, protocol
+):
+    """Ctrl-C comes while the data are read, and the first requests hang."""
+    hanging, release = threading.Event(), threading.Event()
+
+    def hang(is_inference):
+        if is_inference:
+            hanging.set()
+            release.wait(60)
+
+    if protocol == "grpc":
+        inference = service_pb2.ModelInferResponse
+        relay = grpc_relay(server.grpc_url, lambda reply, _: hang(isinstance(reply, inference)))
+    else:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(*certificate)
+        relay = proxy(
+            server.url, lambda r: hang(r.inference), context if protocol == "https" else None
+        )
+
+    def batches():
+        for _ in range(4):
+            yield {"input__0": np.zeros((16, 3, 32, 32), "f4")}
+        assert hanging.wait(60)
+        raise KeyboardInterrupt
+
+    with relay as url:
+        endpoint = Endpoint(url, ca_cert=certificate[0] if protocol == "https" else None)
+        with client.connect("pt", endpoint, repo=shapes.repo) as model:
+            with pytest.raises(KeyboardInterrupt):
+                validate.compare(model, model, data=batches())
+            waiting = [each for each in threading.enumerate() if "triton-parity" in each.name]
+        release.set()
+    assert waiting == []

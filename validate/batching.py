@@ -3,15 +3,16 @@
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import repeat
 
 import numpy as np
 
 from triton_parity.core import samples
-from triton_parity.core.errors import ModelError
+from triton_parity.core.errors import ModelError, RequestTooLargeError
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.runtime.runner import Runner, rows
+from triton_parity.serve.request_pool import request_pools
 from triton_parity.validate import feeding, metrics, outputs, policy
 from triton_parity.validate.measuring import Side
 from triton_parity.validate.report import Check
@@ -21,10 +22,17 @@ _TIMING_SECONDS = (2.0, 0.25)
 Request = list[int]
 
 
-def _sizes(side: Side, limits: Mapping[str, float], count: int) -> list[int]:
+@dataclass(frozen=True)
+class Outcome:
+    """The checks, and a warning if the server kept some batch sizes from being tried."""
+
+    checks: list[Check]
+    warnings: tuple[str, ...] = ()
+
+
+def _sizes(side: Side, limits: Mapping[str, float], count: int, limit: int) -> list[int]:
     """Those where kernels and padding change, around the powers of two, and where the data afford
     it, every other size at which the candidate has not already agreed with the reference."""
-    limit = side.model.signature.batch_limit
     sizes = {2**power + step for power in range(1, limit.bit_length()) for step in (0, 1)}
     sizes |= {7, limit - 1, limit}
     if feeding.affords_every_size(limit, count):
@@ -57,8 +65,20 @@ class _Probe:
         except ModelError as error:
             return error.message
 
+    def largest_accepted(self, refused: int) -> int:
+        """The largest batch below `refused` that is not too large for the server."""
+        accepted = 1
+        while refused - accepted > 1:
+            size = (accepted + refused) // 2
+            try:
+                self._ask(self.pick(size))
+                accepted = size
+            except RequestTooLargeError:
+                refused = size
+        return accepted
+
     def checks(self, name: str, requests: Sequence[Request], clients: int = 1) -> Iterator[Check]:
-        with ThreadPoolExecutor(clients) as pool:
+        with request_pools(clients) as (pool,):
             answers = list(pool.map(self._ask, requests))
         for output, first in self._first.items():
             # Each sample's largest change, and where it was seen.
@@ -94,12 +114,31 @@ class _Probe:
         return [(gap, f"row {row} of a batch of {size}") for row, gap in enumerate(gaps)]
 
 
-def checks(side: Side, limits: Mapping[str, float], count: int) -> Iterator[Check]:
-    probe, limit = _Probe(side, limits), side.model.signature.batch_limit
+def run(side: Side, limits: Mapping[str, float], count: int) -> Outcome:
+    """Run the checks at batch sizes up to the model's limit, or the server's if that is lower."""
+    probe, declared = _Probe(side, limits), side.model.signature.batch_limit
+    limit = declared
+    warnings: tuple[str, ...] = ()
+    while True:
+        try:
+            return Outcome(list(_checks(probe, side, limits, count, limit)), warnings)
+        except RequestTooLargeError as error:
+            if limit == 1:
+                raise
+            limit = probe.largest_accepted(limit)
+            warnings = (
+                f"Batches above {limit} were not tried, though the model takes {declared}. "
+                f"{error.message} {error.hint}",
+            )
+
+
+def _checks(
+    probe: _Probe, side: Side, limits: Mapping[str, float], count: int, limit: int
+) -> Iterator[Check]:
     yield from probe.checks("alone", [[row] for row in probe.pick(min(8, len(probe.batch)))])
     if limit > 1:
         # Large and small in turn: a buffer kept from one size shows in the next.
-        rising = _sizes(side, limits, count)
+        rising = _sizes(side, limits, count, limit)
         turns = [size for pair in zip(rising[::-1], rising, strict=True) for size in pair]
         yield from probe.checks(
             "batch-sizes", [*map(probe.pick, turns[: len(rising)]), probe.pick(1)]
@@ -109,8 +148,9 @@ def checks(side: Side, limits: Mapping[str, float], count: int) -> Iterator[Chec
             "positions", [full[::-1], *(full[at:] + full[:at] for at in (1, 2))]
         )
     else:
+        taker = "server" if side.model.signature.batch_limit > 1 else "model"
         for name in ("batch-sizes", "positions"):
-            yield Check(name, "not applicable", detail="the model takes one sample at a time")
+            yield Check(name, "not applicable", detail=f"the {taker} takes one sample at a time")
     yield from probe.checks("repeated", [probe.pick(min(limit, 5))] * 3)
     requests = [probe.pick(min(limit, 1 + at % 3)) for at in range(4 * CLIENTS)]
     yield from probe.checks("concurrent", requests, CLIENTS)
@@ -123,7 +163,7 @@ def speedup(reference: Runner, candidate: Runner, batch: samples.Batch) -> float
         size = min(runner.signature.batch_limit, feeding.BATCH)
         inputs = batch.cycled(size).inputs
         calls = 1 if size > 1 else 2 * runner.identity.concurrency
-        with ThreadPoolExecutor(runner.identity.concurrency) as pool:
+        with request_pools(runner.identity.concurrency) as (pool,):
             started = time.perf_counter()
             list(pool.map(runner.run, repeat(inputs, calls)))
             return size * calls / (time.perf_counter() - started)

@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 
-from triton_parity.core.errors import ModelError
+from triton_parity.core.errors import ModelError, RequestTooLargeError
 from triton_parity.core.samples import Batch, Dataset, join_arrays
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.runtime.runner import IN_PROCESS, Runner, count_samples, rows
+from triton_parity.serve.request_pool import request_pools
 
 Answer = dict[str, Array]
 
@@ -73,7 +74,7 @@ class Sweep:
         cut = max(count - (number - self.start), 0)
         parts = [rows(inputs, slice(a, b)) for a, b in ((0, cut), (cut, count)) if a < b]
         sizes = list(map(count_samples, parts))
-        with suppress(ModelError):
+        with suppress(ModelError, RequestTooLargeError):
             found = list(map(runner.run, parts))
             if all(
                 array.shape[:1] == (size,)
@@ -97,14 +98,14 @@ class _Lane:
         self._last: list[Future[list[Answer]]] = []
 
     def ask(self, number: int, batch: Batch) -> Callable[[], Answer]:
-        starts = range(0, len(batch), self._step)
-        parts = [rows(batch.inputs, slice(start, start + self._step)) for start in starts]
+        step = self._step  # The pool's threads may lower it meanwhile.
+        parts = [rows(batch.inputs, slice(at, at + step)) for at in range(0, len(batch), step)]
         # A dynamic batcher would merge requests that are in flight together into other sizes.
         before = self._last if number in self._swept or number - 1 in self._swept else []
 
         def usual(*requests: Arrays) -> list[Answer]:
             wait(before)
-            return list(map(self._runner.run, requests))
+            return [answer for request in requests for answer in self._send(request)]
 
         def swept() -> list[Answer]:
             wait(before)
@@ -116,6 +117,19 @@ class _Lane:
             else [self._pool.submit(usual, part) for part in parts]
         )
         return lambda: _join([answer for future in futures for answer in future.result()])
+
+    def _send(self, request: Arrays) -> list[Answer]:
+        """Halve a request that is too large for the server, and keep later ones that small."""
+        count = count_samples(request)
+        try:
+            return [self._runner.run(request)]
+        except RequestTooLargeError:
+            if count == 1:
+                raise
+        half = math.ceil(count / 2)
+        self._step = min(self._step, half)
+        first, second = rows(request, slice(half)), rows(request, slice(half, None))
+        return self._send(first) + self._send(second)
 
 
 def _join(parts: Sequence[Answer]) -> Answer:
@@ -132,20 +146,18 @@ def answers(
     runners: Sequence[Runner],
     active: Callable[[int], bool] = lambda _: True,
     sweep: Sweep | None = None,
-) -> Iterator[tuple[Batch, list[Callable[[], Answer]]]]:
-    """Each batch in order, with a way to get each runner's answer. A few are asked ahead."""
+) -> Generator[tuple[Batch, list[Callable[[], Answer]]], None, None]:
+    """Each batch in order, with a way to get each runner's answer. A few are asked ahead.
+
+    Requests that are still in flight when the generator ends are aborted.
+    """
     usual, sweep = batch_size(runners), sweep or Sweep()
-    with ExitStack() as stack:
+    with request_pools(1, *(r.identity.concurrency for r in runners)) as (shared, *own):
         # Models in this process take turns: each can use every core.
-        shared = ThreadPoolExecutor(1)
         pools = [
-            shared
-            if r.identity.location == IN_PROCESS
-            else ThreadPoolExecutor(r.identity.concurrency)
-            for r in runners
+            shared if runner.identity.location == IN_PROCESS else pool
+            for runner, pool in zip(runners, own, strict=True)
         ]
-        for pool in (shared, *pools):
-            stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         lanes = [_Lane(at, runner, pools[at], usual, sweep) for at, runner in enumerate(runners)]
         ahead = 8 + max(runner.identity.concurrency for runner in runners)
         waiting: deque[tuple[Batch, list[Callable[[], Answer]]]] = deque()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from triton_parity.core.errors import ModelError
+from triton_parity.core.errors import ModelError, RequestTooLargeError
 from triton_parity.core.repository import Repository
 from triton_parity.runtime.runner import Identity, Runner
 from triton_parity.validate import batching, causes, golden, hops, models, outputs, policy, sanity
@@ -31,12 +31,18 @@ def describe(runner: Runner, top1: float | None) -> ModelInfo:
 
 
 def precision_of(rules: Policy, reference: Identity, candidate: Identity) -> str:
-    """On a GPU, FP32 convolutions run as TF32 unless an engine was built without it."""
-    declared = rules.precision or (candidate.manifest.precision if candidate.manifest else "fp16")
-    if declared != "fp32":
-        return declared
-    if rules.precision is None and reference.manifest and reference.manifest.precision == "fp16":
-        return "fp16"
+    """The coarser of the two sides' precisions, unless the policy names one.
+
+    On a GPU, FP32 convolutions run as TF32 unless an engine was built without it.
+    """
+    if rules.precision:
+        declared = [rules.precision]
+    else:
+        declared = [candidate.manifest.precision if candidate.manifest else "fp16"]
+        declared += [reference.manifest.precision] if reference.manifest else []
+    for precision in ("bf16", "fp16", "tf32"):
+        if precision in declared:
+            return precision
     strict = candidate.manifest is not None and candidate.manifest.options.get("tf32") is False
     return (
         "tf32"
@@ -76,10 +82,11 @@ class Judge:
             checks += policy.output_checks(rules, name, tally, noises[name], self.classes)
         checks += policy.accuracy_checks(rules, side.accuracy)
         speedup = None
-        if whole:
-            checks += batching.checks(side, limits, found.count)
+        batched = batching.run(side, limits, found.count) if whole else batching.Outcome([])
+        checks += batched.checks
         if whole and reference.identity.timed and identity.timed:
-            with suppress(ModelError):  # The batching checks have reported it.
+            # The batching checks report both of these, and the verdict needs no speed.
+            with suppress(ModelError, RequestTooLargeError):
                 speedup = batching.speedup(reference, side.model, found.first[0])
         checks += [
             sanity.lineage(reference.identity, models.weights_of(reference), identity),
@@ -93,7 +100,10 @@ class Judge:
             checks=tuple(checks),
             limits={name: each.source for name, each in noises.items()},
             speedup=speedup,
-            warnings=tuple(sanity.candidate_warnings(side, found, noises, precision)),
+            warnings=(
+                *sanity.candidate_warnings(side, found, noises, precision),
+                *batched.warnings,
+            ),
             causes=tuple(causes.recognise(reference, side, checks, noises, self.classes)),
             hops=tuple(hops.locate(reference, side, checks, limits, self.repo)) if differs else (),
             would_pass=policy.would_pass(checks),

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -93,31 +94,34 @@ def measure(
     def active(at: int) -> bool:
         return not at or (found.sides[at - 1].model.runnable and not found.sides[at - 1].error)
 
-    for batch, getters in feeding.answers(dataset, runners, active, sweep):
-        expected = _reference_answer(found, reference, batch, getters[0]())
-        if room is None:
-            found.kinds = outputs.kinds_of(reference.signature, expected, classes, kinds)
-            room = max(KEPT_LEAST, min(KEPT_MOST, KEPT_BYTES * len(batch) // max(batch.nbytes, 1)))
-        keep = range(min(room, len(batch)))
-        if keep:
-            found.first.append(batch.take(keep))
-            found.first_answers.append(rows(expected, list(keep)))
-            room -= len(keep)
-            if not room:
-                on_first(found.first)
-        for name, digest in digests.items():
-            digest.update(wire.as_buffer(batch.inputs[name]))
-        decided = _add_reference(found, batch, expected)
-        for at, side in enumerate(found.sides, 1):
-            try:
-                if active(at):
-                    _add_candidate(side, found, batch, expected, getters[at](), decided, keep)
-            except ModelError as error:
-                side.error = (
-                    f"from {batch.names[0]} on, in a batch of {len(batch)}: {error.message}"
+    with closing(feeding.answers(dataset, runners, active, sweep)) as answers:
+        for batch, getters in answers:
+            expected = _reference_answer(found, reference, batch, getters[0]())
+            if room is None:
+                found.kinds = outputs.kinds_of(reference.signature, expected, classes, kinds)
+                room = max(
+                    KEPT_LEAST, min(KEPT_MOST, KEPT_BYTES * len(batch) // max(batch.nbytes, 1))
                 )
-        found.count += len(batch)
-        progress(found.count, dataset.size)
+            keep = range(min(room, len(batch)))
+            if keep:
+                found.first.append(batch.take(keep))
+                found.first_answers.append(rows(expected, list(keep)))
+                room -= len(keep)
+                if not room:
+                    on_first(found.first)
+            for name, digest in digests.items():
+                digest.update(wire.as_buffer(batch.inputs[name]))
+            decided = _add_reference(found, batch, expected)
+            for at, side in enumerate(found.sides, 1):
+                try:
+                    if active(at):
+                        _add_candidate(side, found, batch, expected, getters[at](), decided, keep)
+                except ModelError as error:
+                    side.error = (
+                        f"from {batch.names[0]} on, in a batch of {len(batch)}: {error.message}"
+                    )
+            found.count += len(batch)
+            progress(found.count, dataset.size)
     if not found.count:
         raise InputError("The data hold no samples.")
     if room:

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +10,13 @@ import numpy as np
 
 from triton_parity.core import results
 from triton_parity.core.data import Data, open_data, require_data
-from triton_parity.core.errors import InputError, UnavailableError
+from triton_parity.core.errors import InputError, RequestTooLargeError, UnavailableError
 from triton_parity.core.repository import Repository
 from triton_parity.core.results import Speed
 from triton_parity.core.samples import Batch
 from triton_parity.core.signature import Arrays
 from triton_parity.serve.client import ServedModel
+from triton_parity.serve.request_pool import request_pools
 from triton_parity.validate import judging, models
 from triton_parity.validate.models import DataOptions, Location
 from triton_parity.validate.report import ModelInfo
@@ -76,7 +76,7 @@ def _window(
         return latencies
 
     before = _counters(model)
-    with ThreadPoolExecutor(clients) as pool:
+    with request_pools(clients) as (pool,):
         started, busy = time.perf_counter(), time.process_time()
         latencies = [each for found in pool.map(client, range(clients)) for each in found]
         elapsed, busy = time.perf_counter() - started, time.process_time() - busy
@@ -191,15 +191,25 @@ def _points(
     pool = next(open_data(data, wanted).batches(min(limit, 64)))
     if model.config.response_cache.enable:
         log.warning("%s caches its responses, so this measures the cache.", model.identity)
-    points = []
+    points: list[Speed] = []
     for size in sorted(set(batch_sizes or (1, limit))):
         if size > limit:
             log.warning(
                 "%s takes batches of up to %d, so %d is left out.", model.identity, limit, size
             )
             continue
-        for clients in concurrency:
-            log.info("Measuring %s at batch %d with %d client(s).", model.identity, size, clients)
-            points.append(_measure(model, pool, size, clients, seconds))
+        try:
+            for clients in concurrency:
+                log.info(
+                    "Measuring %s at batch %d with %d client(s).", model.identity, size, clients
+                )
+                points.append(_measure(model, pool, size, clients, seconds))
+        except RequestTooLargeError as error:
+            if not points:
+                raise
+            log.warning(
+                "Batches of %d and more are left out. %s %s", size, error.message, error.hint
+            )
+            break
     model.confirm()
     return tuple(points)

@@ -1,0 +1,74 @@
+"""Threads for requests, which end with the block that started them even if a server hangs."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager
+
+# How long the end of a block waits for calls that cannot be aborted, such as a model in process.
+GRACE_SECONDS = 5.0
+
+_current = threading.local()
+
+
+class _Workers:
+    """The threads of one pool, and for each the way to abort the request that it waits for."""
+
+    def __init__(self) -> None:
+        self.threads: list[threading.Thread] = []
+        self.aborts: dict[int, Callable[[], object]] = {}
+        self.ended = threading.Event()
+        self.lock = threading.Lock()
+
+    def enrol(self) -> None:
+        _current.workers = self
+        self.threads.append(threading.current_thread())
+
+    def abort(self) -> None:
+        with self.lock:
+            self.ended.set()
+            for abort in self.aborts.values():
+                abort()
+
+
+@contextmanager
+def request_pools(*sizes: int) -> Iterator[list[ThreadPoolExecutor]]:
+    """Yield a pool of each size. Leaving the block aborts their requests, and joins the threads."""
+    workers = _Workers()
+    pools = [ThreadPoolExecutor(size, "triton-parity-request", workers.enrol) for size in sizes]
+    try:
+        yield pools
+    finally:
+        for pool in pools:
+            pool.shutdown(wait=False, cancel_futures=True)
+        workers.abort()
+        deadline = time.monotonic() + GRACE_SECONDS
+        for thread in workers.threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+def abort_with(abort: Callable[[], object]) -> None:
+    """Say how this thread's request is aborted, until `finished`. Outside a pool, do nothing."""
+    if workers := getattr(_current, "workers", None):
+        with workers.lock:
+            if workers.ended.is_set():
+                abort()
+                raise CancelledError
+            workers.aborts[threading.get_ident()] = abort
+
+
+def finished() -> None:
+    """Say that this thread's request is over, so that its connection may serve another."""
+    if workers := getattr(_current, "workers", None):
+        with workers.lock:
+            workers.aborts.pop(threading.get_ident(), None)
+
+
+def pause(seconds: float) -> None:
+    """Sleep before a retry. Raises CancelledError if this thread's pool ends meanwhile."""
+    workers = getattr(_current, "workers", None)
+    if workers is None:
+        time.sleep(seconds)
+    elif workers.ended.wait(seconds):
+        raise CancelledError
