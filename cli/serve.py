@@ -78,11 +78,17 @@ def _show(state: states.State, repo: Repository) -> None:
         artifact.manifest.description if artifact and artifact.manifest else ""
     )
     advice = states.advice(state, artifact)
-    if not state.version:
-        # Of a fault in a config or a layout, Triton says little, and only in its log.
-        with suppress(InputError):
-            errors = [f for f in lint(repo.path / state.name, run=False) if f.severity == "error"]
-            about, advice = (errors[0].message, errors[0].fix) if errors else (about, advice)
     console.say(f"{title:<16}", state.state, *filter(None, [about]))
     if state.state != "READY":
-        console.say(f"{'':<16}", advice)
+        console.say(f"{'':<16}", _lint_advice(state, repo) or advice)
+
+
+def _lint_advice(state: states.State, repo: Repository) -> str | None:
+    """For a fault in a config or a layout, the linter can add the fix to Triton's reason."""
+    if state.version:
+        return None
+    with suppress(InputError):
+        for finding in lint(repo.path / state.name, run=False):
+            if finding.severity == "error":
+                return f"The linter says: {finding.message.rstrip('.')}. {finding.fix}"
+    return None

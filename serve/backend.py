@@ -16,19 +16,17 @@ if TYPE_CHECKING:
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        import torch
         from google.protobuf import json_format
 
         from triton_parity.core import config as configs
         from triton_parity.core import libtorch
         from triton_parity.core.errors import ParityError
         from triton_parity.runtime.executor import Executor
+        from triton_parity.serve import instance_device
         from triton_parity.serve.cores import CoreShare
 
         fields = json.loads(args["model_config"])
         config = json_format.ParseDict(fields, configs.new(), ignore_unknown_fields=True)
-        on_gpu = args["model_instance_kind"] == "GPU" and torch.cuda.is_available()
-        device = f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu"
         path = Path(pb_utils.get_model_dir(), config.default_model_filename or "model.pt")
         try:
             if config.batch_input or config.HasField("sequence_batching"):
@@ -36,13 +34,16 @@ class TritonPythonModel:
                     "The embedded backend has no batch inputs and no sequence batching.",
                     "Use: triton-parity serve --engine compose",
                 )
+            device = instance_device.select(
+                args["model_instance_kind"], int(args["model_instance_device_id"])
+            )
             self.executor = Executor(config, path, device)
         except ParityError as error:
             raise pb_utils.TritonModelException(f"{error.message} {error.hint}") from None
         self.executor.apply_process_settings()
         self.strings = {t.name for t in config.input if configs.type_name(t) == "BYTES"}
         fixed = (libtorch.integer(config, "INTRA_OP_THREAD_COUNT") or 0) > 0
-        self.cores = CoreShare(enabled=not fixed and not on_gpu)
+        self.cores = CoreShare(enabled=not fixed and device == "cpu")
 
     def execute(self, requests: list[Any]) -> list[Any]:
         batch = [{t.name(): self._value(t) for t in request.inputs()} for request in requests]

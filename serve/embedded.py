@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -18,12 +20,13 @@ from triton_parity.core import environments
 from triton_parity.core.errors import InputError, UnavailableError
 from triton_parity.core.files import StrPath
 from triton_parity.core.repository import Repository
-from triton_parity.serve import install
+from triton_parity.serve import install, listening
 
 log = logging.getLogger(__name__)
 
 HOST = "127.0.0.1"
 START_SECONDS = 600
+_PORT_HINT = "Stop what uses it, or pass another --http-port."
 # Has the kernel end the server even when this process is killed outright.
 _DIE_WITH_PARENT = (
     "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
@@ -39,9 +42,22 @@ def claim_port(port: int) -> int:
         except (OSError, OverflowError) as error:
             raise UnavailableError(
                 f"Cannot listen on port {port}: {error}.",
-                "Stop what uses it, or pass another --http-port.",
+                _PORT_HINT,
             ) from None
         return int(probe.getsockname()[1])
+
+
+def _is_plain(path: Path | str) -> bool:
+    """Triton starts its Python stub through bash, with the paths unquoted in the command."""
+    return shlex.quote(str(path)) == str(path)
+
+
+def _plain_path(path: Path, link: Path) -> Path:
+    """`path` itself if bash would read it rightly, and otherwise `link`, made to lead there."""
+    if _is_plain(path):
+        return path
+    link.symlink_to(path)
+    return link
 
 
 class EmbeddedServer:
@@ -93,9 +109,11 @@ class EmbeddedServer:
     def check_running(self) -> None:
         if (status := self._process.poll()) is not None:
             tail = "\n".join(self.log().splitlines()[-8:])
+            hint = f"A config can kill the server. Run: validate lint {self._repository.path}"
+            if "already in use" in tail:
+                hint = _PORT_HINT
             raise UnavailableError(
-                f"Triton ended with status {status}. Its log ends:\n{tail}",
-                f"A config can kill the server. Run: validate lint {self._repository.path}",
+                f"Triton ended with status {status}. Its log ends:\n{tail}", hint
             )
 
     def __enter__(self) -> Self:
@@ -138,7 +156,13 @@ class EmbeddedServer:
 
     def _start(self, installation: install.Installation, stack: ExitStack) -> None:
         self._ports = {k: claim_port(port) for k, port in self._asked.items() if port is not None}
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="triton-parity-")))
+        parent = None if _is_plain(tempfile.gettempdir()) else "/tmp"
+        folder = tempfile.TemporaryDirectory(prefix="triton-parity-", dir=parent)
+        scratch = Path(stack.enter_context(folder))
+        models = _plain_path(self._repository.path.resolve(), scratch / "models")
+        environment = _plain_path(installation.environment.resolve(), scratch / "environment")
+        packages = _plain_path(installation.packages.resolve(), scratch / "server")
+        installation = replace(installation, packages=packages, environment=environment)
         (scratch / "activity").mkdir()
         self._variables["TRITON_PARITY_ACTIVITY"] = str(scratch / "activity")
         self._log_path = Path(self._log_file or scratch / "server.log")
@@ -146,7 +170,7 @@ class EmbeddedServer:
         command = [
             *installation.command,
             *self._control,
-            f"--model-repository={self._repository.path.resolve()}",
+            f"--model-repository={models}",
             "--exit-on-error=false",
             "--strict-readiness=false",
             "--exit-timeout-secs=5",
@@ -176,9 +200,9 @@ class EmbeddedServer:
         stack.callback(self._stop, f"{scratch.name}_*")
 
     def _wait(self) -> None:
-        """Reads the log, because an answer on the port could come from another job's server."""
+        """Triton logs that a service has started before it binds the port, which can fail."""
         deadline = time.monotonic() + START_SECONDS
-        while "Started HTTPService" not in self.log():
+        while not listening.ports_of(self._process.pid).issuperset(self._ports.values()):
             self.check_running()
             if time.monotonic() > deadline:
                 tail = "\n".join(self.log().splitlines()[-8:])

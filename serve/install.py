@@ -1,5 +1,6 @@
 """NVIDIA's tritonserver binary, installed from the nvidia-pytriton wheel into the user's cache."""
 
+import filecmp
 import hashlib
 import importlib.util
 import logging
@@ -12,7 +13,7 @@ import sys
 import sysconfig
 import tempfile
 import venv
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from filelock import FileLock
 
 from triton_parity.core import files
 from triton_parity.core.errors import UnavailableError, last_line
+from triton_parity.serve import integrity, stub_paths
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,9 @@ MALLOC = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+# The stub corrupts arrays under numpy 2. numpy 1 has no build for Python 3.13.
+_WHEELS = [WHEEL, "numpy==1.26.4"] if sys.version_info < (3, 13) else [WHEEL]
+_MARKER = "complete"
 _ELSEWHERE = "Use `triton-parity serve --engine compose`, or `--local` to run without a server."
 
 
@@ -95,6 +100,7 @@ class Installation:
 
 
 def ensure_installed() -> Installation:
+    """Install the server into the cache, or repair whatever is missing or damaged there."""
     if reason := unsupported_reason():
         raise UnavailableError(f"NVIDIA's server binary cannot run here: {reason}.", _ELSEWHERE)
     cache = files.cache_folder()
@@ -105,23 +111,30 @@ def ensure_installed() -> Installation:
         cache / f"server-{RELEASE}-py{PYTHON}", cache / f"environment-{key}"
     )
     with FileLock(cache / "install.lock"):
-        _once(installation.packages, _download)
-        _once(installation.environment, lambda at: _make_environment(at, installation, sites))
+        _ensure_packages(installation)
+        _ensure_environment(installation, sites)
     return installation
 
 
-def _once(folder: Path, make: Callable[[Path], None]) -> None:
-    """An interrupted attempt has no marker, and is made again."""
-    if not (folder / "complete").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        make(folder)
-        (folder / "complete").touch()
+def _ensure_packages(installation: Installation) -> None:
+    """An interrupted download has no marker. The marker's date is that of the last check."""
+    folder = installation.packages
+    marker = folder / _MARKER
+    names = [wheel.partition("==")[0].replace("-", "_") for wheel in _WHEELS]
+    sound = marker.exists()
+    if sound and (damage := integrity.first_damage(folder, names, marker.stat().st_mtime)):
+        log.warning("The server in %s is damaged: %s.", folder, damage)
+        sound = False
+    if not sound:
+        _remove(folder)
+        _download(folder)
+    _make_executable(installation.home / "bin" / "tritonserver")
+    with suppress(PermissionError):  # Another user's cache.
+        marker.touch()
 
 
 def _download(folder: Path) -> None:
     log.info("Installing NVIDIA's tritonserver into %s (once, about 75 MB to download).", folder)
-    # The stub corrupts arrays under numpy 2. numpy 1 has no build for Python 3.13.
-    wheels = [WHEEL, "numpy==1.26.4"] if sys.version_info < (3, 13) else [WHEEL]
     with tempfile.TemporaryDirectory() as scratch:
         python = sys.executable
         if importlib.util.find_spec("pip") is None:
@@ -130,7 +143,7 @@ def _download(folder: Path) -> None:
         command = [python, "-m", "pip", "install", "--no-deps", "--only-binary=:all:"]
         # A constraints file for the user's environment would forbid this numpy.
         done = subprocess.run(
-            [*command, "--target", str(folder), *wheels],
+            [*command, "--target", str(folder), *_WHEELS],
             capture_output=True,
             text=True,
             env={name: value for name, value in os.environ.items() if name != "PIP_CONSTRAINT"},
@@ -140,21 +153,63 @@ def _download(folder: Path) -> None:
         raise UnavailableError(
             f"pip could not install {WHEEL}: {last_line(done.stderr)}", _ELSEWHERE
         )
-    (Installation(folder, folder).home / "bin" / "tritonserver").chmod(0o755)
 
 
-def _make_environment(folder: Path, installation: Installation, sites: list[str]) -> None:
-    """The private numpy first, then the user's packages, editable ones included."""
-    venv.create(folder, symlinks=True)
-    lines = [str(installation.packages)]
-    lines += [f"import site; site.addsitedir({each!a})" for each in sites]
-    (folder / "lib" / f"python{PYTHON}" / "site-packages" / "user.pth").write_text("\n".join(lines))
+def _ensure_environment(installation: Installation, sites: list[str]) -> None:
+    """Write only the files that differ, since a running server may be using the others."""
+    folder = installation.environment
+    if not _has_interpreter(folder):
+        _remove(folder)
+        venv.create(folder, symlinks=True)
+    packages = folder / "lib" / f"python{PYTHON}" / "site-packages"
+    # The private numpy first, then the user's packages, editable ones included.
+    lines = [
+        "import stub_paths; stub_paths.allow_utf8()",
+        f"import sys; sys.path.append({str(installation.packages)!a})",
+        *(f"import site; site.addsitedir({each!a})" for each in sites),
+    ]
+    backend = "from triton_parity.serve.backend import TritonPythonModel\n"
+    _ensure_copy(Path(stub_paths.__file__), packages / "stub_paths.py")
+    _ensure_text(packages / "user.pth", "\n".join(lines))
+    _ensure_text(folder / "backends" / "pytorch" / "model.py", backend)
     # Copies, since Triton refuses links that lead out of its backend folder.
     python = folder / "backends" / "python"
-    shutil.copytree(installation.home / "backends" / "python", python)
     stub = installation.home / "python_backend_stubs" / PYTHON / "triton_python_backend_stub"
-    Path(shutil.copy(stub, python)).chmod(0o755)
-    (folder / "backends" / "pytorch").mkdir()
-    (folder / "backends" / "pytorch" / "model.py").write_text(
-        "from triton_parity.serve.backend import TritonPythonModel\n"
-    )
+    originals = {each.name: each for each in (installation.home / "backends" / "python").iterdir()}
+    for name, original in (originals | {stub.name: stub}).items():
+        if original.is_file():
+            _ensure_copy(original, python / name)
+    _make_executable(python / stub.name)
+    _ensure_text(folder / _MARKER, "")  # Earlier releases start afresh without it.
+
+
+def _has_interpreter(folder: Path) -> bool:
+    try:
+        # `command` is the last setting that venv writes.
+        whole = b"\ncommand = " in (folder / "pyvenv.cfg").read_bytes()
+        return whole and filecmp.cmp(folder / "bin" / "python3", sys.executable)
+    except OSError:
+        return False
+
+
+def _ensure_text(path: Path, text: str) -> None:
+    if not path.is_file() or path.read_bytes() != text.encode():
+        files.write_text(path, text)
+
+
+def _ensure_copy(original: Path, copy: Path) -> None:
+    if not copy.is_file() or not filecmp.cmp(original, copy, shallow=False):
+        with files.replacing(copy) as temporary:
+            shutil.copy(original, temporary)
+
+
+def _make_executable(path: Path) -> None:
+    if not os.access(path, os.X_OK):
+        path.chmod(0o755)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

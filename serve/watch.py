@@ -53,7 +53,7 @@ def running(
 
 def changes(server: EmbeddedServer | ComposeServer, repo: Path) -> Iterator[list[states.State]]:
     """The states at first, and from then on those that change. Raises if the server ends."""
-    shown: dict[tuple[str, str], str] | None = None
+    shown: dict[tuple[str, str], states.State] | None = None
     with open_server(server.url) as client:
         while True:
             try:
@@ -71,11 +71,11 @@ def changes(server: EmbeddedServer | ComposeServer, repo: Path) -> Iterator[list
                 state
                 for state in found
                 if state.state != "LOADING" and (shown is None or state.state != "NOT LOADED")
-                if state.state != (shown or {}).get((state.name, state.version))
+                if state != (shown or {}).get((state.name, state.version))
             ]
             if news or shown is None:
                 yield news
             present = {(state.name, state.version) for state in found}
             shown = {key: state for key, state in (shown or {}).items() if key in present}
-            shown |= {(state.name, state.version): state.state for state in news}
+            shown |= {(state.name, state.version): state for state in news}
             time.sleep(1)

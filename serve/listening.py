@@ -1,0 +1,25 @@
+"""The ports on which a process listens, from Linux's /proc."""
+
+from contextlib import suppress
+from pathlib import Path
+
+_LISTEN = "0A"
+
+
+def ports_of(pid: int) -> set[int]:
+    """Unlike a connection to the port, this cannot mistake another server for the process."""
+    process = Path("/proc", str(pid))
+    opened = set()
+    ports = set()
+    with suppress(OSError):  # The process may end meanwhile.
+        for descriptor in (process / "fd").iterdir():
+            with suppress(OSError):
+                opened.add(str(descriptor.readlink()))
+        # gRPC listens on an IPv6 socket even for an IPv4 address.
+        for table in ("tcp", "tcp6"):
+            for row in (process / "net" / table).read_text().splitlines()[1:]:
+                fields = row.split()
+                address, state, inode = fields[1], fields[3], fields[9]
+                if state == _LISTEN and f"socket:[{inode}]" in opened:
+                    ports.add(int(address.rpartition(":")[2], 16))
+    return ports
