@@ -1,6 +1,7 @@
 """The entry points, and the one place where an exception becomes a message and an exit code."""
 
 import ctypes
+import errno
 import gc
 import importlib.metadata
 import io
@@ -25,7 +26,7 @@ from triton_parity.cli import (
     serve,
     validate,
 )
-from triton_parity.core import InputError, ParityError, UnavailableError
+from triton_parity.core import InputError, ParityError, UnavailableError, files
 from triton_parity.core.errors import first_line
 
 app = commands.group(
@@ -72,14 +73,39 @@ def run(arguments: Sequence[str], group: typer.Typer = app, name: str = "triton-
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:  # Exit code 1 must never mean a crash.
-        if debug:
-            traceback.print_exc()
-        shown = _explain(error)
-        console.say("Error:", shown.message, to=console.err)
-        if shown.hint:
-            console.say(shown.hint, to=console.err)
+        shown = _full_disk(error) or _explain(error)
+        with suppress(OSError):  # Standard error may be on the full disk too.
+            if debug:
+                traceback.print_exc()
+            console.say("Error:", shown.message, to=console.err)
+            if shown.hint:
+                console.say(shown.hint, to=console.err)
         return shown.exit_code
     return 0
+
+
+def _full_disk(error: Exception) -> UnavailableError | None:
+    """One line for a write that ran out of space, in whatever a library has wrapped it."""
+    cause: BaseException | None = error
+    while cause is not None and not _is_full_disk(cause):
+        cause = cause.__cause__ or cause.__context__
+    if cause is None:
+        return None
+    if isinstance(error, UnavailableError):
+        return UnavailableError(" ".join(str(error).splitlines()))
+    advice = "Free some space, or write to another disk."
+    if isinstance(cause, OSError) and cause.strerror:
+        target = cause.filename2 or cause.filename or "a file"
+        return UnavailableError(f"Cannot write {target}: {cause.strerror}. {advice}")
+    return UnavailableError(f"A write failed: {first_line(cause).rstrip('.')}. {advice}")
+
+
+def _is_full_disk(error: BaseException) -> bool:
+    if files.is_disk_full(error):
+        return True
+    # torch, safetensors and shutil.copytree pass on only the system's words.
+    words = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+    return not isinstance(error, ParityError) and any(each in str(error) for each in words)
 
 
 def _explain(error: Exception) -> ParityError:
@@ -109,9 +135,10 @@ def _start(group: typer.Typer, name: str) -> NoReturn:
     gc.set_threshold(200_000)
     code = run(sys.argv[1:], group, name)
     if code in (UnavailableError.exit_code, INTERRUPTED):
-        # Threads may still be waiting on a server that hangs.
-        sys.stdout.flush()
-        sys.stderr.flush()
+        # Threads may still be in a call that cannot be aborted.
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):  # A stream on a full disk still holds what it could not write.
+                stream.flush()
         os._exit(code)
     # Spares the second that Python would spend collecting torch's objects on its way out.
     gc.freeze()
