@@ -8,7 +8,7 @@ PACKAGES := core runtime serve validate convert deploy cli data
 # A file's tests stay together, since they share servers. Each worker takes a few GB.
 PARALLEL := --numprocesses auto --maxprocesses 2 --dist loadfile
 
-.PHONY: demo test lint acceptance benchmarks test-gpu
+.PHONY: demo test lint acceptance benchmarks test-gpu test-compose tools
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/triton-parity demo
@@ -26,6 +26,12 @@ lint: $(VENV)/test.stamp
 
 acceptance: $(VENV)/test.stamp
 	$(BIN)/pytest $(PARALLEL) -m acceptance
+
+# With NGC_IMAGES=26.10, it uses this machine's Docker and NVIDIA's images of that tag.
+test-compose: $(VENV)/test.stamp $(if $(NGC_IMAGES),,tools)
+	$(BIN)/pytest -m compose tests/containers $(if $(NGC_IMAGES),--ngc-images $(NGC_IMAGES))
+
+tools: $(VENV)/tools/bin/actionlint
 
 benchmarks: $(VENV)/demo.stamp
 	status=0; for each in verdict_speed scaling serving_speed; do \
@@ -52,3 +58,10 @@ $(VENV)/demo.stamp: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/test.stamp: $(VENV)/demo.stamp
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,timm,hf,sagemaker,pack,$(TRT_CHECK)]'
 	touch $@
+
+$(VENV)/tools/bin/actionlint: | $(BIN)/python
+	@manager=$$(command -v micromamba || command -v conda) || { \
+		echo "micromamba or conda is needed, to install docker-compose and actionlint." >&2; exit 3; \
+	}; \
+	"$$manager" create --quiet --yes --prefix "$(abspath $(VENV))/tools" \
+		--override-channels --channel conda-forge docker-compose actionlint

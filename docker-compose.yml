@@ -9,6 +9,15 @@
 x-server: &server
   image: nvcr.io/nvidia/tritonserver:${NGC_TAG:-26.10}-py3
   command:
+    - bash
+    - -c
+    # From 25.06 on, Triton takes HTTP requests of only 64 MiB. Earlier images lack the option.
+    - |
+      if "$$1" --help 2>&1 | grep -q -e --http-max-input-size; then
+        set -- "$$@" --http-max-input-size=2147483647
+      fi
+      exec "$$@"
+    - bash
     - tritonserver
     - --model-repository=/models
     - --model-control-mode=poll
@@ -49,19 +58,31 @@ services:
   triton-cpu:
     <<: *server
     profiles: [cpu]
+    environment:
+      # The image asks for every GPU, and gets them where nvidia is Docker's default runtime.
+      NVIDIA_VISIBLE_DEVICES: void
 
   convert:
     image: nvcr.io/nvidia/pytorch:${NGC_TAG:-26.10}-py3
     profiles: [tools]
     deploy: *gpu
     user: ${HOST_UID:-1000}:${HOST_GID:-1000}
+    userns_mode: ${USERNS_MODE:-}
+    init: true
     shm_size: 1gb
     working_dir: /workspace
     environment:
-      HOME: /tmp/home
+      HOME: /tmp
       USER: converter
       SOURCE: /source
       TRITON_PARITY_REPO: /models
+      NGC_TAG: ${NGC_TAG:-26.10}
+      TRITON_PARITY_IN_IMAGE: "1"
+      # These are the host's, where it sets them.
+      PIP_INDEX_URL:
+      PIP_EXTRA_INDEX_URL:
+      PIP_TRUSTED_HOST:
+      PIP_PROXY:
     volumes:
       - type: bind
         source: ${MODEL_REPOSITORY:-./model_repository}
@@ -76,10 +97,11 @@ services:
         read_only: true
     entrypoint:
       - bash
-      - -euo
-      - pipefail
       - -c
       - |
+        set -euo pipefail
+        # Only the tool's results go to standard output, which is descriptor 3 until it starts.
+        exec 3>&1 >&2
         mkdir -p "$$HOME/source"
         tar -C "$$SOURCE" --exclude='./.*' --exclude=./model_repository --exclude=./build -c . |
           tar -C "$$HOME/source" -x
@@ -87,8 +109,27 @@ services:
         # The image's own torch and TensorRT are the reason to be here, so pip may not move them.
         python -m pip list --format=freeze |
           grep -iE '^(torch|torchvision|torch.tensorrt|tensorrt|numpy)==' > "$$HOME/keep.txt"
-        PIP_CONSTRAINT="$$HOME/keep.txt" python -m pip --python "$$HOME/venv/bin/python" \
-          install --quiet "$$HOME/source" >&2
-        exec "$$HOME/venv/bin/convert" "$$@"
+        export PIP_CONSTRAINT="$$HOME/keep.txt"
+        pip() { python -m pip --python "$$HOME/venv/bin/python" --quiet "$$@"; }
+        # A folder at /wheels keeps what pip adds, so that only the first run needs an index.
+        keep_wheels() {
+          python -m pip --python "$$HOME/venv/bin/python" list --local --format=freeze \
+            --exclude triton-parity > "$$HOME/added.txt" &&
+            new=$$(mktemp -d /wheels/.new.XXXXXX) &&
+            pip wheel --no-deps --wheel-dir "$$new" -r "$$HOME/added.txt" setuptools &&
+            mv -f "$$new"/* /wheels && rm -r "$$new"
+        }
+        if [ ! -d /wheels ]; then
+          pip install "$$HOME/source"
+        elif ! pip install --no-index --find-links /wheels "$$HOME/source" 2> /dev/null; then
+          pip install "$$HOME/source"
+          keep_wheels || echo "The wheels could not be kept for the next run."
+        fi
+        set -- bash -c 'exec "$$@" >&3' bash "$$HOME/venv/bin/convert" "$$@"
+        # NVIDIA's own entrypoint checks the driver, and sets CUDA up for an older one.
+        if [ -x /opt/nvidia/nvidia_entrypoint.sh ]; then
+          set -- /opt/nvidia/nvidia_entrypoint.sh "$$@"
+        fi
+        exec "$$@"
       - convert
     command: [--help]

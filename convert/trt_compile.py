@@ -28,7 +28,7 @@ from triton_parity.core.repository import Artifact, Repository
 from triton_parity.core.samples import Wanted
 from triton_parity.core.serving import ServingOptions
 from triton_parity.runtime import engines
-from triton_parity.serve import compose
+from triton_parity.serve import compose, converter_service
 from triton_parity.serve.compose import Engine
 
 log = logging.getLogger(__name__)
@@ -70,9 +70,11 @@ def trt(
     the input, the options and the hardware are unchanged, the version that is there is returned.
     """
     options, engine = options or EngineOptions(), engine or compose.default_engine()
+    if engine == "compose":
+        converter_service.require_supported_tag()
     target = Target.checked(repo, name, serving, edited_config)
     original = variants.parent_of(target, parent)
-    if options.format == "plan" and engine == "embedded":
+    if options.format == "plan" and engine == "embedded" and not compose.surrounding_tag():
         log.warning(
             "A plan needs NVIDIA's image to serve it, with the TensorRT that builds it here."
         )
@@ -103,7 +105,7 @@ def trt(
                 "flags": options.flags(),
                 "tf32": options.tf32,
                 "network": result["network"],
-                "ngc_tag": compose.tag() if engine == "compose" else None,
+                "ngc_tag": compose.tag() if engine == "compose" else compose.surrounding_tag(),
                 "environment": built_in,
             },
             libraries=manifests.library_versions() | built_in["libraries"],
@@ -193,18 +195,7 @@ def run_job(folder: Path, engine: Engine, *, echo: bool = False) -> dict[str, An
     result, output = folder / trt_job.RESULT, folder / "worker.log"
     result.unlink(missing_ok=True)
     if engine == "compose":
-        compose.require_docker(gpu=True)
-        log.info(
-            "Compiling in nvcr.io/nvidia/pytorch:%s-py3, which matches the server.", compose.tag()
-        )
-        with compose.project(Repository(folder / "repository")) as project:
-            mount = f"{folder.resolve()}:/job"
-            try:
-                status = project.run(
-                    "run", "--rm", "-T", "--volume", mount, "convert", "replay", "/job"
-                )
-            finally:
-                project.run("--profile", "tools", "down")
+        status = converter_service.replay(folder)
     else:
         with output.open("wb") as file:
             sink = 2 if echo or log.isEnabledFor(logging.DEBUG) else file

@@ -33,14 +33,38 @@ def tag() -> str:
     return values[-1].partition("#")[0].strip("\"' ") if values else releases.DEFAULT
 
 
-def _runtimes() -> list[str] | None:
-    """Docker's runtimes, or None where no engine answers."""
+def surrounding_tag() -> str | None:
+    """The tag of the image that this process runs in, if the `convert` service started it."""
+    return tag() if os.environ.get("TRITON_PARITY_IN_IMAGE") else None
+
+
+def _docker_info(field: str) -> list[str] | None:
+    """The names in one field of `docker info`, or None where no engine answers."""
     try:
-        command = ["docker", "info", "--format", "{{json .Runtimes}}"]
+        command = ["docker", "info", "--format", "{{json ." + field + "}}"]
         done = subprocess.run(command, capture_output=True, timeout=20, check=True)
         return list(json.loads(done.stdout))
     except (OSError, subprocess.SubprocessError, ValueError, TypeError):
         return None
+
+
+def _runtimes() -> list[str] | None:
+    return _docker_info("Runtimes")
+
+
+def user_variables() -> dict[str, str]:
+    """The variables with which the `convert` service reads and writes files as this user."""
+    if sys.platform == "win32":
+        return {}
+    security = _docker_info("SecurityOptions") or []
+    if "name=rootless" in security:
+        # There the container's root is this user, and every other id is a stranger.
+        return {"HOST_UID": "0", "HOST_GID": "0"}
+    variables = {"HOST_UID": str(os.getuid()), "HOST_GID": str(os.getgid())}
+    if "name=userns" in security:
+        # An engine that remaps users maps none of them to this one.
+        variables["USERNS_MODE"] = "host"
+    return variables
 
 
 def default_engine() -> Engine:
@@ -85,6 +109,8 @@ def _copy_source(folder: Path) -> None:
     scripts = "".join(f'{each.name} = "{each.value}"\n' for each in installed.entry_points)
     files.write_text(
         folder / "pyproject.toml",
+        '[build-system]\nrequires = ["setuptools>=77"]\n'
+        'build-backend = "setuptools.build_meta"\n\n'
         f'[project]\nname = "triton-parity"\nversion = "{installed.version}"\n'
         f"dependencies = {json.dumps(needs)}\n\n[project.scripts]\n{scripts}\n"
         '[tool.setuptools.package-data]\n"*" = ["*"]\n',
@@ -92,18 +118,24 @@ def _copy_source(folder: Path) -> None:
 
 
 class Project:
-    """The `docker compose` command line for one repository."""
+    """The `docker compose` command line for one repository.
+
+    Without a `name` it takes COMPOSE_PROJECT_NAME, or one made from the repository and variables.
+    """
 
     def __init__(
-        self, folder: Path, repository: Repository, variables: Mapping[str, object]
+        self,
+        folder: Path,
+        repository: Repository,
+        variables: Mapping[str, object],
+        name: str | None = None,
     ) -> None:
         path = repository.require().path.resolve()
         identity = hashlib.sha256(f"{path} {variables}".encode()).hexdigest()[:10]
-        name = os.environ.get("COMPOSE_PROJECT_NAME") or f"triton-parity-{identity}"
-        self.command = ["docker", "compose", "--file", str(export(folder)), "--project-name", name]
+        self.name = name or os.environ.get("COMPOSE_PROJECT_NAME") or f"triton-parity-{identity}"
+        file = str(export(folder))
+        self.command = ["docker", "compose", "--file", file, "--project-name", self.name]
         self.variables = {**os.environ, "NGC_TAG": tag(), "MODEL_REPOSITORY": str(path)}
-        if sys.platform != "win32":
-            self.variables |= {"HOST_UID": str(os.getuid()), "HOST_GID": str(os.getgid())}
         self.variables |= {key: str(value) for key, value in variables.items()}
 
     def read(self, *words: str) -> str:
@@ -120,9 +152,11 @@ class Project:
 
 
 @contextmanager
-def project(repository: Repository, **variables: object) -> Iterator[Project]:
+def project(
+    repository: Repository, name: str | None = None, /, **variables: object
+) -> Iterator[Project]:
     with TemporaryDirectory(prefix="triton-parity-") as folder:
-        yield Project(Path(folder), repository, variables)
+        yield Project(Path(folder), repository, variables, name)
 
 
 class ComposeServer:
@@ -136,7 +170,9 @@ class ComposeServer:
         self.grpc_url = f"grpc://127.0.0.1:{port}" if port != "0" else None
 
     def log(self) -> str:
-        return self._compose.read("logs", "--no-color", "--tail", "500", self._service)
+        return self._compose.read(
+            "logs", "--no-color", "--no-log-prefix", "--tail", "5000", self._service
+        )
 
     def check_running(self) -> None:
         if not self._compose.read("ps", "--quiet", "--status", "running", self._service).strip():
@@ -145,6 +181,14 @@ class ComposeServer:
 
     def __enter__(self) -> Self:
         require_docker(gpu=self._gpu)
+        # `up` would replace that server, and `down` would stop it.
+        if self._compose.read("--profile", "*", "ps", "--quiet", "--status", "running").strip():
+            name = self._compose.name
+            raise UnavailableError(
+                f"The compose project '{name}' is running already.",
+                f"Set another COMPOSE_PROJECT_NAME and --http-port, or stop it: "
+                f"docker compose --project-name {name} down",
+            )
         try:
             if self._compose.run("up", "--wait", self._service):
                 self.check_running()

@@ -13,7 +13,13 @@ os.environ.setdefault("TRITON_PARITY_CACHE", str(Path(sys.prefix, "test-cache"))
 # Thread pools that outnumber the cores spin on each other, and take several times as long.
 if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
-for variable in ("TRITON_URL", "TRITON_PARITY_REPO", "NGC_TAG", "FORCE_COLOR"):
+for variable in (
+    "TRITON_URL",
+    "TRITON_PARITY_REPO",
+    "NGC_TAG",
+    "COMPOSE_PROJECT_NAME",
+    "FORCE_COLOR",
+):
     os.environ.pop(variable, None)
 
 from helpers import SHARED
@@ -38,6 +44,18 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="Fail the GPU tests, not skip them."
     )
+    parser.addoption(
+        "--ngc-images",
+        metavar="TAG",
+        help="Run the compose tests on this machine's Docker, with NVIDIA's images of this tag.",
+    )
+
+
+def pytest_configure(config):
+    """No test reaches this machine's own Docker engine unless it is asked to."""
+    if not config.getoption("--ngc-images"):
+        os.environ["DOCKER_HOST"] = f"unix://{Path(sys.prefix, 'no-docker.sock')}"
+        os.environ.pop("DOCKER_CONTEXT", None)
 
 
 def pytest_runtest_setup(item):
