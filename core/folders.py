@@ -136,13 +136,15 @@ def _label_column(
         for word in _LABEL_HEADINGS:
             if word in words:
                 return words.index(word)
-    used = {column for row in table if row.line >= first.line for column in row.used_columns}
-    others = used - {path_column}
-    if len(others) > 1:
-        raise InputError(
-            f"Cannot tell which column of {table.path} holds the labels.",
-            "Give it the heading 'label'.",
-        )
+    others: set[int] = set()
+    for row in table:
+        if row.line >= first.line:
+            others.update(column for column in row.used_columns if column != path_column)
+        if len(others) > 1:
+            raise InputError(
+                f"Cannot tell which column of {table.path} holds the labels.",
+                "Give it the heading 'label'.",
+            )
     return next(iter(others), None)
 
 

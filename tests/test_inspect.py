@@ -115,3 +115,18 @@ def test_any_bytes_get_a_kind_or_a_clear_error(tmp_path, head, rest):
         assert convert.inspect(tmp_path / "f").kind in filekind.DESCRIPTIONS
     except InputError as error:
         assert "damaged" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "file"),
+    [
+        ('platform: "torch_aoti"', "model.pt2"),
+        ('backend: "pytorch" runtime: "model.py"', "model.py"),
+        ("", "model.onnx"),
+    ],
+)
+def test_a_name_leads_to_the_file_that_triton_loads(tmp_path, text, file):
+    (tmp_path / "m" / "1").mkdir(parents=True)
+    (tmp_path / "m" / "config.pbtxt").write_text(text)
+    (tmp_path / "m" / "1" / file).write_bytes(b"content")
+    assert convert.inspect("m", repo=tmp_path).path == str(tmp_path / "m" / "1" / file)

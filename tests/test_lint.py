@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import Tensor, nn
 
 from triton_parity import validate
+from triton_parity.serve import EmbeddedServer
 from triton_parity.validate import linting
 
 WARMUP = """model_warmup { name: "w" batch_size: 1
@@ -170,3 +171,42 @@ def test_a_model_that_kills_its_process_is_a_finding_and_no_run_skips_it(tmp_pat
 def test_a_release_that_is_too_old(repo):
     assert validate.lint(repo / "pt", run=False) == []
     assert [f.rule for f in validate.lint(repo / "pt", run=False, release="22.10")] == ["release"]
+
+
+@pytest.mark.parametrize(
+    ("entries", "expected"),
+    [
+        (
+            'input_map { key: "x" value: "t" }',
+            "error input_map of the step 'a' repeats the key 'x'",
+        ),
+        ("output_map [{ value: 'u', key: 'y' }]", "error output_map of the step 'a' repeats"),
+        ('input_map { key: "x" value: "x" }', "warning input_map of the step 'a' repeats"),
+    ],
+)
+def test_a_repeated_key_in_a_step(tmp_path, entries, expected):
+    text = ensemble(("a", "x", "x", "y")).replace(
+        "model_version: -1", f"model_version: -1 {entries}"
+    )
+    (tmp_path / "c.pbtxt").write_text(text)
+    (finding,) = validate.lint(tmp_path / "c.pbtxt")
+    assert f"{finding.severity} {finding.message}".startswith(expected)
+
+
+def test_an_ensembles_reshape_counts_and_a_members_does_not(real_server, tmp_path):
+    def reshaped(text, dims, shape):
+        return text.replace("dims: [4]", f"dims: [{dims}] reshape {{ shape: [{shape}] }}", 1)
+
+    put(tmp_path, "flat", constant_model(0), config())
+    put(tmp_path, "square", constant_model(0), reshaped(config(), "2, 2", "4"))
+    for member in ("flat", "square"):
+        text = ensemble((member, "x", "x", "y"))
+        for name, dims, shape in (("flattens", "2, 2", "4"), ("folds", "4", "2, 2")):
+            (tmp_path / f"{name}_for_{member}" / "1").mkdir(parents=True)
+            (tmp_path / f"{name}_for_{member}" / "config.pbtxt").write_text(
+                reshaped(text, dims, shape)
+            )
+    faulty = {"flattens_for_square", "folds_for_flat"}
+    assert {each.model for each in validate.lint(tmp_path, run=False)} == faulty
+    with EmbeddedServer(tmp_path) as server:
+        assert {each.model for each in validate.lint_server(server.url)} == faulty

@@ -1,11 +1,16 @@
 import io
 import json
+import runpy
 import shutil
+import subprocess
+import sys
+from types import ModuleType
 
 import networks
 import numpy as np
 import pytest
 import torch
+import torchvision
 from PIL import Image
 
 from triton_parity import convert, deploy, validate
@@ -288,3 +293,47 @@ def test_an_environment_for_another_python_is_caught_before_a_load(real_server, 
         "execution-env"
         in cli("deploy", "package", "handler", "-o", tmp_path / "m.tar.gz", "--repo", repo).err
     )
+
+
+class Pools(torch.nn.Module):
+    def forward(self, x):
+        return torchvision.ops.roi_align(x, torch.tensor([[0.0, 0, 0, 3, 3]]), 2).flatten(1)
+
+
+@pytest.mark.acceptance
+def test_a_file_with_torchvisions_operators_loads_in_a_new_process(real_server, tmp_path):
+    convert.trace(Pools(), input_shape="2,4,4", repo=tmp_path)
+    deploy.python_model("pt", repo=tmp_path)
+    x = torch.rand(1, 2, 4, 4)
+    with (
+        EmbeddedServer(tmp_path, models=["pt_python"]) as server,
+        connect("pt_python", server.url, repo=tmp_path) as model,
+    ):
+        (found,) = model.run({"input__0": x.numpy()}).values()
+    np.testing.assert_allclose(found, Pools()(x), atol=1e-6)
+    code = (
+        "import sys, numpy; from triton_parity.deploy import *\n"
+        "runner = PyTritonAdapter(Package.load(repo=sys.argv[1])).runner; runner.activate()\n"
+        "print(runner.infer({'input__0': numpy.ones((2, 4, 4), 'f4')})['output__0'].sum())"
+    )
+    assert float(subprocess.check_output([sys.executable, "-c", code, tmp_path])) == 8
+
+
+@pytest.mark.parametrize(
+    ("cpu_only", "calls"), [(False, ["select cuda:1", "load cuda:1"]), (True, ["load cpu"])]
+)
+def test_an_instance_selects_its_gpu_before_it_loads(repo, monkeypatch, cpu_only, calls):
+    path = repo / "pt" / "1" / "manifest.json"
+    manifest = json.loads(path.read_text())
+    manifest["options"]["cpu_only"] = cpu_only
+    path.write_text(json.dumps(manifest))
+    generated = deploy.python_model("pt", repo=repo).folder / "model.py"
+    made = []
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", ModuleType("utils"))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: made.append(f"select {device}"))
+    monkeypatch.setattr(
+        torch.jit, "load", lambda _, map_location: made.append(f"load {map_location}")
+    )
+    model = runpy.run_path(generated)["TritonPythonModel"]()
+    model.initialize({"model_instance_kind": "GPU", "model_instance_device_id": "1"})
+    assert made == calls

@@ -14,7 +14,9 @@ from hypothesis.extra import numpy as arrays
 
 from triton_parity import convert, deploy
 from triton_parity.core import InputError, RefusedError
+from triton_parity.core.releases import Release
 from triton_parity.core.signature import NUMPY_TYPES, triton_type
+from triton_parity.deploy import sagemaker_image
 from triton_parity.deploy.journal import Journal
 
 SHAPES = arrays.array_shapes(min_dims=1, min_side=0, max_side=3)
@@ -199,3 +201,31 @@ def check_endpoints(repo, data, work):
 
 def test_endpoints_through_the_real_sagemaker_port(real_server, repo, shapes, tmp_path):
     check_endpoints(repo, shapes.data, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("region", "registry"),
+    [
+        ("us-west-2", "763104351884.dkr.ecr.us-west-2.amazonaws.com"),
+        ("ap-northeast-3", "364406365360.dkr.ecr.ap-northeast-3.amazonaws.com"),
+        ("il-central-1", "780543022126.dkr.ecr.il-central-1.amazonaws.com"),
+        ("cn-north-1", "727897471807.dkr.ecr.cn-north-1.amazonaws.com.cn"),
+    ],
+)
+def test_each_region_has_its_own_account(region, registry, caplog):
+    uri = sagemaker_image.uri(region, Release("26.05"))
+    assert uri == f"{registry}/sagemaker-tritonserver:26.05-py3"
+    assert ("pass --release 25.04" in caplog.text) == region.startswith("cn-")
+
+
+def test_package_names_the_driver_and_guesses_no_account(cli, tmp_path):
+    (tmp_path / "models" / "m" / "1").mkdir(parents=True)
+    (tmp_path / "models" / "m" / "1" / "model.py").touch()
+    words = ("deploy", "package", "m", "-o", tmp_path / "m.tar.gz", "--repo", tmp_path / "models")
+    unknown = cli(*words, "--region", "us-gov-west-1")
+    assert unknown.code == 2
+    assert "--image" in unknown.err
+    assert not (tmp_path / "m.tar.gz").exists()
+    words += ("--region", "us-gov-west-1", "--image", "own")
+    assert '"InferenceAmiVersion": "al2023-ami-sagemaker-inference-gpu-4-1"' in cli(*words).err
+    assert "al2-ami-sagemaker-inference-gpu-3-1" in cli(*words, "--release", "25.04").err
