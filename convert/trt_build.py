@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.export.passes import move_to_device_pass
 
-from triton_parity.convert import trt_library, trt_network, trt_shapes
+from triton_parity.convert import trt_fallback, trt_library, trt_network, trt_shapes
 from triton_parity.convert.trt_job import EngineOptions
 from triton_parity.core.signature import Signature
 from triton_parity.runtime import torchscript
@@ -48,6 +48,7 @@ def build(
         return
     with trt_library.compiling(program):
         module = torch_tensorrt.dynamo.compile(program, **common)
+    trt_fallback.script_parts(module, DEVICE)
     # Saving traces the module, so it takes real tensors on the GPU.
     inputs = list(trt_shapes.examples(signature, options, DEVICE))
     torch_tensorrt.save(module, str(file), output_format="torchscript", arg_inputs=inputs)

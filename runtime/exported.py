@@ -30,7 +30,7 @@ def load(path: Path, *, trusted: bool) -> Loaded:
     inputs = tuple(_spec(node, program, named=len(nodes) > 1) for node in nodes)
     try:
         with torchscript.quiet():
-            script = torch.jit.script(_scriptable(module))
+            script = torch.jit.script(scriptable(module))
     except Exception:  # Tracing is still to be tried, and the audit judges it.
         script = None
     return Loaded(module, tuple(spec for spec in inputs if spec), script=script)
@@ -86,8 +86,8 @@ def _step(size: torch.SymInt) -> int:
     return int(size.node.expr.coeff(symbol))
 
 
-def _scriptable(module: fx.GraphModule) -> fx.GraphModule:
-    """Tracing such a graph bakes its sizes in, and scripting needs plain operators."""
+def scriptable(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy of an exported graph that torch.jit.script takes. Tracing would fix its sizes."""
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in module.graph.nodes:
@@ -95,6 +95,8 @@ def _scriptable(module: fx.GraphModule) -> fx.GraphModule:
             continue
         copy = copies[node] = graph.node_copy(node, copies.__getitem__)
         copy.type = None
+        if isinstance(device := copy.kwargs.get("device"), torch.device):
+            copy.update_kwarg("device", str(device))
         if node.target is torch.ops.aten.sym_size.int:
             copy.op, copy.target = "call_method", "size"
         elif hasattr(node.target, "overloadpacket"):
