@@ -1,6 +1,7 @@
 # Copy to .github/workflows/, and edit the lines marked EDIT.
 #
-# It needs a self-hosted runner with Docker, the NVIDIA Container Toolkit and Python 3.11 or later.
+# It needs a self-hosted runner with Docker, the NVIDIA Container Toolkit and Python 3.11 or later,
+# and for these images NVIDIA's driver 580 or later.
 # Where runners share a host, give each its own GPU: GPU_ID=1 in that runner's .env file.
 name: GPU parity
 

@@ -161,6 +161,10 @@ def _ensure_environment(installation: Installation, sites: list[str]) -> None:
     if not _has_interpreter(folder):
         _remove(folder)
         venv.create(folder, symlinks=True)
+    # The stub aborts on a `home` that is not ASCII. Without one, it follows the link to Python.
+    settings = (folder / "pyvenv.cfg").read_text("utf-8", "replace").splitlines(keepends=True)
+    usable = (line for line in settings if line.isascii() or not line.startswith("home"))
+    _ensure_text(folder / "pyvenv.cfg", "".join(usable))
     packages = folder / "lib" / f"python{PYTHON}" / "site-packages"
     # The private numpy first, then the user's packages, editable ones included.
     lines = [

@@ -10,6 +10,7 @@ imports only the standard library.
 
 import codecs
 import sys
+from typing import Any
 
 _standard = codecs.lookup_error("surrogateescape")
 
@@ -20,7 +21,7 @@ def allow_utf8() -> None:
         codecs.register_error("surrogateescape", _as_utf8)
 
 
-def _as_utf8(error: UnicodeError) -> tuple[str | bytes, int]:
+def _as_utf8(error: Any) -> tuple[str | bytes, int]:
     if isinstance(error, UnicodeEncodeError) and error.encoding == "ascii":
         return error.object[error.start : error.end].encode("utf-8", "surrogateescape"), error.end
     return _standard(error)

@@ -53,7 +53,10 @@ def running(
 
 def changes(server: EmbeddedServer | ComposeServer, repo: Path) -> Iterator[list[states.State]]:
     """The states at first, and from then on those that change. Raises if the server ends."""
-    shown: dict[tuple[str, str], states.State] | None = None
+    # For each version, what has been shown since its state last changed. The index and the log
+    # can word one reason differently, so remembering only the last would repeat both for ever.
+    shown: dict[tuple[str, str], set[states.State]] = {}
+    first = True
     with open_server(server.url) as client:
         while True:
             try:
@@ -67,15 +70,15 @@ def changes(server: EmbeddedServer | ComposeServer, repo: Path) -> Iterator[list
                 row.get("state") == "LOADING" for row in index
             )
             found = states.of(index, server.log() if silent else "", names)
-            news = [
-                state
-                for state in found
-                if state.state != "LOADING" and (shown is None or state.state != "NOT LOADED")
-                if state != (shown or {}).get((state.name, state.version))
-            ]
-            if news or shown is None:
+            keys = [(state.name, state.version) for state in found]
+            shown = {key: shown.get(key, set()) for key in keys}
+            news = []
+            for key, state in zip(keys, found, strict=True):
+                passing = state.state == "LOADING" or (state.state == "NOT LOADED" and not first)
+                if not passing and state not in shown[key]:
+                    shown[key] = {state, *(old for old in shown[key] if old.state == state.state)}
+                    news.append(state)
+            if news or first:
                 yield news
-            present = {(state.name, state.version) for state in found}
-            shown = {key: state for key, state in (shown or {}).items() if key in present}
-            shown |= {(state.name, state.version): state for state in news}
+            first = False
             time.sleep(1)

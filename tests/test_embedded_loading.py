@@ -17,7 +17,7 @@ import torch
 import torchvision
 from helpers import config, constant_model, put
 
-from triton_parity.core import UnavailableError
+from triton_parity.core import UnavailableError, files
 from triton_parity.serve import (
     EmbeddedServer,
     connect,
@@ -60,13 +60,15 @@ def test_torchvisions_operators_are_served_from_an_unusual_path(real_server, tmp
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="Python models need numpy 1")
-def test_the_cache_the_packages_and_the_temporary_folder_may_be_under_such_a_path_too(
+def test_python_its_packages_the_cache_and_tmpdir_may_be_under_such_a_path_too(
     real_server, tmp_path, monkeypatch
 ):
     home, sound = tmp_path / ODD, install.ensure_installed().packages
     shutil.copytree(sound, home / "cache" / sound.name, copy_function=link_unless_small)
-    for folder in ("packages", "tmp"):
+    for folder in ("packages", "tmp", "bin"):
         (home / folder).mkdir()
+    (home / "lib").symlink_to(Path(sys.base_prefix, "lib"))
+    monkeypatch.setattr(sys, "_base_executable", shutil.copy(sys.executable, home / "bin"))
     (home / "packages" / "increments.py").write_text("STEP = 1")
     sites = [str(home / "packages"), *site.getsitepackages()]
     monkeypatch.setattr(site, "getsitepackages", lambda: sites)
@@ -118,6 +120,10 @@ def test_tritons_reason_is_shown_for_each_model_that_did_not_load(real_server, t
         put(repo, name, constant_model(1), text)
     with EmbeddedServer(repo) as server, closing(watch.changes(server, repo)) as changes:
         shown = {state.name: state.reason for state in next(changes)}
+        # Another fault in the same model is news, and nothing else is shown again.
+        files.write_text(repo / "unclosed" / "config.pbtxt", config(extra="max_batsh_size: 2"))
+        (changed,) = next(changes)
+        assert "max_batsh_size" in changed.reason
     for name, (_, reason) in FAULTS.items():
         assert reason in shown[name]
     # The others are refused before a server starts. `typo` is loaded as a step of `chain`.

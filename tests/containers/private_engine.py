@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -97,7 +98,7 @@ def _stop(process):
     try:
         if process.poll() is None:
             children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
-            subprocess.run(["kill", *children.split()], check=True)
+            os.kill(int(children), signal.SIGTERM)
             process.wait(60)
     finally:
         process.kill()

@@ -53,7 +53,7 @@ def test_it_starts_through_the_images_entrypoint_and_prints_only_results(engine,
         done = compose(*RUN, "list")
     assert BANNER in done.stderr
     assert "unbound variable" not in done.stderr
-    assert done.stdout.split()[0] == "Model"
+    assert done.stdout.split()[0] == "Version"  # The first heading of the table.
 
 
 @pytest.mark.usefixtures("own_images")
