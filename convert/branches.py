@@ -6,6 +6,7 @@ result. The model is traced again there, and the read counts if the two graphs d
 """
 
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -37,10 +38,14 @@ class Trace:
 
 @dataclass(frozen=True)
 class FixedDecision:
-    """`shapes` is an input that takes another path, or None where the input's values decide."""
+    """`shapes` is an input that takes another path, or None where the input's values decide.
+
+    Without `proven`, the read has more results than could be traced, and `shapes` is the next.
+    """
 
     lines: list[str]
     shapes: Shapes | None = None
+    proven: bool = True
 
 
 @dataclass(frozen=True)
@@ -54,12 +59,12 @@ class Search:
 
     def find(self, first: Trace, example: Arrays) -> FixedDecision | None:
         """The first decision that makes `first`, the trace of `example`, wrong for some input."""
-        if not first.tape.reads:
-            return None
         space = SizeSpace(self.inputs, self.batch_limit)
         start = space.point(tuple(array.shape for array in example.values()))
-        if lines := self._reads_of_data(first.tape, space.shapes(start)):
+        if lines := self._reads_of_data(first.tape, space, start):
             return FixedDecision(lines)
+        if not first.tape.reads:
+            return None
         small = sum(each.numel() for each in first.module.parameters()) < _SMALL_MODEL
         traces_left = MAX_TRACES_SMALL if small else MAX_TRACES
         graph = _fingerprint(first.module)
@@ -73,7 +78,7 @@ class Search:
                     continue
                 shapes = space.shapes(point)
                 if not traces_left:
-                    return FixedDecision(lines, shapes)
+                    return FixedDecision(lines, shapes, proven=False)
                 traces_left -= 1
                 try:
                     other = self.trace_at(probes.of_shapes(self.inputs, shapes))
@@ -81,7 +86,7 @@ class Search:
                     attempts[outcome] += 1
                     continue
                 attempts[outcome] = _ATTEMPTS
-                if data_lines := self._reads_of_data(other.tape, shapes):
+                if data_lines := self._reads_of_data(other.tape, space, point):
                     return FixedDecision(data_lines)
                 differs = _fingerprint(other.module) != graph
                 # Libraries have shortcuts for one sample or one token. Such a single case can be
@@ -97,7 +102,12 @@ class Search:
     def _replay(self, tape: Tape, reads: list[Read]) -> Replay:
         return Replay(tape, reads, [torchscript.TORCH_TYPES[spec.dtype] for spec in self.inputs])
 
-    def _reads_of_data(self, tape: Tape, shapes: Shapes) -> list[str]:
+    def _shortened(self, tape: Tape, space: SizeSpace, start: Point) -> Replay:
+        replay = self._replay(tape, tape.reads)
+        replay.shorten([space.shapes(point) for point in (start, *space.scattered(start, _TRIALS))])
+        return replay
+
+    def _reads_of_data(self, tape: Tape, space: SizeSpace, point: Point) -> list[str]:
         """The lines that read the input's values, or a size that those decide."""
         direct = [
             read.line
@@ -106,8 +116,14 @@ class Search:
         ]
         if direct:
             return list(dict.fromkeys(direct))
-        pairs = zip(tape.reads, self._replay(tape, tape.reads).outcomes(shapes), strict=True)
-        return list(dict.fromkeys(read.line for read, outcome in pairs if outcome is None))
+        shapes = space.shapes(point)
+        outcomes = self._replay(tape, tape.reads).outcomes(shapes)
+        if None in outcomes:
+            outcomes = self._shortened(tape, space, point).outcomes(shapes)
+        lines = [read.line for read, got in zip(tape.reads, outcomes, strict=True) if got is None]
+        varying = self._replay(tape, tape.splits).follows_data(shapes)
+        lines += [read.line for read in itertools.compress(tape.splits, varying)]
+        return list(dict.fromkeys(lines))
 
     def _other_outcomes(
         self, tape: Tape, space: SizeSpace, start: Point
@@ -115,8 +131,7 @@ class Search:
         """The points where the reads differ from those at `start`, and the lines that do."""
         if all(len(sizes) == 1 for sizes in space.allowed):
             return
-        replay = self._replay(tape, tape.reads)
-        replay.shorten([space.shapes(point) for point in (start, *space.scattered(start, _TRIALS))])
+        replay = self._shortened(tape, space, start)
         usual = replay.outcomes(space.shapes(start))
         operations = [*replay.operations, *(read.operation for read in tape.reads)]
         numbers = {n for each in operations for n in leaves(each.arguments) if type(n) is int}

@@ -185,6 +185,8 @@ def _decision_failure(decision: FixedDecision) -> Failure:
     if decision.shapes is None:
         return Failure("it fixes a decision that depends on the input's values", decision.lines)
     problem = f"it fixes a decision that goes another way for {probes.describe(decision.shapes)}"
+    if not decision.proven:
+        problem = "it fixes a number that has too many values, over the declared sizes, to try each"
     return Failure(problem, decision.lines, depends_on_size=True)
 
 

@@ -21,6 +21,9 @@ from triton_parity.runtime import torchscript
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 # These lack the tag.
 _DATA_DEPENDENT_NAMES = ("torchvision::nms", "aten::_pack_padded", "aten::_pad_packed")
+_DECIDED_BY_DATA = -1
+# Stand-ins for such a size, to see which other sizes follow it. Each has many divisors.
+_COUNTS = (24, 720)
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,10 @@ class Replay:
     def shorten(self, trials: Sequence[Shapes]) -> None:
         """Stop inferring the sizes that are constant, or equal to an input's, in all trials.
 
-        In a transformer that is every size, so a replay no longer passes through the layers.
+        In a transformer that is every size, so a replay no longer passes through the layers. It
+        also makes the 4 of `boxes[keep]` known, though the data decide the number of rows.
         """
-        runs = [self._run(shapes) for shapes in trials]
+        runs = [self._run(shapes, _COUNTS[at % 2]) for at, shapes in enumerate(trials)]
         sizes = [
             slot
             for operation in self.operations
@@ -101,7 +105,18 @@ class Replay:
             found.append(outcome)
         return tuple(found)
 
-    def _run(self, shapes: Shapes) -> dict[Slot, Any]:
+    def follows_data(self, shapes: Shapes) -> list[bool]:
+        """For each read of one size, whether it is seen to change with a size that data decide."""
+        one, other = (self._run(shapes, count) for count in _COUNTS)
+        pairs = [
+            (one.get(slot), other.get(slot))
+            for read in self._reads
+            for slot in read.operation.operands
+        ]
+        return [a is not None and b is not None and bool(a != b) for a, b in pairs]
+
+    def _run(self, shapes: Shapes, count: int | None = None) -> dict[Slot, Any]:
+        """`count` stands for every size that the input's values decide."""
         known: dict[Slot, Known] = dict(self._constants)
         known.update(zip(self._tape.inputs, map(Form, shapes, self._types), strict=True))
         with torch.no_grad(), torchscript.quiet():
@@ -111,7 +126,7 @@ class Replay:
                 results = self._results(operation, known)
                 if results is not None and len(results) == len(operation.results):
                     pairs = zip(operation.results, results, strict=True)
-                    known.update({slot: result for slot, result in pairs if slot})
+                    known.update({slot: _with_count(each, count) for slot, each in pairs if slot})
         return known
 
     def _results(self, operation: Operation, known: dict[Slot, Known]) -> list[Known] | None:
@@ -128,6 +143,14 @@ class Replay:
         if key not in self._inferred:
             self._inferred[key] = _infer(operation, known)
         return self._inferred[key]
+
+
+def _with_count(item: Known, count: int | None) -> Known:
+    if not isinstance(item, Form) or _DECIDED_BY_DATA not in item.shape:
+        return item
+    if count is None:
+        return None
+    return Form(tuple(count if n == _DECIDED_BY_DATA else n for n in item.shape), item.dtype)
 
 
 def _input_size(at: int, dim: int) -> Callable[[Shapes], Tensor]:
@@ -189,7 +212,7 @@ def _forms(result: Any) -> list[Known]:
 
 
 def _infer(operation: Operation, known: dict[Slot, Known]) -> list[Known] | None:
-    """The shapes of an operation's results, unless its operands' values decide them."""
+    """The shapes of an operation's results."""
     for make in (_meta_tensor, _meta_tensor_or_number):
         with suppress(Exception):  # Each operator has its own way to fail.
             return _forms(_call(operation, known, make))
@@ -197,9 +220,19 @@ def _infer(operation: Operation, known: dict[Slot, Known]) -> list[Known] | None
     with suppress(Exception):
         with spy.OperatorLog() as log:
             result = _call(operation, known, _zeros_or_number)
-        if not _needs_values(operator for operator, _ in log.calls):
-            return _forms(result)
+        if _needs_values(operator for operator, _ in log.calls):
+            return [_mark_selected(form) for form in _forms(result)]
+        return _forms(result)
     return None
+
+
+def _mark_selected(form: Known) -> Known:
+    """Mark the size that values decide: the one that zeros left empty, or else the first."""
+    if not isinstance(form, Form) or not form.shape:
+        return form
+    if 0 not in form.shape:
+        return Form((_DECIDED_BY_DATA, *form.shape[1:]), form.dtype)
+    return Form(tuple(size or _DECIDED_BY_DATA for size in form.shape), form.dtype)
 
 
 def _needs_values(operators: Iterable[Any]) -> bool:

@@ -4,14 +4,11 @@ Under the tracer a size is a tensor too, so `if x.size(2) > 64` is such a read, 
 `if x.max() > 1` is. A trace keeps only what the read gave for the example.
 """
 
-import ast
 import functools
 import inspect
-import linecache
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -20,18 +17,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from triton_parity.convert import spy
+from triton_parity.convert import spy, statements
 
 _SIZE_QUERIES = {"size", "shape", "numel", "nelement", "__len__"}
 _TENSOR_MAKERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
-_REPORTING_CALLS = {
-    *("print", "warn", "debug", "info", "warning", "warning_once", "error", "log"),
-    "_assert",
-}
 # These only pass a read on to the recorder.
 _FORWARDING_FILES = (
     torch.overrides.__file__,
     torch._tensor.__file__,
+    torch.functional.__file__,
     np.__path__[0] + os.sep,
     __file__,
 )
@@ -83,10 +77,13 @@ class Read:
 
 @dataclass
 class Tape:
+    """`splits` read the size that decides how many pieces a tensor is cut into."""
+
     inputs: list[Slot] = field(default_factory=list)
     constants: dict[Slot, Tensor] = field(default_factory=dict)
     operations: list[Operation] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
+    splits: list[Read] = field(default_factory=list)
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -157,7 +154,9 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         packs_tensors = name in _TENSOR_MAKERS and isinstance(args and args[-1], tuple | list)
         if name in spy.ESCAPES or (packs_tensors and call.value_operands):
-            self._note_read(call)
+            self.tape.reads += _read_here(call)
+        if (dim := _split_dimension(name, args, kwargs)) is not None:
+            self._note_split(call.operands[0], dim)
         produced = [args[0]] if name == "__setitem__" else list(leaves(result))
         if any(isinstance(item, Tensor) for item in produced):
             self._note_operation(call, produced, args[0] if args else None)
@@ -176,64 +175,36 @@ class Recorder(TorchFunctionMode):
         operation = Operation(call.function, call.name, call.arguments, tuple(results))
         self.tape.operations.append(operation)
 
-    def _note_read(self, call: Operation) -> None:
-        frame = inspect.currentframe()
-        while frame and frame.f_code.co_filename.startswith(_FORWARDING_FILES):
-            frame = frame.f_back
-        if frame is None:
-            return
-        file = frame.f_code.co_filename
-        # torch's own layers read sizes only to check them, or to choose between equal kernels.
-        if not file.startswith(torch.__path__[0] + os.sep) and not _only_checks(frame):
-            line = spy.describe_line(file, frame.f_lineno)
-            self.tape.reads.append(Read(call, line, (file, frame.f_lineno, frame.f_lasti)))
+    def _note_split(self, tensor: Slot, dim: int) -> None:
+        self._count += 1
+        size = Slot(self._count, from_data=False, is_scalar=True)
+        self.tape.operations.append(Operation(Tensor.size, "size", ((tensor, dim), {}), (size,)))
+        self.tape.splits += _read_here(Operation(int, "__int__", ((size,), {})))
+
+
+def _split_dimension(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
+    """The dimension whose size decides the number of results. Iterating a tensor unbinds it."""
+    if name == "unbind":
+        return int(args[1] if len(args) > 1 else kwargs.get("dim", 0))
+    if name == "split" and len(args) > 1 and isinstance(args[1], int):
+        return int(args[2] if len(args) > 2 else kwargs.get("dim", 0))
+    return None
+
+
+def _read_here(call: Operation) -> list[Read]:
+    """The read that the running line makes, unless it cannot change an answer."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_filename.startswith(_FORWARDING_FILES):
+        frame = frame.f_back
+    if frame is None:
+        return []
+    file = frame.f_code.co_filename
+    # torch's own layers read sizes only to check them, or to choose between equal kernels.
+    if file.startswith(torch.__path__[0] + os.sep) or statements.cannot_change_the_trace(frame):
+        return []
+    line = spy.describe_line(file, frame.f_lineno)
+    return [Read(call, line, (file, frame.f_lineno, frame.f_lasti))]
 
 
 def _base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
-
-
-@functools.lru_cache(maxsize=32)
-def _statements(source: str) -> list[ast.stmt]:
-    """Outer statements come before those inside them."""
-    try:
-        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
-    except SyntaxError:
-        return []
-
-
-def _only_checks(frame: FrameType) -> bool:
-    """Whether the statement being run can only raise, warn or print, and so changes no answer."""
-    line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
-    if line is None or column is None:
-        return False
-    linecache.checkcache(frame.f_code.co_filename)
-    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    around = [
-        node
-        for node in _statements(source)
-        if (node.lineno, node.col_offset) <= (line, column)
-        if (line, column) < (node.end_lineno, node.end_col_offset)
-    ]
-    if not around or any(isinstance(node, ast.Try) and node.handlers for node in around):
-        return False
-    statement = around[-1]
-    if isinstance(statement, ast.If):
-        sides = (statement.body, statement.orelse)
-        if any(side and isinstance(side[-1], ast.Raise) and not _leaves(side) for side in sides):
-            return True
-    return _only_reports(statement)
-
-
-def _leaves(block: list[ast.stmt]) -> bool:
-    """Whether a block can be left before its end."""
-    nodes = (node for statement in block for node in ast.walk(statement))
-    return any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in nodes)
-
-
-def _only_reports(statement: ast.stmt) -> bool:
-    if isinstance(statement, ast.If):
-        return all(map(_only_reports, statement.body + statement.orelse))
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-        return ast.unparse(statement.value.func).rpartition(".")[2] in _REPORTING_CALLS
-    return isinstance(statement, ast.Assert | ast.Raise | ast.Pass)

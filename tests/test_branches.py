@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 from torch.nn import functional as F
 
@@ -69,6 +70,14 @@ class CountsMatches(Scriptable):
         return y
 
 
+class LoopsOverMatches(Scriptable):
+    def forward(self, x):
+        y = self.conv(x).mean(2)
+        for match in x[x == 4242]:  # the culprit
+            y = y + match
+        return y
+
+
 def with_rare_value():
     x = torch.randn(1, 2, 20)
     x[0, 0, 3] = 4242
@@ -83,6 +92,7 @@ OTHER_SIDES = {
     RoundsUp: lambda: torch.randn(2, 2, 191),
     RareValue: with_rare_value,
     CountsMatches: with_rare_value,
+    LoopsOverMatches: with_rare_value,
 }
 
 
@@ -151,6 +161,24 @@ class UsesSizes(Scriptable):
 def test_checks_and_arithmetic_on_sizes_are_no_branches(tmp_path, kind):
     model, x = Unscriptable(kind()).eval(), torch.randn(3, 2, 64)
     torch.testing.assert_close(torch.jit.load(trace(model, tmp_path).path)(x), model(x))
+
+
+class Detects(Scriptable):
+    def forward(self, x):
+        found = self.conv(x)[0].T
+        found = found[found[:, 2] > 0.3]
+        if found.shape[1] > 3:
+            found = found[:, :3]
+        left, top, scores = found.unbind(1)
+        boxes = torch.stack([left, top, left + 1, top + 1], 1)
+        return boxes[torchvision.ops.batched_nms(boxes, scores, (left > 0).long(), 0.5)]
+
+
+def test_only_the_size_that_the_data_decide_counts_as_data(tmp_path):
+    model = Unscriptable(Detects()).eval()
+    file = torch.jit.load(trace(model, tmp_path, limit=0).path)
+    for x in (torch.zeros(1, 2, 8), torch.randn(1, 2, 150)):
+        torch.testing.assert_close(file(x), model(x))
 
 
 class ReadsOnlyTheShape(nn.Module):
