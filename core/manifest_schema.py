@@ -3,9 +3,9 @@
 Both are plain dicts in a Manifest. Keys that are not listed here are kept as they are.
 """
 
-from typing import Any, TypedDict
-
-import msgspec
+import json
+from dataclasses import asdict
+from typing import Any, NotRequired, TypedDict
 
 from triton_parity.core import stored
 from triton_parity.core.signature import Signature, TensorSpec
@@ -26,11 +26,14 @@ class _Layer(TypedDict):
     kind: str
     precision: str
     module: str
+    planned: NotRequired[str | None]
 
 
 class _Unsupported(TypedDict):
     operator: str
     module: str
+    reason: NotRequired[str]
+    stage: NotRequired[str]
 
 
 class _Network(TypedDict):
@@ -91,7 +94,7 @@ def checked_options(
         inputs = typed.get("inputs") or list(signature.inputs)
         for spec in inputs:
             stored.check_tensor(spec)
-        completed["inputs"] = msgspec.json.decode(msgspec.json.encode(inputs))
+        completed["inputs"] = json.loads(json.dumps([asdict(spec) for spec in inputs]))
     if is_engine:
         completed.setdefault("flags", [])
         completed.setdefault("environment", None)

@@ -31,6 +31,7 @@ def ignored() -> Iterator[None]:
         yield
     finally:
         # Another thread's `catch_warnings` may have copied the list, with the entry in it.
-        for each in (filters, warnings.filters):
+        current: Any = warnings.filters
+        for each in (filters, current):
             with suppress(ValueError):
                 each.remove(entry)

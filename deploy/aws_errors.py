@@ -4,10 +4,17 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from triton_parity.core.errors import ModelError, UnavailableError, missing_extra
+from triton_parity.core.errors import (
+    ModelError,
+    UnavailableError,
+    first_line,
+    last_line,
+    missing_extra,
+    shortened,
+)
 from triton_parity.serve.client import is_model_fault
 
-_SHOWN_CHARACTERS = 400
+_SHOWN_CHARACTERS = 800
 _CHECK_ACCESS = "Check the name, region and credentials."
 _SEE_LOG = "The endpoint's log in CloudWatch has the whole message."
 _THROTTLED = "AWS kept limiting the requests. Raise AWS_MAX_ATTEMPTS, or add instances."
@@ -48,8 +55,8 @@ def _tritons_message(reply: str) -> str:
 
 def _ends(message: str) -> str:
     """Return the beginning and the end of a message. A TorchScript traceback has its cause last."""
-    lines = [line.strip() for line in message.splitlines() if line.strip()]
-    text = " ".join(lines) if len(lines) <= 2 else f"{lines[0]} ... {lines[-1]}"
-    if len(text) <= 2 * _SHOWN_CHARACTERS:
-        return text or "it gave no reason."
-    return f"{text[:_SHOWN_CHARACTERS]} ... {text[-_SHOWN_CHARACTERS:]}"
+    if not message.strip():
+        return "it gave no reason."
+    if first_line(message) == last_line(message):
+        return shortened(message, _SHOWN_CHARACTERS)
+    return f"{first_line(message)} [...] {last_line(message)}"

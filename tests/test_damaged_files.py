@@ -11,6 +11,7 @@ import pytest
 from helpers import ROOT
 
 from triton_parity import convert, validate
+from triton_parity.convert.trt_job import Layer, Network, Unsupported
 from triton_parity.core import InputError, Signature, TensorSpec, results
 from triton_parity.core.manifest import Manifest
 from triton_parity.core.repository import Repository
@@ -65,6 +66,7 @@ def test_any_field_of_a_manifest_is_usable_or_a_clear_error(stored, model):
             continue
         manifest = artifact.manifest
         assert str(artifact.signature) and manifest.rebuild_command(model) and manifest.description
+        assert all(map(TensorSpec.from_json, manifest.options.get("inputs", ())))
         assert Manifest.from_bytes(manifest.render().encode(), "copy") == manifest
     assert refused > 200
 
@@ -130,6 +132,23 @@ def test_steps_bf16_and_the_options_of_a_trace_are_stored():
     assert (again.signature, again.precision) == (manifest.signature, "bf16")
     assert again.source.items() >= manifest.source.items()
     assert again.options.items() >= manifest.options.items()
+
+
+def test_any_field_of_an_engines_report_is_usable_or_a_clear_error():
+    layer, operator = Layer("convolution", "fp16", "stem", "fp16"), Unsupported("aten::a", "head")
+    network = Network((1, 8, 16), (layer,), (operator,), engines=1)
+    document = json.loads((STORED / "fp16" / "1" / "manifest.json").read_text())
+    document["kind"] = "tensorrt"
+    options = {"flags": ["--tf32"], "network": network.to_json(), "environment": {"gpu": "T4"}}
+    intact = Manifest.from_bytes(json.dumps(document | {"options": options}).encode(), "it")
+    assert Network.from_json(intact.options["network"]) == network
+    for text in every_change(json.loads(json.dumps(options))):
+        with suppress(InputError):
+            raw = json.dumps(document | {"options": json.loads(text)}).encode()
+            manifest = Manifest.from_bytes(raw, "it")
+            assert manifest.rebuild_command("trt").startswith("convert trt")
+            if manifest.options["environment"]:  # Only then is the engine kept, with its report.
+                assert len(Network.from_json(manifest.options["network"]).batch) == 3
 
 
 def test_any_field_of_the_results_is_usable_or_a_clear_error(stored):

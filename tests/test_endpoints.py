@@ -19,6 +19,7 @@ TRACEBACK = (
     "PyTorch execute failure: The following operation failed in the TorchScript interpreter.\n"
     + '  File "code/__torch__/torch/nn/modules/conv.py", line 10, in forward\n' * 25
     + "RuntimeError: expected 3 channels, but got 4\n"
+    + "Exception raised from check_shape at Convolution.cpp:1 (most recent call first):\n"
 )
 X = np.arange(32, dtype="f4").reshape(8, 4)
 
@@ -132,6 +133,13 @@ def test_the_cause_at_the_end_of_a_traceback_is_shown(aws):
         aws.objects["/bucket/failure"] = text.encode()
         with pytest.raises(ModelError, match=cause):
             deploy.AsyncEndpoint("e", model(), s3="s3://bucket/in").run({"x": X})
+
+
+def test_a_long_message_of_one_line_keeps_its_end(aws):
+    reply = json.dumps({"error": f"ValueError: {'so and ' * 250}the cause"})
+    aws.failures = [failure(424, "ModelError", OriginalMessage=reply)]
+    with pytest.raises(UnavailableError, match=r"ValueError: .*the cause"):
+        deploy.RealtimeEndpoint("e", model()).run({"x": X})
 
 
 @pytest.mark.parametrize("declared", [4000, -1])
