@@ -1,5 +1,7 @@
 import argparse
 import os
+import threading
+import warnings
 import zipfile
 
 import networks
@@ -9,8 +11,9 @@ from helpers import NETWORKS
 from safetensors.torch import save_file
 from torch import nn
 
-from triton_parity import convert
+from triton_parity import convert, validate
 from triton_parity.core import InputError, RefusedError
+from triton_parity.runtime import torchscript
 
 MODEL = networks.Plain().eval()
 MODEL.body[1].running_mean += 0.5
@@ -180,3 +183,38 @@ def test_a_hub_model_brings_its_preprocessing_and_classes(tmp_path, source, resi
         source, tmp_path, pretrained=False, input_shape="3,64,64", max_batch_size=2
     ).manifest
     assert made.labels[1].startswith("goldfish") and made.preprocessing.resize == (resize,)
+
+
+def test_extra_keys_are_named_and_can_be_left_out(tmp_path):
+    extra = {"n_averaged": torch.tensor(3), "ema_a": torch.ones(2), "ema_b": torch.ones(2)}
+    torch.save(prefixed("module.") | extra, tmp_path / "w.pt")
+    source, weights = f"{NETWORKS}:Plain", tmp_path / "w.pt"
+    with pytest.raises(InputError, match=r"(?s)n_averaged.*--ignore-weights"):
+        trace(source, tmp_path, weights=weights)
+    with pytest.raises(InputError, match="1 unexpected: n_averaged"):
+        trace(source, tmp_path, weights=weights, ignore_weights=["ema_*"])
+    assert_equal(trace(source, tmp_path, weights=weights, ignore_weights=["n_averaged", "ema_*"]))
+    location = validate.Location(tmp_path / "models", "local")
+    assert validate.compare("pt", "pt", eager=True, location=location).passed
+
+
+def test_threads_that_hide_warnings_leave_the_filters_as_they_were():
+    before, inside, may_leave = list(warnings.filters), threading.Event(), threading.Event()
+
+    def other_thread():
+        with torchscript.quiet():
+            inside.set()
+            may_leave.wait()
+
+    thread = threading.Thread(target=other_thread)
+    with torchscript.quiet():
+        thread.start()
+        inside.wait()
+    try:
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always", append=True)
+            warnings.warn("this thread's", stacklevel=1)
+    finally:
+        may_leave.set()
+        thread.join()
+    assert len(seen) == 1 and warnings.filters == before
