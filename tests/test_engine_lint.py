@@ -97,6 +97,15 @@ def test_an_engine_that_this_machine_cannot_load_is_not_run(tmp_path, monkeypatc
     assert "TensorRT 11.4" in finding.message and "cannot load" in finding.message
 
 
+def test_nor_is_an_engine_in_a_layout_that_cannot_be_read(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
+        archive.writestr("m/constants.pkl", pickle.dumps(()))
+        archive.writestr("m/code/__torch__.py", f"engine : __torch__.{torchscript.ENGINE_CLASS}")
+    monkeypatch.setattr(torchscript, "_load_engine_runtime", lambda *_: None)
+    (finding,) = lint_run.check(configs.parse(config()), tmp_path / "model.pt")
+    assert (finding.rule, finding.severity) == ("not-run", "warning")
+
+
 def test_a_file_with_no_engine_that_does_not_load_is_an_error(tmp_path):
     with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
         archive.writestr("m/constants.pkl", pickle.dumps(()))

@@ -10,13 +10,21 @@ import torch
 from helpers import ROOT, tree
 
 from triton_parity import convert, validate
-from triton_parity.convert import EngineOptions, trt_compile, trt_export, trt_network, trt_worker
+from triton_parity.convert import (
+    EngineOptions,
+    trt_compile,
+    trt_export,
+    trt_library,
+    trt_network,
+    trt_worker,
+)
 from triton_parity.convert.trt_job import Job, Layer, Network
 from triton_parity.core import RefusedError, UnavailableError, samples
 from triton_parity.core.repository import Repository
+from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.runtime import twin
 
-converters = pytest.mark.skipif(trt_network.flavour() is None, reason="needs the trt-check extra")
+converters = pytest.mark.skipif(trt_library.flavour() is None, reason="needs the trt-check extra")
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
 
@@ -60,16 +68,44 @@ def test_variable_lengths_and_a_layer_in_a_module_list(tmp_path):
 
 @converters
 @pytest.mark.parametrize(
-    ("name", "line"),
+    ("name", "line", "rewrite"),
     [
-        ("Unconvertible", "aten::lgamma in module 'special'"),
-        ("LoopsOverRows", "prim::Loop in module 'LoopsOverRows'"),
+        ("Unconvertible", "TensorRT would not take aten::lgamma in module 'special'", True),
+        ("LoopsOverRows", "Could not export prim::Loop in module 'LoopsOverRows'", False),
     ],
 )
-def test_what_tensorrt_cannot_take_is_named(tmp_path, cli, name, line):
+def test_what_does_not_convert_is_named_with_its_cause(tmp_path, cli, name, line, rewrite):
     convert.trace(getattr(networks, name)(), input_shape="6", max_batch_size=4, repo=tmp_path)
     done = cli("convert", "trt", "--dry-run", "--repo", tmp_path)
     assert done.code == 1 and line in done.out
+    assert ("Rewrite those operators" in done.out) == rewrite
+
+
+def test_a_report_stored_with_no_stage_is_tensorrts():
+    stored = Network((1, 1, 1)).to_json() | {"unsupported": [{"operator": "aten::a", "module": ""}]}
+    assert Network.from_json(stored).exported
+
+
+@converters
+def test_the_library_imports_for_a_user_id_with_no_account():
+    code = (
+        "import os, pwd\n"
+        "unknown = max(each.pw_uid for each in pwd.getpwall()) + 1\n"
+        "os.getuid = lambda: unknown\n"
+        "from triton_parity.convert import trt_library\n"
+        "print(unknown, trt_library.import_library().dynamo._defaults.DEBUG_LOGGING_DIR)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    unknown, folder = done.stdout.split()[-2:]
+    assert f"uid{unknown}" in folder
+
+
+def test_a_plan_with_other_names_than_the_config_is_refused():
+    signature = Signature((TensorSpec("x", "FP32", (4,)),), (TensorSpec("y", "FP32", (4,)),))
+    network = Network((1, 1, 1), inputs=({"name": "x"},), outputs=({"name": "output0"},))
+    with pytest.raises(RefusedError, match="output0"):
+        trt_network.check_bindings(network, signature)
 
 
 @converters
@@ -120,7 +156,7 @@ def test_with_no_gpu_it_is_exit_3_with_the_command_that_would_work(repo, cli):
 )
 def test_with_a_gpu_and_the_wrong_library(shapes, monkeypatch, flavour, hint):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(trt_network, "flavour", lambda: flavour)
+    monkeypatch.setattr(trt_library, "flavour", lambda: flavour)
     with pytest.raises(UnavailableError, match=hint):
         trt_worker._require_tools(
             Job(Repository(shapes.repo).get("pt").signature, EngineOptions(), False, "convert trt")

@@ -1,6 +1,7 @@
 import networks
 import pytest
 import torch
+import trt_models
 from helpers import config, put
 from torch import nn
 
@@ -53,6 +54,26 @@ def test_views_writes_loops_and_recurrence(tmp_path, model, shape):
         model.register_forward_hook(lambda _module, _inputs, outputs: outputs[0])
     twin(model, tmp_path, shape)
     assert passes(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["steps", "recurrent_state", "device_and_type", "stft"])
+def test_both_variants_of_models_with_steps_state_devices_and_ffts(tmp_path, name):
+    signature = trt_models.trace(name, tmp_path).manifest.signature
+    for variant in (convert.fp16(repo=tmp_path), convert.freeze(repo=tmp_path)):
+        assert variant.manifest.signature == signature
+    assert validate.compare("pt", ["fp16", "frozen"], location=Location(tmp_path, "local")).passed
+    assert validate.lint(tmp_path) == []
+
+
+def test_a_quantized_model_has_no_twin_and_no_engine(tmp_path, cli):
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(6, 3)))
+    convert.trace(model, input_shape="6", repo=tmp_path)
+    convert.freeze(repo=tmp_path)
+    put(tmp_path, "laid_out", torch.jit.script(model), config("input:FP32:1,6", "y:FP32:1,3"))
+    for parent in ("pt", "frozen", "laid_out"):
+        for words in (["fp16"], ["trt", "--dry-run"], ["trt", "--engine", "embedded"]):
+            done = cli("convert", *words, "--from", parent, "--repo", tmp_path)
+            assert done.code == 1 and "runs on the CPU only" in done.err
 
 
 def test_names_that_cannot_be_kept(tmp_path):
