@@ -6,6 +6,7 @@ This patches torch and the library, so it is for the worker process only.
 import functools
 import importlib.metadata
 import importlib.util
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -19,6 +20,8 @@ from triton_parity.convert import trt_export
 from triton_parity.core.errors import UnavailableError, first_line
 from triton_parity.core.signature import Signature
 from triton_parity.runtime import accounts
+
+_FFT = re.compile(r"aten\.(_?fft_|i?stft)")
 
 
 def flavour() -> str | None:
@@ -84,7 +87,7 @@ def compiling(program: Any) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(trt_export.any_size())
         stack.enter_context(_separate_outputs())
-        if any("fft" in str(node.target) for node in program.graph.nodes):
+        if any(_FFT.match(str(node.target)) for node in program.graph.nodes):
             stack.enter_context(_complex_left_to_pytorch())
         yield
 

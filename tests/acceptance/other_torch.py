@@ -55,6 +55,9 @@ def _install(release, folder):
     )
     if done.returncode:
         pytest.skip(f"pip cannot install torch {release}: {done.stderr.strip()[-300:]}")
+    # In TensorRT-RTX 1.4 this package imports a module that is not shipped. Torch-TensorRT 2.11
+    # looks into it, if it is there.
+    shutil.rmtree(partial / "tensorrt_rtx" / "plugin", ignore_errors=True)
     (partial / "nvidia").mkdir(exist_ok=True)
     for library in cuda_libraries.iterdir():
         link = partial / "nvidia" / library.name
