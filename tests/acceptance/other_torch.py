@@ -17,14 +17,8 @@ _TENSORRT = [
 PACKAGES = {
     "2.11": ["torch==2.11.0", "torchvision==0.26.0", "torch-tensorrt-rtx==2.11.0", *_TENSORRT],
     "2.12": ["torch==2.12.1", "torchvision==0.27.1", "torch-tensorrt-rtx==2.12.1", *_TENSORRT],
-    # No Torch-TensorRT is published for these. They link against newer NVIDIA libraries.
+    # No Torch-TensorRT is published for this one. It links against a newer NVSHMEM.
     "2.15": ["torch==2.15.0", "torchvision==0.29.2", "nvidia-nvshmem-cu13==3.7.2"],
-    "2.16": [
-        "torch==2.16.0",
-        "torchvision==0.29.2",
-        "nvidia-nvshmem-cu13==3.8.0",
-        "nvidia-nccl-cu13==2.32.3",
-    ],
 }
 
 

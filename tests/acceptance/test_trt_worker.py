@@ -15,6 +15,7 @@ from helpers import ROOT, TOOL
 
 from triton_parity import convert, validate
 from triton_parity.convert import EngineOptions, trt_compile, trt_job, trt_library
+from triton_parity.core import releases
 from triton_parity.validate import Location
 
 pytestmark = pytest.mark.acceptance
@@ -85,8 +86,9 @@ def test_the_compile_worker_with_only_the_engine_replaced(release, tmp_path):
             assert names == [spec.name for spec in specs]
 
 
-@pytest.mark.parametrize("release", ["2.15", "2.16"])
-def test_the_export_on_torch_that_has_no_torch_tensorrt_yet(release):
+def test_the_export_on_the_torch_of_the_default_image():
+    """It is also the last with torch.jit.trace and torch.jit.load."""
+    release = "{}.{}".format(*releases.Release(releases.DEFAULT).newest_torch)
     version = run(release, sys.executable, "-c", "import torch; print(torch.__version__)")
     assert version.startswith(f"{release}.")
     run(release, sys.executable, "-m", "pytest", "-q", "tests/test_trt_export.py")
