@@ -178,5 +178,5 @@ def _describe_constant(value: jitgraph.Value) -> str:
     if not isinstance(known, torch.Tensor):
         return repr(known)
     plain = known.dequantize() if known.is_quantized else known.to_dense()
-    content = plain.detach().flatten().contiguous().view(torch.uint8).numpy()
+    content = plain.detach().flatten().contiguous().view(torch.uint8).numpy().data
     return f"{known.dtype} {known.shape} {hashlib.sha256(content).hexdigest()}"

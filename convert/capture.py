@@ -149,10 +149,9 @@ class Capture:
         message = ["No TorchScript file equals this model, so nothing was published."]
         message += [f"  {kind}: {failures[kind].problem}" for kind in sorted(failures)[::-1]]
         if not suspects:
-            steps = [
-                self.subject.watch(x) for x in (self.expectations[0].probe.inputs, self.example)
-            ]
-            suspects = list(filter(None, [spy.first_difference(*steps, lambda a, b: False)]))
+            one = self.subject.watch(self.expectations[0].probe.inputs)
+            line = spy.first_difference(one, self.subject.watch(self.example), lambda a, b: False)
+            suspects = [line] if line else []
         if not suspects:
             return RefusedError("\n".join(message), "Rewrite that part, or make it scriptable.")
         message.append("A trace turns what these lines compute into constants:")

@@ -15,10 +15,11 @@ from torch import Tensor
 from triton_parity.runtime.jitgraph import Node, Value
 
 _PYTHON_OPERATOR = "prim::PythonOp"
+_bindings: Any = torch._C
 
 
 def _function_classes(base: type = torch.autograd.Function) -> set[type]:
-    children = set(base.__subclasses__())
+    children: set[type] = set(base.__subclasses__())
     return children.union(*map(_function_classes, children))
 
 
@@ -46,7 +47,7 @@ class Inliner:
     def _watched(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(forward)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            state = torch._C._get_tracing_state()
+            state = _bindings._get_tracing_state()
             operators = state.graph().findAllNodes(_PYTHON_OPERATOR) if state else []
             if len(operators) == len(self._calls):  # It was called directly, not through apply.
                 return forward(*args, **kwargs)
@@ -54,7 +55,7 @@ class Inliner:
             self._calls.append((operators[-1], values))
             result = forward(*args, **kwargs)
             for item in result if isinstance(result, tuple) else (result,):
-                values.append(torch._C._get_value_trace(item) if torch.is_tensor(item) else None)
+                values.append(_bindings._get_value_trace(item) if torch.is_tensor(item) else None)
             return result
 
         return watched
@@ -79,7 +80,7 @@ class Inliner:
             return value
 
         for tensor in outputs if doomed else ():
-            torch._C._set_value_trace(tensor, resolved(torch._C._get_value_trace(tensor)))
+            _bindings._set_value_trace(tensor, resolved(_bindings._get_value_trace(tensor)))
         for node in doomed:
             for value in node.outputs():
                 if value.unique() in replacements:

@@ -6,7 +6,7 @@ shape and a type, which torch's `meta` device carries through each operation.
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,22 @@ class Replay:
                 self._shortcuts[slot] = _constant(runs[0][slot])
             elif history in getters:
                 self._shortcuts[slot] = getters[history]
+        simpler = [self._simplified(operation, runs) for operation in self.operations]
+        self._tape = replace(self._tape, operations=simpler)
         self._plan()
+
+    def _simplified(self, operation: Operation, runs: Sequence[dict[Slot, Any]]) -> Operation:
+        """For an operation that kept an operand's shape in every run, a quicker one that does."""
+        if len(operation.results) != 1 or not (result := operation.results[0]):
+            return operation
+        forms = [run.get(result) for run in runs]
+        if result in self._real or not all(isinstance(form, Form) for form in forms):
+            return operation
+        for operand in operation.operands:
+            given = [run.get(operand) for run in runs]
+            if all(isinstance(form, Form) for form in given) and given == forms:
+                return Operation(Tensor.detach, "detach", ((operand,), {}), (result,))
+        return operation
 
     def outcomes(self, shapes: Shapes) -> tuple[bytes | None, ...]:
         """What each read gives for inputs of these shapes, or None where that is not known."""

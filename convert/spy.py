@@ -84,7 +84,7 @@ class OperatorLog(TorchDispatchMode):
     """Notes each operator that runs, in TorchScript too, with the types of its results."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[tuple[Any, list[torch.dtype]]] = []
 
     @classmethod

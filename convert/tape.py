@@ -164,7 +164,7 @@ class Recorder(TorchFunctionMode):
 
     def _note_operation(self, call: Operation, produced: list[Any], first_argument: Any) -> None:
         from_data = any(slot.from_data for slot in call.value_operands)
-        results = []
+        results: list[Slot | None] = []
         for item in produced:
             if not isinstance(item, Tensor):
                 results.append(None)

@@ -13,7 +13,7 @@ from triton_parity.core import files, repository
 from triton_parity.core import labels as label_files
 from triton_parity.core import preprocessing as pixels
 from triton_parity.core.data import Data, open_data
-from triton_parity.core.errors import InputError, listing
+from triton_parity.core.errors import InputError, first_line, listing
 from triton_parity.core.manifest import Manifest, weights_digest
 from triton_parity.core.preprocessing import Preprocessing
 from triton_parity.core.repository import Artifact
@@ -100,7 +100,8 @@ def trace(
             wanted = Wanted(
                 Signature(call.served, ()), steps or Preprocessing(), tuple(labels or ())
             )
-            dataset = open_data(data, replace(wanted, limit=probes.DATA_SAMPLES, labelled=False))
+            wanted = replace(wanted, limit=probes.DATA_SAMPLES, labelled=False)
+            dataset = open_data(data, wanted, allow_non_finite=True)
         subject = audit.Subject(loaded.model, call)
         tried = list(probes.probes(call.served, limit, dataset, probes.pad_ids(loaded.model)))
         log.info("Auditing the model on %d probes.", len(tried))
@@ -157,7 +158,8 @@ def _stays_on_cpu(target: Target, before: Artifact | None) -> bool:
 def _readable(target: Target) -> Artifact | None:
     try:
         return target.repo.find(target.name)
-    except InputError:
+    except InputError as error:
+        log.warning("The settings of '%s' are not kept: %s", target.name, first_line(error))
         return None
 
 

@@ -2,16 +2,15 @@
 
 import io
 import re
-import threading
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from triton_parity.core import thread_warnings
 from triton_parity.core.errors import InputError, UnavailableError, first_line
 from triton_parity.core.libtorch import Argument
 from triton_parity.core.signature import Array
@@ -31,35 +30,10 @@ TORCH_TYPES = {
     "FP32": torch.float32,
     "FP64": torch.float64,
 }
+# torch.jit announces its retirement at every call.
+quiet = thread_warnings.ignored
 optimizing = torch.jit._fuser.optimized_execution
 TYPE_NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
-
-
-class _ThisThread:
-    """In a warning filter, takes the place of the message's pattern, and matches by thread."""
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def match(self, _message: str) -> bool:
-        return threading.get_ident() == self._thread
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Hide this thread's warnings, since torch.jit announces its retirement at every call.
-
-    `warnings.catch_warnings` swaps the filters of the whole process, so two threads that use it
-    can leave each other's in place.
-    """
-    filters: Any = warnings.filters
-    entry = ("ignore", _ThisThread(), Warning, None, 0)
-    filters.insert(0, entry)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):
-            filters.remove(entry)
 
 
 @contextmanager

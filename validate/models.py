@@ -24,7 +24,6 @@ from triton_parity.serve.endpoint import Endpoint
 from triton_parity.validate import golden
 
 Model = str | os.PathLike[str] | Runner
-GOLDEN_SUFFIX = ".golden"
 
 
 @dataclass(frozen=True)
@@ -49,17 +48,14 @@ class DataOptions:
     preprocessed: bool = False
 
 
-def _is_recording(model: Model, repo: Repository) -> bool:
-    if not isinstance(model, str):
-        return isinstance(model, os.PathLike)
-    path_like = "/" in model or os.sep in model or model.endswith(GOLDEN_SUFFIX)
-    return path_like or (Path(model).is_file() and not (repo.path / model).is_dir())
-
-
 @contextmanager
 def open_models(models: Sequence[Model], location: Location) -> Iterator[list[Runner]]:
     repo = Repository(location.repo)
-    names = [model for model in models if isinstance(model, str) and not _is_recording(model, repo)]
+    names = [
+        model
+        for model in models
+        if isinstance(model, str) and not golden.names_golden_file(model, repo)
+    ]
     plain = [repository.split_reference(name)[0] for name in names]
     with ExitStack() as stack:
         opened: dict[object, Runner] = {
@@ -105,11 +101,19 @@ def open_eager(artifact: Artifact, *, trust_pickle: bool) -> Iterator[Runner]:
     from triton_parity.runtime.local import ModuleRunner
 
     record = manifest.source
+    try:
+        arguments = {key: ast.literal_eval(value) for key, value in record["arguments"].items()}
+    except (ValueError, SyntaxError):
+        raise InputError(
+            f"{artifact} cannot be built again: its source's arguments, {record['arguments']}, "
+            "are not all plain values.",
+            "Compare without --eager, or trace a factory that takes no such arguments.",
+        ) from None
     source = sources.Source(
         record["name"],
         Path(record["weights"]) if record["weights"] else None,
         record["weights_key"],
-        {key: ast.literal_eval(value) for key, value in record["arguments"].items()},
+        arguments,
         record["pretrained"],
         trust_pickle,
         tuple(record.get("ignore_weights", ())),
