@@ -251,6 +251,11 @@ def _require_separate_rows(subject: Subject, expectations: Sequence[Expectation]
 
 
 def _unmixing_hint(subject: Subject) -> str:
+    if any("quantized.dynamic" in type(module).__module__ for module in subject.model.modules()):
+        return (
+            "Dynamic quantization takes its scale from the whole batch. Quantize statically, or "
+            "pass --max-batch-size 0 to serve one sample at a time."
+        )
     if all(getattr(module, "batch_first", True) for module in subject.model.modules()):
         return _UNBATCHED
     return (

@@ -7,7 +7,9 @@ result. The model is traced again there, and the read counts if the two graphs d
 
 import hashlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -68,33 +70,26 @@ class Search:
         small = sum(each.numel() for each in first.module.parameters()) < _SMALL_MODEL
         traces_left = MAX_TRACES_SMALL if small else MAX_TRACES
         graph = _fingerprint(first.module)
-        places = {read.place for read in first.tape.reads}
+        places = _places(first.tape)
         waiting = [(first.tape, start)]
         while waiting:
             tape, start = waiting.pop()
-            attempts: dict[object, int] = {}
-            for point, outcome, lines in self._other_outcomes(tape, space, start):
-                if attempts.setdefault(outcome, 0) >= _ATTEMPTS:
-                    continue
-                shapes = space.shapes(point)
+            for points, lines in self._other_outcomes(tape, space, start):
                 if not traces_left:
-                    return FixedDecision(lines, shapes, proven=False)
+                    return FixedDecision(lines, space.shapes(points[0]), proven=False)
                 traces_left -= 1
-                try:
-                    other = self.trace_at(probes.of_shapes(self.inputs, shapes))
-                except Exception:  # The model rejects these sizes, in any way that it likes.
-                    attempts[outcome] += 1
+                if not (traced := self._trace_at_first(points, space)):
                     continue
-                attempts[outcome] = _ATTEMPTS
+                point, other = traced
+                shapes = space.shapes(point)
                 if data_lines := self._reads_of_data(other.tape, space, point):
                     return FixedDecision(data_lines)
                 differs = _fingerprint(other.module) != graph
-                # Libraries have shortcuts for one sample or one token. Such a single case can be
-                # tested like any other input.
-                if differs and not (_has_new_one(point, space) and self.agrees_at(shapes)):
+                testable = _is_single_case(point, points, space)
+                if differs and not (testable and self.agrees_at(shapes)):
                     return FixedDecision(lines, shapes)
-                # In `a and b`, b is read only once a holds.
-                if new_places := {read.place for read in other.tape.reads} - places:
+                # In `a and b`, or in comparing two shapes, b is read only once a holds.
+                if new_places := _places(other.tape) - places:
                     places |= new_places
                     waiting.append((other.tape, point))
         return None
@@ -127,8 +122,8 @@ class Search:
 
     def _other_outcomes(
         self, tape: Tape, space: SizeSpace, start: Point
-    ) -> Iterator[tuple[Point, object, list[str]]]:
-        """The points where the reads differ from those at `start`, and the lines that do."""
+    ) -> Iterator[tuple[list[Point], list[str]]]:
+        """For each way that the reads can differ from those at `start`: where, and which lines."""
         if all(len(sizes) == 1 for sizes in space.allowed):
             return
         replay = self._shortened(tape, space, start)
@@ -136,14 +131,37 @@ class Search:
         operations = [*replay.operations, *(read.operation for read in tape.reads)]
         numbers = {n for each in operations for n in leaves(each.arguments) if type(n) is int}
         points = dict.fromkeys(space.search(start, numbers, _GRID_OPERATIONS // len(operations)))
+        found: dict[tuple[bytes | None, ...], list[Point]] = {}
         # Sizes of 1 come last, so that an outcome which is new there is theirs alone.
         for point in sorted(points, key=lambda point: _has_new_one(point, space)):
-            outcome = replay.outcomes(space.shapes(point))
-            if outcome != usual:
-                reads = zip(tape.reads, usual, outcome, strict=True)
-                changed = [(read.line, now) for read, before, now in reads if before != now]
-                lines = [line for line, now in changed if now is not None] or [changed[0][0]]
-                yield point, outcome, list(dict.fromkeys(lines))
+            found.setdefault(replay.outcomes(space.shapes(point)), []).append(point)
+        found.pop(usual, None)
+        for outcome, where in found.items():
+            reads = zip(tape.reads, usual, outcome, strict=True)
+            changed = [(read.line, now) for read, before, now in reads if before != now]
+            lines = [line for line, now in changed if now is not None] or [changed[0][0]]
+            yield where, list(dict.fromkeys(lines))
+
+    def _trace_at_first(self, points: list[Point], space: SizeSpace) -> tuple[Point, Trace] | None:
+        """A trace at the first of these points that the model takes."""
+        for point in points[:_ATTEMPTS]:
+            with suppress(Exception):  # The model rejects these sizes, in any way that it likes.
+                return point, self.trace_at(probes.of_shapes(self.inputs, space.shapes(point)))
+        return None
+
+
+def _is_single_case(point: Point, others: list[Point], space: SizeSpace) -> bool:
+    """Libraries have shortcuts for one sample, one token, or an image that needs no resizing.
+
+    Such a case can be tested like any other input.
+    """
+    one_shape = len(space.allowed) > 1 and all(other[1:] == point[1:] for other in others)
+    return one_shape or _has_new_one(point, space)
+
+
+def _places(tape: Tape) -> set[object]:
+    """Each place that reads a tensor, with the number of times that it does."""
+    return set(Counter(read.place for read in tape.reads).items())
 
 
 def _has_new_one(point: Point, space: SizeSpace) -> bool:

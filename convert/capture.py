@@ -100,6 +100,9 @@ class Capture:
             inliner = custom_functions.Inliner()
             with inliner.watching(), Recorder(tensors) as recorder:
                 outputs = compute()
+            # The failed operation is in the graph, half made, and the tracer would crash on it.
+            if failures := recorder.tape.failures:
+                raise RuntimeError(f"it fixes the outcome of a try block, at {failures[0].line}")
             inliner.finish(outputs)
             tapes.append(recorder.tape)
             return outputs

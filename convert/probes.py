@@ -1,5 +1,6 @@
 """The inputs that a conversion is tried on."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from triton_parity.core.signature import Array, Arrays, TensorSpec
 
 DATA_SAMPLES = 64
 _SMALL_SAMPLE = 20_000
+_MAX_LISTED = 8
 _MIXED = "rows of mixed scale"
 _SCALES: dict[str, Callable[[Array], Array]] = {
     "zeros": lambda x: x * 0,
@@ -66,8 +68,22 @@ def pad_ids(model: Any) -> set[int]:
     return {0, *(each for each in named if type(each) is int)}
 
 
+def listed_sizes(model: Any) -> set[int]:
+    """The integers in the model's sets and dicts. A trace shows no sign of looking a size up."""
+    tables = []
+    for module in model.modules():
+        code = getattr(inspect.getattr_static(module, "forward", None), "__code__", None)
+        tables += [*vars(module).values(), *(code.co_consts if code else ())]
+    kinds = (set, frozenset, dict)
+    return {key for each in tables if type(each) in kinds for key in each if type(key) is int}
+
+
 def probes(
-    inputs: Sequence[TensorSpec], limit: int, data: Dataset | None, pads: Iterable[int] = (0,)
+    inputs: Sequence[TensorSpec],
+    limit: int,
+    data: Dataset | None,
+    pads: Iterable[int] = (0,),
+    listed: Iterable[int] = (),
 ) -> Iterator[Probe]:
     """Batch sizes, then variable sizes, then kinds of values, then the user's data."""
     seeds = iter(range(1, 1000))
@@ -83,7 +99,7 @@ def probes(
         for at in ((0,), (1,), (0, 1), (1, 0), (0.02,), (0.37, 0.61), (0.5,), (0.73, 0.19)):
             arrays = draw(min(limit, 2) if max(at) < 1 else 1, *at)
             yield Probe(describe(array.shape for array in arrays.values()), arrays)
-        for shapes in _round_and_unequal_shapes(inputs):
+        for shapes in _chosen_shapes(inputs, listed):
             yield Probe(describe(shapes), of_shapes(inputs, shapes, next(seeds)), optional=True)
     odd = min(limit, 3)
     yield from _scaled(inputs, lambda by_row: draw(odd if by_row or small else 1))
@@ -103,15 +119,17 @@ def at_shapes(inputs: Sequence[TensorSpec], shapes: Shapes, pads: Iterable[int])
     yield from _padded(inputs, arrays, pads)
 
 
-def _round_and_unequal_shapes(inputs: Sequence[TensorSpec]) -> list[Shapes]:
-    """Sizes that need no padding, which evenly spread ones miss; and inputs of unequal lengths."""
+def _chosen_shapes(inputs: Sequence[TensorSpec], listed: Iterable[int]) -> list[Shapes]:
+    """What evenly spread sizes miss: those that need no padding, `listed` ones, unequal ones."""
     space = SizeSpace(inputs, 1)
     axes = range(len(space.allowed))
     usual = space.moved((1,) * len(axes), axes, 0.1)
     # The size that can be halved most often, from the smaller ones where there is a choice.
     roundest = [max(sizes, key=lambda size: math.gcd(size, 64)) for sizes in space.allowed]
     points = [tuple(roundest)]
-    points.append(tuple(224 if 224 in space.allowed[axis] else roundest[axis] for axis in axes))
+    reachable = [size for size in sorted(listed) if any(size in each for each in space.allowed)]
+    for size in (224, *reachable[:_MAX_LISTED]):
+        points.append(tuple(size if size in space.allowed[at] else roundest[at] for at in axes))
     for group in space.by_position:
         points.append(tuple(roundest[axis] if axis in group else usual[axis] for axis in axes))
     if len(space.by_input) > 1:

@@ -77,13 +77,15 @@ class Read:
 
 @dataclass
 class Tape:
-    """`splits` read the size that decides how many pieces a tensor is cut into."""
+    """`splits` read the size that decides how many pieces a tensor is cut into. `failures` are
+    the operations that raised an error."""
 
     inputs: list[Slot] = field(default_factory=list)
     constants: dict[Slot, Tensor] = field(default_factory=dict)
     operations: list[Operation] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
     splits: list[Read] = field(default_factory=list)
+    failures: list[Read] = field(default_factory=list)
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -150,8 +152,14 @@ class Recorder(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+            if name == "data":  # The tracer would take it for a constant.
+                func, name = Tensor.detach, "detach"
         call = Operation(func, name, map_leaves(self._slot, (args, kwargs)))
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except (RuntimeError, IndexError):
+            self.tape.failures += _read_here(call)
+            raise
         packs_tensors = name in _TENSOR_MAKERS and isinstance(args and args[-1], tuple | list)
         if name in spy.ESCAPES or (packs_tensors and call.value_operands):
             self.tape.reads += _read_here(call)

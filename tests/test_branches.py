@@ -139,6 +139,30 @@ def test_a_branch_that_the_declared_sizes_cannot_reach_is_traced(tmp_path, kind,
     assert trace(Unscriptable(kind()), tmp_path, shape, limit).manifest.kind == "traced"
 
 
+class ComparesShapes(Scriptable):
+    def forward(self, x, **_):
+        return x.sum((1, 2)) * (2 if x.shape[1:] == (77, 131) else 1)
+
+
+class LooksUpASize(Scriptable):
+    def forward(self, x, **_):
+        return x.sum((1, 2)) * (2 if x.size(2) in {77, 131} else 1)
+
+
+class CatchesAnError(Scriptable):
+    def forward(self, x):
+        try:
+            return x.view(x.size(0), -1, 77).sum((1, 2))
+        except RuntimeError:
+            return x.mean((1, 2))
+
+
+@pytest.mark.parametrize("kind", [ComparesShapes, LooksUpASize, CatchesAnError])
+def test_other_ways_to_branch_on_a_size(tmp_path, kind):
+    with pytest.raises(RefusedError, match=r"test_branches\.py:\d+"):
+        trace(kind(), tmp_path, "8..200,8..200")
+
+
 class ChecksItsInput(Scriptable):
     def forward(self, x):
         assert not x.isnan().any()
@@ -157,7 +181,12 @@ class UsesSizes(Scriptable):
         return F.interpolate(y, size=steps * 2).narrow(2, 0, steps).sum(2) / steps**0.5
 
 
-@pytest.mark.parametrize("kind", [ChecksItsInput, UsesSizes])
+class Resizes(Scriptable):
+    def forward(self, x):
+        return self.conv(torchvision.transforms.functional.resize(x.data, [2, 64])).mean(2)
+
+
+@pytest.mark.parametrize("kind", [ChecksItsInput, UsesSizes, Resizes])
 def test_checks_and_arithmetic_on_sizes_are_no_branches(tmp_path, kind):
     model, x = Unscriptable(kind()).eval(), torch.randn(3, 2, 64)
     torch.testing.assert_close(torch.jit.load(trace(model, tmp_path).path)(x), model(x))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from triton_parity import convert, validate
-from triton_parity.core import InputError
+from triton_parity.core import InputError, RefusedError
 from triton_parity.runtime import adapter
 from triton_parity.runtime.local import FileRunner
 
@@ -258,6 +258,8 @@ def test_a_quantized_model_is_served_on_the_cpu(tmp_path, caplog):
     assert group.kind == group.KIND_CPU and "on the CPU only" in caplog.text
     with pytest.raises(InputError, match="on the CPU only"):
         convert.trace(quantized, serving=convert.ServingOptions(device="gpu"), repo=tmp_path)
+    with pytest.raises(RefusedError, match="Dynamic quantization takes its scale"):
+        convert.trace(quantized, max_batch_size=4, repo=tmp_path)
     groups = convert.trace(model, repo=tmp_path).config.instance_group
     assert all(group.kind != group.KIND_CPU for group in groups)
 
