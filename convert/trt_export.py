@@ -32,7 +32,8 @@ def any_size() -> AbstractContextManager[Any]:
     By default it assumes 2 or more, which drops the image sizes at which a feature map shrinks to
     one pixel.
     """
-    patch: AbstractContextManager[Any] = shape_config.patch(backed_size_oblivious=True)
+    config: Any = shape_config
+    patch: AbstractContextManager[Any] = config.patch(backed_size_oblivious=True)
     return patch
 
 

@@ -94,14 +94,32 @@ def compiling(program: Any) -> Iterator[None]:
 
 @contextmanager
 def _complex_left_to_pytorch() -> Iterator[None]:
-    """The library rewrites complex arithmetic as real, and fails where that meets an FFT."""
+    """The library rewrites complex arithmetic as real, and fails where that meets an FFT. Without
+    that step, 2.11 would hand complex tensors to TensorRT."""
+    from torch_tensorrt.dynamo.conversion import DYNAMO_CONVERTERS
     from torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass import (
         ATEN_POST_LOWERING_PASSES as lowering,
     )
 
     others = [each for each in lowering.passes if "complex" not in each.__name__]
-    with mock.patch.object(lowering, "passes", others):
+    registry = type(DYNAMO_CONVERTERS)
+    has_converter = registry.__contains__
+
+    def converts(self: Any, key: Any) -> bool:
+        return not _is_on_complex(key) and has_converter(self, key)
+
+    with (
+        mock.patch.object(lowering, "passes", others),
+        mock.patch.object(registry, "__contains__", converts),
+    ):
         yield
+
+
+def _is_on_complex(node: Any) -> bool:
+    if not isinstance(node, fx.Node):
+        return False
+    values = (each.meta.get("val") for each in (node, *node.all_input_nodes))
+    return any(isinstance(value, torch.Tensor) and value.is_complex() for value in values)
 
 
 @contextmanager

@@ -102,7 +102,7 @@ def require_sizes_as_numbers(program: Any) -> None:
 
 
 def _bounds(size: Any) -> tuple[Any, Any]:
-    if not isinstance(size, torch.SymInt):
+    if isinstance(size, int):
         return size, size
     bounds = size.node.shape_env.bound_sympy(size.node.expr)
     return bounds.lower, bounds.upper
