@@ -46,7 +46,7 @@ def compare(
         list[str] | None, Argument(help="The same, or sagemaker://ENDPOINT[/MODEL]. Default: trt.")
     ] = None,
     precision: Annotated[
-        Literal["fp16", "tf32", "fp32"] | None,
+        Literal["bf16", "fp16", "tf32", "fp32"] | None,
         Option(help="What candidates are held to. Default: the manifest's, or fp16."),
     ] = None,
     tolerance: Annotated[

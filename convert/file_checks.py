@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from triton_parity.convert import audit, spy
-from triton_parity.core.errors import RefusedError, last_line, listing
+from triton_parity.core.errors import RefusedError, is_out_of_memory, last_line, listing
 from triton_parity.core.signature import Arrays
 from triton_parity.runtime import jitgraph, torchscript
 from triton_parity.runtime.torchscript import Script
@@ -80,8 +80,7 @@ def require_runs_on(device: str, path: Path, example: Arrays) -> None:
         with torch.no_grad(), torchscript.optimizing(False):
             module(*(torchscript.to_torch(array, device) for array in example.values()))
     except Exception as error:  # Scripted `raise` statements arrive as other types.
-        # TorchScript turns every error into one type, so only the text tells.
-        if "out of memory" in str(error):
+        if is_out_of_memory(str(error)):
             log.warning("The file was not tried on the GPU, which has too little free memory.")
             return
         raise RefusedError(

@@ -184,7 +184,8 @@ def _store_samples(parent: Artifact, job: Job, data: Data | None, folder: Path) 
     steps = (parent.manifest.preprocessing if parent.manifest else None) or Preprocessing()
     wanted = Wanted(job.signature, steps, limit=CHECK_SAMPLES, labelled=False)
     (folder / "samples").mkdir()
-    for number, batch in enumerate(open_data(data, wanted).batches(CHECK_SAMPLES)):
+    dataset = open_data(data, wanted, allow_non_finite=True)
+    for number, batch in enumerate(dataset.batches(CHECK_SAMPLES)):
         arrays: dict[str, Any] = batch.inputs
         np.savez(folder / "samples" / f"{number:04}.npz", **arrays)
 

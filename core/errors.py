@@ -99,3 +99,12 @@ def missing_extra(package: str, extra: str) -> UnavailableError:
         f"This needs {package}, which is not installed.",
         f"Run: pip install {package}  (it is this tool's '{extra}' extra)",
     )
+
+
+def is_out_of_memory(message: str) -> bool:
+    """TorchScript and Triton report this as they do a fault of the model, so only the text tells.
+
+    It goes by the cause alone, since the lines above that quote the model's source.
+    """
+    words = r"out of memory|OutOfMemory|can't allocate memory|_STATUS_ALLOC_FAILED|std::bad_alloc"
+    return re.search(words, last_line(message)) is not None

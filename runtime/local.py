@@ -9,7 +9,13 @@ import torch
 
 from triton_parity.core import config as configs
 from triton_parity.core import files
-from triton_parity.core.errors import InputError, ModelError, last_line
+from triton_parity.core.errors import (
+    InputError,
+    ModelError,
+    UnavailableError,
+    is_out_of_memory,
+    last_line,
+)
 from triton_parity.core.repository import Artifact
 from triton_parity.core.signature import Array, Arrays, Signature, carry, fits
 from triton_parity.runtime import torchscript
@@ -35,6 +41,15 @@ def device_for(config: configs.Config) -> str:
     groups = config.instance_group
     on_cpu = groups and all(group.kind == group.KIND_CPU for group in groups)
     return "cpu" if on_cpu else torchscript.default_device()
+
+
+def _failure(identity: Identity, cause: str, hint: str = "") -> UnavailableError:
+    if is_out_of_memory(cause):
+        return UnavailableError(
+            f"{identity} ran out of memory: {cause}",
+            "Free some memory, or lower the model's batch limit.",
+        )
+    return ModelError(f"{identity} failed: {cause}", hint)
 
 
 class FileRunner:
@@ -98,7 +113,7 @@ class FileRunner:
             values[tensor.name] = to_value(given.reshape(shape), self.executor.device)
         (reply,) = self.executor.execute([values])
         if isinstance(reply, ModelError):
-            raise ModelError(f"{self.identity} failed: {reply.message}", reply.hint)
+            raise _failure(self.identity, reply.message, reply.hint)
         outputs = {}
         for tensor in config.output:
             value, dims = reply[tensor.name], tuple(tensor.dims)
@@ -134,7 +149,7 @@ class ModuleRunner:
             with torch.no_grad(), torchscript.optimizing(False):
                 returned = self._module(*arguments)
         except Exception as error:  # The user's code can raise anything.
-            raise ModelError(f"{self.identity} failed: {last_line(error)}") from error
+            raise _failure(self.identity, last_line(error)) from error
         values = returned if isinstance(returned, tuple) else (returned,)
         return {
             spec.name: torchscript.to_numpy(value if spec.batch_axis else value[None])

@@ -10,7 +10,14 @@ from typing import Any, TypeVar
 from triton_parity.core import config as configs
 from triton_parity.core import files
 from triton_parity.core.config import Config
-from triton_parity.core.errors import InputError, ModelError, UnavailableError, last_line, suggest
+from triton_parity.core.errors import (
+    InputError,
+    ModelError,
+    UnavailableError,
+    is_out_of_memory,
+    last_line,
+    suggest,
+)
 from triton_parity.core.repository import DEFAULT, Artifact, Repository, split_reference
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.runtime.runner import Identity, exchange
@@ -38,15 +45,6 @@ _MODEL_FAULT = re.compile(
     r"PyTorch execute failure|configuration expects datatype|too few to share out|is a scalar"
     r"|has index \d|forward\(\) (must )?return|model expected the shape|batch-size must be"
 )
-# The backend reports these as it does a fault of the model, though they are the machine's.
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemory|can't allocate memory|_STATUS_ALLOC_FAILED|std::bad_alloc"
-)
-
-
-def is_out_of_memory(message: str) -> bool:
-    """By the cause alone, since the lines above it quote the model's source."""
-    return _OUT_OF_MEMORY.search(last_line(message)) is not None
 
 
 def is_model_fault(message: str) -> bool:

@@ -6,7 +6,10 @@ from torch import nn
 from torch.nn.utils import rnn
 
 from triton_parity import convert
+from triton_parity.core.errors import ModelError, UnavailableError
+from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.runtime import jitgraph
+from triton_parity.runtime.local import ModuleRunner
 
 
 class Packs(nn.Module):
@@ -73,3 +76,11 @@ def test_the_file_runs_on_a_gpu(tmp_path, kind):
     file = torch.jit.load(publish(model, tmp_path), map_location="cuda")
     found = file(*(each.cuda() for each in inputs))
     torch.testing.assert_close(found, model(*inputs), check_device=False, atol=1e-2, rtol=1e-2)
+
+
+def test_running_out_of_memory_is_no_fault_of_the_model():
+    signature = Signature((TensorSpec("x", "FP32", (1,)),), (TensorSpec("y", "FP32", (1,)),))
+    runner = ModuleRunner(lambda x: x.new_empty(2**60), signature, "greedy")
+    with pytest.raises(UnavailableError, match="ran out of memory") as caught:
+        runner.run({"x": torch.ones(1, 1).numpy()})
+    assert not isinstance(caught.value, ModelError)

@@ -11,12 +11,22 @@ from triton_parity.validate import DataOptions, Location, Policy
 
 
 class InBf16(torch.nn.Module):
-    def __init__(self, model, factor=1.0):
+    def __init__(self, model, factor=1.0, returns=torch.float32):
         super().__init__()
         self.model, self.factor = copy.deepcopy(model).bfloat16(), factor
+        self.returns = returns
 
     def forward(self, x):
-        return self.model(x.bfloat16()).float() * self.factor
+        return self.model(x.bfloat16()).to(self.returns) * self.factor
+
+
+class InHalf(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model(x).half()
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +35,8 @@ def judge(shapes, tmp_path_factory):
     for name, model in (
         ("fp32", shapes.model),
         ("bf16", InBf16(shapes.model)),
+        ("half", InHalf(shapes.model)),
+        ("bf16_half", InBf16(shapes.model, returns=torch.float16)),
         ("scaled", InBf16(shapes.model, 1.2)),
     ):
         options = {"input_shape": "3,32,32", "max_batch_size": 4, "preprocessing": shapes.steps}
@@ -44,7 +56,9 @@ def judge(shapes, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("pair", [("fp32", "bf16"), ("bf16", "fp32"), ("bf16", "bf16")])
+@pytest.mark.parametrize(
+    "pair", [("fp32", "bf16"), ("bf16", "fp32"), ("bf16", "bf16"), ("half", "bf16_half")]
+)
 def test_bf16_on_either_side_sets_the_limits(judge, pair):
     result = judge(*pair)
     assert result.precision == "bf16"

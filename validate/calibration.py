@@ -81,7 +81,8 @@ class Calibration:
                 )
             # An output that is stored in FP16 has that rounding, whatever computed it.
             coarse = found.first_answers[0][name].dtype.name == "float16"
-            noises[name] = measured.scaled(1 if coarse else noise.PRECISIONS[precision])
+            factor = noise.PRECISIONS[precision]
+            noises[name] = measured.scaled(max(1, factor) if coarse else factor)
         return noises
 
     def entries(self, batches: Sequence[tuple[Batch, dict[str, Array]]]) -> list[golden.Entry]:

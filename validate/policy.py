@@ -30,7 +30,7 @@ TOLERANCES = (
 class Policy:
     """What a candidate is held to.
 
-    `precision` is fp16, tf32 or fp32; by default the manifest's, or fp16 without one.
+    `precision` is bf16, fp16, tf32 or fp32; by default the manifest's, or fp16 without one.
     `tolerances` replace measured limits, by `CHECK` or `OUTPUT.CHECK`. `output_kinds` says which
     outputs are logits, probabilities, an embedding or plain values, where the guess is wrong.
     """

@@ -188,7 +188,7 @@ def _points(
 ) -> tuple[Speed, ...]:
     limit = model.signature.batch_limit
     wanted = replace(models.wanted_by([model], options or DataOptions()), labelled=False)
-    pool = next(open_data(data, wanted).batches(min(limit, 64)))
+    pool = next(open_data(data, wanted, allow_non_finite=True).batches(min(limit, 64)))
     if model.config.response_cache.enable:
         log.warning("%s caches its responses, so this measures the cache.", model.identity)
     points: list[Speed] = []
