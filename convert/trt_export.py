@@ -4,8 +4,8 @@ TensorRT 11 takes each layer's precision from the graph's types alone.
 """
 
 import re
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,41 +23,66 @@ from triton_parity.core.signature import Signature
 from triton_parity.runtime import castplan, torchscript
 
 _CHECKS = ("_assert_tensor_metadata",)
+_SIZES_OF_ONE = "sizes_of_one"
 _TYPES = {"fp16": torch.float16, "fp32": torch.float32}
 
 
-def any_size() -> AbstractContextManager[Any]:
-    """Within the block, torch lets a variable size be 1.
+def export(path: Path, signature: Signature, options: EngineOptions) -> Any:
+    """The signature's own types go in and come out, whatever is computed in between.
 
-    By default it assumes 2 or more, which drops the image sizes at which a feature map shrinks to
-    one pixel.
+    torch assumes that no variable size is 1, which drops the image sizes at which a feature map
+    shrinks to one pixel. Lifting the assumption is an experimental setting of torch, so it is done
+    only for a model that needs it.
     """
+    module = castplan.planned(path, options.keep_fp32, precision=options.precision)
+    with _reporting_failures():
+        graph = trt_graph.to_fx(module)
+    try:
+        return _export(graph, signature, options, sizes_of_one=False)
+    except UnsupportedError:
+        return _export(graph, signature, options, sizes_of_one=True)
+
+
+def as_exported(program: Any) -> AbstractContextManager[Any]:
+    """The block in which `program` can be traced again, with the same assumption on sizes."""
+    return _assuming(sizes_of_one=program.graph_module.meta[_SIZES_OF_ONE])
+
+
+def _assuming(*, sizes_of_one: bool) -> AbstractContextManager[Any]:
     config: Any = shape_config
-    patch: AbstractContextManager[Any] = config.patch(backed_size_oblivious=True)
+    patch: AbstractContextManager[Any] = config.patch(backed_size_oblivious=sizes_of_one)
     return patch
 
 
-def export(path: Path, signature: Signature, options: EngineOptions) -> Any:
-    """The signature's own types go in and come out, whatever is computed in between."""
+@contextmanager
+def _reporting_failures() -> Iterator[None]:
+    try:
+        with torchscript.quiet():
+            yield
+    except UnsupportedError:
+        raise
+    except Exception as error:  # The exporter raises many types.
+        raise UnsupportedError.at("torch.export", "", " ".join(str(error).split())[:400]) from None
+
+
+def _export(
+    graph: fx.GraphModule, signature: Signature, options: EngineOptions, *, sizes_of_one: bool
+) -> Any:
     inputs = trt_shapes.examples(signature, options)
-    module = castplan.planned(path, options.keep_fp32, precision=options.precision)
 
     def run_export(program: _Program) -> Any:
         shapes = trt_shapes.dynamic_shapes(signature)
         return torch.export.export(program, inputs, dynamic_shapes=(shapes,), strict=False)
 
-    try:
-        with torchscript.quiet(), any_size():
-            # First without writes in place, through which a cast would lose its effect.
-            functional = run_export(_Program(trt_graph.to_fx(module))).run_decompositions({})
-            inner = functional.module(check_guards=False)
-            program = run_export(_Program(inner, _output_types(functional)))
-    except UnsupportedError:
-        raise
-    except Exception as error:  # The exporter raises many types.
-        raise UnsupportedError.at("torch.export", "", " ".join(str(error).split())[:400]) from None
-    trt_shapes.require_sizes_as_numbers(program)
-    trt_shapes.require_declared_sizes(program, signature)
+    with _reporting_failures(), _assuming(sizes_of_one=sizes_of_one):
+        # First without writes in place, through which a cast would lose its effect.
+        functional = run_export(_Program(graph)).run_decompositions({})
+        inner = functional.module(check_guards=False)
+        program = run_export(_Program(inner, _output_types(functional)))
+    for each in (functional, program):
+        trt_shapes.require_sizes_as_numbers(each)
+        trt_shapes.require_declared_sizes(each, signature)
+    program.graph_module.meta[_SIZES_OF_ONE] = sizes_of_one
     return program
 
 

@@ -85,7 +85,7 @@ def _add_cast_converter() -> None:
 def compiling(program: Any) -> Iterator[None]:
     """The block in which the library compiles `program`, which it traces again."""
     with ExitStack() as stack:
-        stack.enter_context(trt_export.any_size())
+        stack.enter_context(trt_export.as_exported(program))
         stack.enter_context(_separate_outputs())
         if any(_FFT.match(str(node.target)) for node in program.graph.nodes):
             stack.enter_context(_complex_left_to_pytorch())

@@ -27,14 +27,14 @@ WITH_CONVERTERS = [pytest.param(INSTALLED, marks=converters, id="installed"), "2
 PLAN, FALLBACK = EngineOptions(format="plan"), EngineOptions(allow_fallback=True)
 # Each model, its options, and the operators that PyTorch keeps.
 JOBS = [
-    ("batch_of_two", EngineOptions(), set()),
     ("device_and_type", EngineOptions("fp32"), set()),
     ("steps", EngineOptions(), set()),
-    ("recurrent_state", PLAN, set()),
     ("echoes", PLAN, set()),
     ("inverse", FALLBACK, {"aten::linalg_inv_ex"}),
     ("stft", FALLBACK, {"aten::_fft_r2c"}),
 ]
+# Torch-TensorRT 2.12 lacks converters for a write into a slice, and for an LSTM's state.
+NEWER_JOBS = [("batch_of_two", EngineOptions(), set()), ("recurrent_state", PLAN, set())]
 
 
 def run(release, *command):
@@ -63,19 +63,20 @@ def test_the_dry_run(release, tmp_path):
 @pytest.mark.parametrize("release", WITH_CONVERTERS)
 def test_the_compile_worker_with_only_the_engine_replaced(release, tmp_path):
     """The models are traced by the installed torch, as on a host that compiles in a container."""
+    jobs = JOBS if release in ("2.11", "2.12") else JOBS + NEWER_JOBS
     with ExitStack() as stack:
         parents, folders = [], []
-        for name, options, _ in JOBS:
+        for name, options, _ in jobs:
             parents.append(trt_models.trace(name, tmp_path / name))
             job = trt_compile._job(parents[-1], "trt", options, dry_run=False)
             folders.append(stack.enter_context(trt_compile._job_folder(parents[-1], job)))
         run(release, *STAND_IN, *folders)
         results = [json.loads((folder / trt_job.RESULT).read_text()) for folder in folders]
     errors = {
-        job[0]: each["error"] for job, each in zip(JOBS, results, strict=True) if "error" in each
+        job[0]: each["error"] for job, each in zip(jobs, results, strict=True) if "error" in each
     }
     assert not errors
-    for (name, options, kept), parent, result in zip(JOBS, parents, results, strict=True):
+    for (name, options, kept), parent, result in zip(jobs, parents, results, strict=True):
         network = trt_job.Network.from_json(result["network"])
         left = {each.operator for each in network.unsupported}
         assert network.libraries["torch"].startswith(f"{release}.")

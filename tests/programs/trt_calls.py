@@ -30,7 +30,7 @@ def recorded(owner, name, result=None):
 
 program = trt_export.export(artifact.path, signature, EngineOptions())
 with (
-    recorded(library.dynamo, "compile"),
+    recorded(library.dynamo, "compile", torch.nn.Module()),
     recorded(library.dynamo, TO_PLAN, b"plan"),
     recorded(library, "save"),
     recorded(library.runtime, "TorchTensorRTModule"),
@@ -53,7 +53,8 @@ assert (given["workspace_size"], given["disable_tf32"], given["require_full_comp
 )
 assert calls["save"]["output_format"] == "torchscript" and calls["save"]["arg_inputs"][0].is_meta
 assert calls["TorchTensorRTModule"]["serialized_engine"] == b"plan"
-assert moved.module()(torch.empty(2, 3, 32, 32, device="meta")).is_meta
+with trt_export.as_exported(moved):
+    assert moved.module()(torch.empty(2, 3, 32, 32, device="meta")).is_meta
 
 # The plan function runs for real, up to TensorRT's build.
 from torch_tensorrt.dynamo.conversion._TRTInterpreter import TRTInterpreter  # noqa: E402
