@@ -14,7 +14,7 @@ from triton_parity.core import thread_warnings
 from triton_parity.core.errors import InputError, UnavailableError, first_line
 from triton_parity.core.libtorch import Argument
 from triton_parity.core.signature import Array
-from triton_parity.runtime import filekind
+from triton_parity.runtime import accounts, filekind
 
 Script = Any  # torch.jit.ScriptModule, nearly all of whose attributes are made at run time.
 ENGINE_CLASS = "torch.classes.tensorrt.Engine"
@@ -78,7 +78,8 @@ def _load_engine_runtime(path: Path, device: str) -> None:
     if device == "cpu":
         raise UnavailableError(f"{problem}; this would run it on the CPU.", hint)
     try:
-        import torch_tensorrt  # noqa: F401
+        with accounts.named_user():
+            import torch_tensorrt  # noqa: F401
     except Exception as error:  # It raises a bare Exception when its libraries are missing.
         raise UnavailableError(f"{problem}: {first_line(error)}", hint) from None
 
