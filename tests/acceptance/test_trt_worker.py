@@ -95,6 +95,13 @@ def test_the_export_on_the_torch_of_the_default_image():
     run(release, sys.executable, "-m", "pytest", "-q", "tests/test_trt_export.py")
 
 
+@pytest.mark.parametrize("release", ["2.11", "2.15"])
+def test_tracing_on_the_oldest_and_the_newest_torch(release):
+    """The search for branches and the custom functions rest on torch's private APIs."""
+    tests = ("tests/test_branches.py", "tests/test_model_kinds.py", "tests/test_devices.py")
+    run(release, sys.executable, "-m", "pytest", "-q", *tests)
+
+
 @converters
 def test_the_command_publishes_what_the_worker_made(tmp_path, monkeypatch, cli):
     trt_models.trace("fft", tmp_path)
