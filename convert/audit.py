@@ -267,9 +267,11 @@ def _unmixing_hint(subject: Subject) -> str:
 def _spec(name: str, at: int, expectations: Sequence[Expectation]) -> TensorSpec:
     outputs = [each.outputs[at] for each in expectations]
     if len({(output.ndim, output.dtype) for output in outputs}) > 1:
+        forms = {(each.ndim, each.dtype): f"{each.dtype} {list(each.shape)}" for each in outputs}
         raise RefusedError(
-            f"The output '{name}' changes its rank or its type from input to input.",
-            "Return it in one form: a config can declare only one.",
+            f"The output '{name}' changes its rank or its type from input to input: "
+            f"{listing(forms.values())}.",
+            "Return it in one form: a config can declare only one. squeeze() needs a dimension.",
         )
     batch_axis = all(len(each.outputs[at]) == len(each.probe) for each in expectations)
     sizes = zip(*(output.shape[batch_axis:] for output in outputs), strict=True)

@@ -179,7 +179,7 @@ def _without_leading_batch(
         shorter = replace(call, inputs=tuple(replace(s, shape=s.shape[1:]) for s in call.inputs))
         doubtful = failure or (leads == {1} and rank in (2, 4))
         if doubtful and not _failure(model, shorter, limit):
-            long, short = (",".join(map(str, each.inputs[0].shape)) for each in (call, shorter))
+            long, short = (_as_typed(each.inputs[0]) for each in (call, shorter))
             if not failure:
                 raise InputError(
                     f"--input-shape {long} is ambiguous: the model runs whether or not the leading "
@@ -191,9 +191,22 @@ def _without_leading_batch(
             )
             return shorter
     if failure:
+        hint = f"Pass the shape of one sample with --input-shape. {shapes.FORM}"
+        tried = listing(call.inputs)
+        if any(spec.bounds for spec in call.inputs):
+            example = probes.example(call.inputs, limit).values()
+            tried += f", as {probes.describe(array.shape for array in example)}"
+            hint = f"If it takes only multiples of a size, give a step, as in 32..128/16. {hint}"
         raise InputError(
-            f"The model does not take {listing(call.inputs)}{sources.user_line(failure)}: "
-            f"{last_line(failure)}",
-            f"Pass the shape of one sample with --input-shape. {shapes.FORM}",
+            f"The model does not take {tried}{sources.user_line(failure)}: {last_line(failure)}",
+            hint,
         ) from failure
     return call
+
+
+def _as_typed(spec: TensorSpec) -> str:
+    words = []
+    for sizes in spec.sizes:
+        word = f"{sizes[0]}..{sizes[-1]}" if len(sizes) > 1 else str(sizes[0])
+        words.append(f"{word}/{sizes.step}" if sizes.step > 1 else word)
+    return ",".join(words)

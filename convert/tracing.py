@@ -68,7 +68,7 @@ def trace(
     limit = max(max_batch_size, 1)
     labels = None if labels is None else label_files.resolve(labels)
 
-    from triton_parity.convert import audit, capture, file_checks, inputs, probes
+    from triton_parity.convert import audit, capture, file_checks, fused_attention, inputs, probes
     from triton_parity.runtime import borrowing, sources, torchscript
 
     parsed = inputs.parse(input_shape) if input_shape else None
@@ -107,6 +107,7 @@ def trace(
         tried = list(probes.probes(call.served, limit, dataset, pads, listed))
         log.info("Auditing the model on %d probes.", len(tried))
         signature, expected = audit.examine(subject, tried, max_batch_size)
+        fused_attention.require_same_answers(subject, expected)
         classes = _labels(labels, earlier, loaded, signature)
         file = folder / "model.pt"
         kind = capture.Capture(subject, limit, expected, file, unused, loaded.script).write()

@@ -35,7 +35,7 @@ def export(path: Path, signature: Signature, options: EngineOptions) -> Any:
     only for a model that needs it.
     """
     module = castplan.planned(path, options.keep_fp32, precision=options.precision)
-    with _reporting_failures():
+    with _reporting_failures(signature):
         graph = trt_graph.to_fx(module)
     try:
         return _export(graph, signature, options, sizes_of_one=False)
@@ -55,14 +55,28 @@ def _assuming(*, sizes_of_one: bool) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def _reporting_failures() -> Iterator[None]:
+def _reporting_failures(signature: Signature) -> Iterator[None]:
     try:
         with torchscript.quiet():
             yield
     except UnsupportedError:
         raise
     except Exception as error:  # The exporter raises many types.
-        raise UnsupportedError.at("torch.export", "", " ".join(str(error).split())[:400]) from None
+        raise UnsupportedError.at("torch.export", "", _cause(error, signature)) from None
+
+
+def _cause(error: Exception, signature: Signature) -> str:
+    text = " ".join(str(error).split())
+    size = re.match(r"Constraints violated \(L\['inputs'\]\[(\d+)\]\.size\(\)\[(\d+)\]", text)
+    if not size:
+        return text[:400]
+    name, dimension = signature.inputs[int(size[1])].name, int(size[2])
+    if dimension == 0:
+        return "the graph cannot keep the batch variable; trace it with --max-batch-size 0"
+    return (
+        f"the graph cannot keep dimension {dimension} of '{name}' variable, as with an LSTM's "
+        "length; trace it with one size there"
+    )
 
 
 def _export(
@@ -74,7 +88,7 @@ def _export(
         shapes = trt_shapes.dynamic_shapes(signature)
         return torch.export.export(program, inputs, dynamic_shapes=(shapes,), strict=False)
 
-    with _reporting_failures(), _assuming(sizes_of_one=sizes_of_one):
+    with _reporting_failures(signature), _assuming(sizes_of_one=sizes_of_one):
         # First without writes in place, through which a cast would lose its effect.
         functional = run_export(_Program(graph)).run_decompositions({})
         inner = functional.module(check_guards=False)

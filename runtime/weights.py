@@ -5,6 +5,7 @@ import logging
 import pickle
 import re
 import shlex
+from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,9 +25,11 @@ _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "module", "weig
 
 
 def untrusted(path: Path, classes: str) -> InputError:
+    hint = "If you trust the file, pass --trust-pickle."
+    if "torch.ScriptObject" not in classes:  # A quantized LSTM's state dict holds those.
+        hint += " Or save only model.state_dict()."
     return InputError(
-        f"{path} holds more than tensors, and unpickling it could run code: {classes}.",
-        "If you trust the file, pass --trust-pickle. Or save only model.state_dict().",
+        f"{path} holds more than tensors, and unpickling it could run code: {classes}.", hint
     )
 
 
@@ -61,7 +64,8 @@ def _state_dicts(found: Any, where: str = "", depth: int = 3) -> Iterator[tuple[
     if isinstance(found, nn.Module):
         yield where, dict(found.state_dict())
     elif isinstance(found, Mapping) and depth:
-        if any(isinstance(value, torch.Tensor) for value in found.values()):
+        # A quantized LSTM keeps its weights in script objects.
+        if any(isinstance(value, torch.Tensor | torch.ScriptObject) for value in found.values()):
             yield where, {key: value for key, value in found.items() if isinstance(key, str)}
         for key, value in found.items():
             if isinstance(key, str):
@@ -192,8 +196,11 @@ def load_into(
             f"The weights in {path} do not fit {type(model).__name__}:{''.join(lines)}",
             _misfit_hint(faults),
         )
+    # Layers read their keys by a version, which renaming has lost. The keys are now the model's.
+    versioned: Any = OrderedDict(state)
+    versioned._metadata = getattr(own, "_metadata", None)
     try:
-        model.load_state_dict(state)
+        model.load_state_dict(versioned)
     except RuntimeError as error:
         raise InputError(f"The weights in {path} do not load: {error}") from None
     details = [f" from '{where}'"] * bool(where) + [f", without the prefix {stripped}"] * bool(

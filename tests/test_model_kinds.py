@@ -143,6 +143,34 @@ def test_a_transformer_is_right_with_left_padding(tmp_path):
     assert torch.backends.mha.get_fastpath_enabled()
 
 
+class Tags(nn.Module):
+    def __init__(self, pools=False):
+        super().__init__()
+        self.table, self.head, self.pools = nn.Embedding(30, 8), nn.Linear(8, 3), pools
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1)
+
+    def forward(self, tokens):
+        scores = self.head(self.encoder(self.table(tokens), src_key_padding_mask=tokens == 0))
+        return scores.mean(1) if self.pools else scores
+
+
+@pytest.mark.parametrize("limit", [0, 4])
+def test_padded_positions_alone_may_differ_from_the_fast_path(tmp_path, caplog, limit):
+    published(Tags(), tmp_path, "2..20:int64", limit)
+    assert "Clients should ignore those positions" in caplog.text
+
+
+@pytest.mark.parametrize("limit", [0, 4])
+def test_pooling_over_the_fast_paths_zeros_is_refused(tmp_path, limit):
+    model, tokens = Tags(pools=True).eval(), torch.tensor([[3, 4, 0, 0]])
+    with pytest.raises(RefusedError, match="depends on its padded positions"):
+        published(model, tmp_path, "2..20:int64", limit)
+    model.encoder.use_nested_tensor = False
+    with torch.no_grad():
+        assert_same(published(model, tmp_path, "2..20:int64", limit)(tokens), model(tokens))
+
+
 class Span(NamedTuple):
     start: Tensor
     end: Tensor
@@ -262,6 +290,32 @@ def test_a_quantized_model_is_served_on_the_cpu(tmp_path, caplog):
         convert.trace(quantized, max_batch_size=4, repo=tmp_path)
     groups = convert.trace(model, repo=tmp_path).config.instance_group
     assert all(group.kind != group.KIND_CPU for group in groups)
+
+
+class LastStep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 5, batch_first=True)
+
+    def forward(self, x):
+        return self.lstm(x)[0][:, -1]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("build", [lambda: nn.Sequential(nn.Linear(4, 3)), LastStep])
+def test_a_quantized_state_dict_loads(tmp_path, build):
+    trained, fresh = (torch.ao.quantization.quantize_dynamic(build()) for _ in range(2))
+    torch.save(trained.state_dict(), tmp_path / "weights.pt")
+    options = {"weights": tmp_path / "weights.pt", "trust_pickle": True}
+    x = torch.randn(1, 6, 4)
+    assert_same(published(fresh, tmp_path / "models", "6,4", 0, **options)(x), trained(x))
+
+
+def test_errors_quote_variable_sizes_as_they_are_typed(tmp_path):
+    with pytest.raises(InputError, match=r"Write N,8\.\.64/4 if it is, and N,1,8\.\.64/4"):
+        published(nn.ReLU(), tmp_path, "1,8..64/4")
+    with pytest.raises(InputError, match=r"(?s)as the shape \[2, 3, \d+\].*give a step"):
+        published(Hourglass(), tmp_path, "3,8..64")
 
 
 class Computes(nn.Module):

@@ -87,3 +87,11 @@ def test_an_exported_source_keeps_its_steps(tmp_path):
     torch.export.save(program, tmp_path / "skip.pt2")
     (spec,) = convert.trace(tmp_path / "skip.pt2", repo=tmp_path / "models").signature.inputs
     assert spec.sizes[1:] == (range(8, 33, 4), range(16, 65, 8))
+
+
+def test_a_size_that_cannot_stay_variable_is_named(tmp_path):
+    model = nn.LSTM(4, 5, batch_first=True)
+    artifact = convert.trace(model, input_shape="input=2..20,4", repo=tmp_path)
+    with pytest.raises(UnsupportedError) as caught:
+        export(artifact)
+    assert "dimension 1 of 'input' variable" in caught.value.found[0].reason
