@@ -193,6 +193,7 @@ def test_a_repeated_key_in_a_step(tmp_path, entries, expected):
     assert f"{finding.severity} {finding.message}".startswith(expected)
 
 
+@pytest.mark.acceptance
 def test_an_ensembles_reshape_counts_and_a_members_does_not(real_server, tmp_path):
     def reshaped(text, dims, shape):
         return text.replace("dims: [4]", f"dims: [{dims}] reshape {{ shape: [{shape}] }}", 1)

@@ -71,6 +71,7 @@ def check_in_real_pytriton(repo, data):
     assert answered == "True" and "Exceeds maximum queue size" in rejected
 
 
+@pytest.mark.acceptance
 def test_real_pytriton_honours_every_field(real_server, repo, shapes):
     check_in_real_pytriton(repo, shapes.data)
 

@@ -199,6 +199,7 @@ def check_endpoints(repo, data, work):
     )
 
 
+@pytest.mark.acceptance
 def test_endpoints_through_the_real_sagemaker_port(real_server, repo, shapes, tmp_path):
     check_endpoints(repo, shapes.data, tmp_path)
 

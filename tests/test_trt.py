@@ -57,6 +57,7 @@ def test_the_dry_run_builds_the_real_network(repo, cli, tmp_path):
 
 
 @converters
+@pytest.mark.acceptance
 def test_variable_lengths_and_a_layer_in_a_module_list(tmp_path):
     convert.trace(
         networks.Tokens(), input_shape=["1..20:int64", "1..20"], max_batch_size=4, repo=tmp_path
@@ -74,6 +75,7 @@ def test_variable_lengths_and_a_layer_in_a_module_list(tmp_path):
         ("LoopsOverRows", "Could not export prim::Loop in module 'LoopsOverRows'", False),
     ],
 )
+@pytest.mark.acceptance
 def test_what_does_not_convert_is_named_with_its_cause(tmp_path, cli, name, line, rewrite):
     convert.trace(getattr(networks, name)(), input_shape="6", max_batch_size=4, repo=tmp_path)
     done = cli("convert", "trt", "--dry-run", "--repo", tmp_path)

@@ -57,6 +57,7 @@ def test_views_writes_loops_and_recurrence(tmp_path, model, shape):
 
 
 @pytest.mark.parametrize("name", ["steps", "recurrent_state", "device_and_type", "stft"])
+@pytest.mark.acceptance
 def test_both_variants_of_models_with_steps_state_devices_and_ffts(tmp_path, name):
     signature = trt_models.trace(name, tmp_path).manifest.signature
     for variant in (convert.fp16(repo=tmp_path), convert.freeze(repo=tmp_path)):
