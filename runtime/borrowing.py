@@ -74,8 +74,21 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             tensor.grad = None
             tensor.data = data.to("cpu", copy=True)
         with restoring(model):
+            _replace_lazy_tensors(model)
             yield
     finally:
         for tensor, data, gradient in originals:
             tensor.data = data
             tensor.grad = gradient
+
+
+def _replace_lazy_tensors(model: nn.Module) -> None:
+    """A lazy layer fills its tensors in place on its first call, so give it others to fill."""
+    spares: dict[int, Any] = {}
+    for module in model.modules():
+        stores: tuple[Any, ...] = (module._parameters, module._buffers)
+        for store in stores:
+            for name, tensor in list(store.items()):
+                if nn.parameter.is_lazy(tensor):
+                    spare = type(tensor)(tensor.requires_grad, device="cpu", dtype=tensor.dtype)
+                    store[name] = spares.setdefault(id(tensor), spare)

@@ -1,6 +1,7 @@
 """Every config that we generate loads and answers on the real server."""
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -68,6 +69,7 @@ def cases(draw):
     return draw(st.lists(tensors(), min_size=1, max_size=2)), limit, ServingOptions(**chosen)
 
 
+@pytest.mark.acceptance
 def test_generated_configs_load_and_answer(real_server, tmp_path):
     artifacts = []
 

@@ -158,6 +158,7 @@ def test_a_repository(tmp_path):
     }
 
 
+@pytest.mark.acceptance
 def test_a_model_that_kills_its_process_is_a_finding_and_no_run_skips_it(tmp_path, monkeypatch):
     for name in "ab":
         put(tmp_path, name, constant_model(0), config())

@@ -55,6 +55,14 @@ def test_closures_point_at_the_model_that_is_traced(tmp_path, kind):
     assert_same(file(x), model.eval()(x))
 
 
+def test_a_lazy_model_is_handed_back_lazy(tmp_path):
+    model = nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(2))
+    for width in (6, 4):
+        file = published(model, tmp_path / str(width), str(width))
+        assert file(torch.ones(3, width)).shape == (3, 2)
+    assert all(layer.has_uninitialized_params() for layer in model)
+
+
 class Clamp(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, bound):

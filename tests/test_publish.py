@@ -105,6 +105,7 @@ def test_every_publish_is_linted(tmp_path):
     assert Repository(tmp_path).names() == []
 
 
+@pytest.mark.acceptance
 def test_publishing_and_rolling_back_under_requests_drops_none(real_server, tmp_path):
     repo = tmp_path / "models"
     publish(repo, 1)
