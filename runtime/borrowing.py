@@ -90,5 +90,6 @@ def _replace_lazy_tensors(model: nn.Module) -> None:
         for store in stores:
             for name, tensor in list(store.items()):
                 if nn.parameter.is_lazy(tensor):
-                    spare = type(tensor)(tensor.requires_grad, device="cpu", dtype=tensor.dtype)
+                    kind: Any = type(tensor)
+                    spare = kind(tensor.requires_grad, device="cpu", dtype=tensor.dtype)
                     store[name] = spares.setdefault(id(tensor), spare)
