@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from triton_parity.core.signature import Array
-from triton_parity.serve.install import MALLOC
+from triton_parity.serve.embedded.install import MALLOC
 
 CIFAR = (
     Path(os.environ.get("TRITON_PARITY_SHARED", Path(__file__).parents[2] / "shared")) / "cifar10"

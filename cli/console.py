@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.table import Table
 from rich.text import Text
 
-from triton_parity.validate.rendering import printable
+from triton_parity.validate.reports.render import printable
 
 # Users' text is never markup.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

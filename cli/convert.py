@@ -11,8 +11,9 @@ from typer import Argument, Option
 from triton_parity import convert
 from triton_parity.cli import commands, console, options
 from triton_parity.cli.options import PixelFlags, PublishFlags
-from triton_parity.convert import Artifact, EngineOptions, trt_compile
-from triton_parity.convert.trt_job import ATTENTION_LAYER, MATH_LAYERS, Network
+from triton_parity.convert import Artifact, EngineOptions
+from triton_parity.convert.tensorrt import compile as trt_compile
+from triton_parity.convert.tensorrt.job import ATTENTION_LAYER, MATH_LAYERS, Network
 from triton_parity.core import files
 
 app = commands.group("Make, check and publish models.")

@@ -12,8 +12,9 @@ from triton_parity import convert, validate
 from triton_parity.cli import console, show
 from triton_parity.cli.convert import published
 from triton_parity.core import InputError, Preprocessing, UnavailableError
-from triton_parity.core.repository import Repository
-from triton_parity.serve import EmbeddedServer, Endpoint, install
+from triton_parity.core.repository.store import Repository
+from triton_parity.serve import EmbeddedServer, Endpoint
+from triton_parity.serve.embedded import install
 from triton_parity.validate import Location, Policy
 
 _OWN_MODEL = """For your own model:

@@ -17,11 +17,12 @@ from triton_parity.cli.options import DEFAULT_REPO, DataFlags, PlaceFlags
 from triton_parity.cli.sagemaker import EndpointFlags
 from triton_parity.core import InputError, files
 from triton_parity.core.errors import missing_extra
-from triton_parity.core.releases import Release
-from triton_parity.core.repository import Repository
-from triton_parity.deploy import archives, endpoints, generating, jobs
-from triton_parity.deploy.generating import Generated
-from triton_parity.serve.embedded import HOST, claim_port
+from triton_parity.core.repository.store import Repository
+from triton_parity.core.triton.releases import Release
+from triton_parity.deploy.python_backend import generate
+from triton_parity.deploy.python_backend.generate import Generated
+from triton_parity.deploy.sagemaker import archives, batch_job, endpoints
+from triton_parity.serve.embedded.server import HOST, claim_port
 
 app = commands.group("Carry a validated model on: PyTriton, Python models, handlers and SageMaker.")
 Selected = Annotated[str | None, Argument(help="Default: what `validate select` chose, or pt.")]
@@ -39,7 +40,7 @@ def pytriton(
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
     """Serve a model through PyTriton until Ctrl-C."""
-    artifact = generating.resolve(Repository(repo), model)
+    artifact = generate.resolve(Repository(repo), model)
     try:
         from pytriton.triton import Triton, TritonConfig
     except ImportError:
@@ -239,7 +240,7 @@ def decode(
         raise InputError(f"{file} does not exist.")
     tensors = deploy.decode(body, content_type or stored)
     sys.stdout.write(
-        jsonlib.dumps({name: jobs.as_lists(array) for name, array in tensors.items()}) + "\n"
+        jsonlib.dumps({name: batch_job.as_lists(array) for name, array in tensors.items()}) + "\n"
     )
 
 

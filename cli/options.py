@@ -9,12 +9,13 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from triton_parity.convert import QueuePolicy, ServingOptions, TimeoutAction
-from triton_parity.core import InputError, Preprocessing, repository, shapes
+from triton_parity.core import InputError, Preprocessing, shape_syntax
 from triton_parity.core.errors import suggest
+from triton_parity.core.repository import store
 from triton_parity.serve import Endpoint
 from triton_parity.validate import DataOptions, Location
 
-DEFAULT_REPO = Path(repository.DEFAULT)
+DEFAULT_REPO = Path(store.DEFAULT)
 Repo = Annotated[Path, Option("--repo", envvar="TRITON_PARITY_REPO", help="The model repository.")]
 Name = Annotated[str, Option("--name", help="The name to publish under.")]
 Parent = Annotated[str, Option("--from", metavar="MODEL", help="The model to make it from.")]
@@ -76,7 +77,7 @@ def pairs(items: Sequence[str] | None, option: str, between: str = "=") -> dict[
 
 
 def sizes(text: str | None, option: str) -> tuple[int, ...] | None:
-    return None if text is None else shapes.parse_sizes(text, option)
+    return None if text is None else shape_syntax.parse_sizes(text, option)
 
 
 @dataclass(frozen=True)
@@ -103,8 +104,8 @@ class PixelFlags:
                 ("1" if std in ("none", None) else std),
             )
         return Preprocessing(
-            None if mean is None else shapes.parse_numbers(mean, "--mean"),
-            None if std is None else shapes.parse_numbers(std, "--std"),
+            None if mean is None else shape_syntax.parse_numbers(mean, "--mean"),
+            None if std is None else shape_syntax.parse_numbers(std, "--std"),
             sizes(self.resize, "--resize"),
             sizes(self.crop, "--crop"),
             self.interpolation and self.interpolation.lower(),
@@ -224,7 +225,7 @@ class ServingFlags:
     ] = None
 
     def options(self) -> ServingOptions:
-        gpus = None if self.gpus is None else shapes.parse_numbers(self.gpus, "--gpus")
+        gpus = None if self.gpus is None else shape_syntax.parse_numbers(self.gpus, "--gpus")
         if gpus and not all(each >= 0 and each.is_integer() for each in gpus):
             raise InputError(f"--gpus takes the GPUs' numbers, not '{self.gpus}'.")
         return ServingOptions(

@@ -11,8 +11,8 @@ from triton_parity.cli import commands, console, options
 from triton_parity.cli.options import DEFAULT_REPO, ServingFlags
 from triton_parity.core import files
 from triton_parity.core.errors import listing
-from triton_parity.core.repository import Repository, split_reference
-from triton_parity.validate.report import plain
+from triton_parity.core.repository.store import Repository, split_reference
+from triton_parity.validate.reports.report import plain
 
 FORMAT_VERSION = 1
 Model = Annotated[str, Argument(help="The model's name.")]

@@ -9,8 +9,9 @@ from typing import Annotated
 from typer import Option
 
 from triton_parity.core import InputError
-from triton_parity.core.repository import Repository
-from triton_parity.deploy import AsyncEndpoint, RealtimeEndpoint, generating
+from triton_parity.core.repository.store import Repository
+from triton_parity.deploy import AsyncEndpoint, RealtimeEndpoint
+from triton_parity.deploy.python_backend import generate
 from triton_parity.validate import Runner
 
 SCHEME = "sagemaker://"
@@ -59,7 +60,7 @@ class EndpointFlags:
                     if at and "/" not in models[0] and models[0].partition(":")[0] in store.names()
                     else None
                 )
-                like = generating.resolve(store, local or first)
+                like = generate.resolve(store, local or first)
                 runner: AsyncEndpoint | RealtimeEndpoint
                 if self.s3:
                     runner = stack.enter_context(

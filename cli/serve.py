@@ -8,8 +8,9 @@ from typer import Option
 
 from triton_parity.cli import console, options
 from triton_parity.core import InputError
-from triton_parity.core.repository import Repository
-from triton_parity.serve import compose, states, watch
+from triton_parity.core.repository.store import Repository
+from triton_parity.serve import compose, watch
+from triton_parity.serve.clients import model_states
 from triton_parity.validate import lint
 
 
@@ -70,20 +71,20 @@ def serve(
                 )
 
 
-def _show(state: states.State, repo: Repository) -> None:
+def _show(state: model_states.State, repo: Repository) -> None:
     title, artifact = f"{state.name}:{state.version}".rstrip(":"), None
     with suppress(InputError):
         artifact = repo.find(title)
     about = state.reason or (
         artifact.manifest.description if artifact and artifact.manifest else ""
     )
-    advice = states.advice(state, artifact)
+    advice = model_states.advice(state, artifact)
     console.say(f"{title:<16}", state.state, *filter(None, [about]))
     if state.state != "READY":
         console.say(f"{'':<16}", _lint_advice(state, repo) or advice)
 
 
-def _lint_advice(state: states.State, repo: Repository) -> str | None:
+def _lint_advice(state: model_states.State, repo: Repository) -> str | None:
     """For a fault in a config or a layout, the linter can add the fix to Triton's reason."""
     if state.version:
         return None

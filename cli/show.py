@@ -7,8 +7,8 @@ from triton_parity.cli import console
 from triton_parity.validate import Diagnosis, Finding, Report
 from triton_parity.validate.diagnosis import CAVEAT
 from triton_parity.validate.profiling import ModelProfile
-from triton_parity.validate.rendering import percent
-from triton_parity.validate.report import CandidateResult
+from triton_parity.validate.reports.render import percent
+from triton_parity.validate.reports.report import CandidateResult
 from triton_parity.validate.selection import Selection
 
 _MODULES_SHOWN = 12

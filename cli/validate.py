@@ -11,11 +11,13 @@ from triton_parity import validate
 from triton_parity.cli import commands, console, defaults, options, show
 from triton_parity.cli.options import DEFAULT_REPO, DataFlags, PixelFlags, PlaceFlags, ServerFlags
 from triton_parity.cli.sagemaker import EndpointFlags
-from triton_parity.core import InputError, files, shapes
-from triton_parity.core.repository import Repository
-from triton_parity.validate import DataOptions, Policy, Strategy, findings, golden, plots, profiling
-from triton_parity.validate.rendering import Format
-from triton_parity.validate.report import plain
+from triton_parity.core import InputError, files, shape_syntax
+from triton_parity.core.repository.store import Repository
+from triton_parity.core.triton import findings
+from triton_parity.validate import DataOptions, Policy, Strategy, golden, profiling
+from triton_parity.validate.reports import plots
+from triton_parity.validate.reports.render import Format
+from triton_parity.validate.reports.report import plain
 
 app = commands.group("Judge models, configs and speed.")
 Model = Annotated[str, Argument(help="NAME or NAME:VERSION.")]
@@ -78,7 +80,7 @@ def compare(
     """Send the same inputs to the reference and each candidate. Exit 1 unless they are one
     model."""
     limits = {
-        k: shapes.parse_numbers(v, "--tolerance")[0]
+        k: shape_syntax.parse_numbers(v, "--tolerance")[0]
         for k, v in options.pairs(tolerance, "--tolerance").items()
     }
     policy = Policy(
@@ -250,7 +252,7 @@ def profile(
     found = validate.profile(
         models or (),
         batch_sizes=options.sizes(batch_sizes, "--batch-sizes") or (),
-        concurrency=shapes.parse_sizes(concurrency, "--concurrency"),
+        concurrency=shape_syntax.parse_sizes(concurrency, "--concurrency"),
         window_seconds=window,
         data=data.data,
         data_options=data.options(),

@@ -1,14 +1,14 @@
 """Making, checking and publishing artifacts, and looking after a repository."""
 
+from triton_parity.convert.capture.pipeline import trace
 from triton_parity.convert.freezing import freeze
 from triton_parity.convert.inspection import inspect
 from triton_parity.convert.lifecycle import configure, list_versions, promote, prune, rollback
-from triton_parity.convert.tracing import trace
-from triton_parity.convert.trt_compile import trt, trt_dry_run
-from triton_parity.convert.trt_job import EngineOptions
+from triton_parity.convert.tensorrt.compile import trt, trt_dry_run
+from triton_parity.convert.tensorrt.job import EngineOptions
 from triton_parity.convert.variants import fp16, stale_variants
-from triton_parity.core.repository import Artifact
-from triton_parity.core.serving import QueuePolicy, ServingOptions, TimeoutAction
+from triton_parity.core.repository.store import Artifact
+from triton_parity.core.triton.serving_options import QueuePolicy, ServingOptions, TimeoutAction
 
 __all__ = [
     "Artifact",

@@ -8,10 +8,12 @@ from typing import Any
 
 from triton_parity.convert import publishing, variants
 from triton_parity.convert.publishing import EditedConfig, Target
-from triton_parity.core import files, repository, samples
+from triton_parity.core import files
+from triton_parity.core.datasets import batches
 from triton_parity.core.errors import RefusedError, first_line
-from triton_parity.core.repository import Artifact
-from triton_parity.core.serving import ServingOptions
+from triton_parity.core.repository import store
+from triton_parity.core.repository.store import Artifact
+from triton_parity.core.triton.serving_options import ServingOptions
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ def freeze(
     name: str = "frozen",
     serving: ServingOptions | None = None,
     edited_config: EditedConfig = "refuse",
-    repo: files.StrPath = repository.DEFAULT,
+    repo: files.StrPath = store.DEFAULT,
 ) -> Artifact:
     """Time the model as it is, frozen, and frozen with channels-last; publish the fastest."""
     target = Target.checked(repo, name, serving, edited_config)
@@ -56,30 +58,31 @@ def freeze(
 def _forms(parent: Artifact, folder: Path) -> dict[str, Path]:
     import torch
 
-    from triton_parity.runtime import castplan, layout, torchscript
+    from triton_parity.runtime.jit import memory_passes, script_io
+    from triton_parity.runtime.simulation import cast_plan
 
     forms = {"unchanged": Path(shutil.copyfile(parent.path, folder / "unchanged.pt"))}
-    module = castplan.planned(parent.path, precision="fp32")
+    module = cast_plan.planned(parent.path, precision="fp32")
     torch._C._jit_pass_optimize_frozen_graph(module.forward.graph, True)
-    layout.reuse_memory(module.forward.graph)
-    torchscript.save(module, forms.setdefault("frozen", folder / "frozen.pt"))
-    if layout.use_channels_last(module.forward.graph):
-        torchscript.save(module, forms.setdefault("frozen, channels-last", folder / "last.pt"))
+    memory_passes.reuse_memory(module.forward.graph)
+    script_io.save(module, forms.setdefault("frozen", folder / "frozen.pt"))
+    if memory_passes.use_channels_last(module.forward.graph):
+        script_io.save(module, forms.setdefault("frozen, channels-last", folder / "last.pt"))
     return forms
 
 
 def _rates(parent: Artifact, forms: dict[str, Path]) -> tuple[dict[str, float], str]:
     """Each form's best of several rounds in turn, so that a busy moment favours none."""
-    from triton_parity.runtime import torchscript
+    from triton_parity.runtime.jit import script_io
     from triton_parity.runtime.local import FileRunner, device_for
 
     device = device_for(parent.config)
     runners = {
-        m: FileRunner(parent, device, torchscript.load(f, device), optimize=True)
+        m: FileRunner(parent, device, script_io.load(f, device), optimize=True)
         for m, f in forms.items()
     }
     count = min(parent.signature.batch_limit, 64)
-    inputs = samples.random_inputs(parent.signature.inputs, count)
+    inputs = batches.random_inputs(parent.signature.inputs, count)
     for runner in list(runners.values()) * _WARM_UP_RUNS:
         runner.run(inputs)
     rates, deadline = dict.fromkeys(runners, 0.0), time.monotonic() + _SECONDS

@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_parity.core import files, repository
-from triton_parity.core import manifest as manifests
-from triton_parity.core.manifest import Manifest
-from triton_parity.core.repository import Repository
-from triton_parity.runtime import engines, filekind
-from triton_parity.runtime.engines import Engine
+from triton_parity.core import files
+from triton_parity.core.repository import manifest as manifests
+from triton_parity.core.repository import store
+from triton_parity.core.repository.manifest import Manifest
+from triton_parity.core.repository.store import Repository
+from triton_parity.runtime.formats import detect, tensorrt_engine
+from triton_parity.runtime.formats.tensorrt_engine import Engine
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,10 @@ class FileInfo:
     manifest: Manifest | None = None
 
 
-def inspect(path: files.StrPath, *, repo: files.StrPath = repository.DEFAULT) -> FileInfo:
+def inspect(path: files.StrPath, *, repo: files.StrPath = store.DEFAULT) -> FileInfo:
     """`path` is a file, a model's or a version's folder, or a model's name."""
     file = _locate(files.as_path(path, "model"), Repository(repo))
-    kind, digest = filekind.kind_of(file), files.sha256(file)
+    kind, digest = detect.kind_of(file), files.sha256(file)
     beside = file.with_name(manifests.FILE)
     # Another tool's manifest.json does not hold this file's hash.
     is_ours = beside.is_file() and digest.encode() in beside.read_bytes()
@@ -40,13 +41,13 @@ def inspect(path: files.StrPath, *, repo: files.StrPath = repository.DEFAULT) ->
     return FileInfo(
         str(file),
         kind,
-        filekind.DESCRIPTIONS[kind],
+        detect.DESCRIPTIONS[kind],
         file.stat().st_size,
         digest,
         _forward(file) if kind == "torchscript" else None,
-        tuple(engines.engines_in(file)),
+        tuple(tensorrt_engine.engines_in(file)),
         _pickled(file) if kind == "checkpoint" else (),
-        len(filekind.safetensors_names(file)) if kind == "safetensors" else None,
+        len(detect.safetensors_names(file)) if kind == "safetensors" else None,
         manifest if manifest and manifest.sha256 == digest else None,
     )
 
@@ -63,10 +64,10 @@ def _locate(path: Path, repo: Repository) -> Path:
 
 def _forward(file: Path) -> str | None:
     """The pickle's first class is the model's, and its code lies in the archive as text."""
-    raw = dict(filekind.members(file, "/data.pkl")).get("data.pkl", b"")
-    root = next((text for sort, text in filekind.pickled_words(raw) if sort == "global"), "")
+    raw = dict(detect.members(file, "/data.pkl")).get("data.pkl", b"")
+    root = next((text for sort, text in detect.pickled_words(raw) if sort == "global"), "")
     module, _, name = root.rpartition(".")
-    code = dict(filekind.members(file, ".py")).get(f"code/{module.replace('.', '/')}.py", b"")
+    code = dict(detect.members(file, ".py")).get(f"code/{module.replace('.', '/')}.py", b"")
     body = code.decode(errors="replace").partition(f"class {name}(")[2].partition("\nclass ")[0]
     found = re.search(r"def forward\(self: [\w.]+,?(.*?):\n", body, re.DOTALL)
     return f"{name}.forward({' '.join(found[1].split())}" if found else None
@@ -77,13 +78,11 @@ def _pickled(file: Path) -> tuple[str, ...]:
         zipped = stream.read(2) == b"PK"
         stream.seek(0)
         # The old format is five pickles in a row, and then the tensors.
-        sources = (
-            [raw for _, raw in filekind.members(file, "/data.pkl")] if zipped else [stream] * 4
-        )
+        sources = [raw for _, raw in detect.members(file, "/data.pkl")] if zipped else [stream] * 4
         names = {
             text
             for each in sources
-            for sort, text in filekind.pickled_words(each)
+            for sort, text in detect.pickled_words(each)
             if sort == "global"
         }
     return tuple(sorted(names))

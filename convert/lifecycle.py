@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_parity.convert import landing, publishing, variants
+from triton_parity.convert import publishing, variants
 from triton_parity.convert.publishing import EditedConfig, Target
-from triton_parity.core import config as configs
-from triton_parity.core import files, repository, results, serving
-from triton_parity.core import manifest as manifests
+from triton_parity.core import files
 from triton_parity.core.errors import InputError, RefusedError, listing
-from triton_parity.core.repository import Artifact, Repository
-from triton_parity.core.results import Subject
-from triton_parity.core.serving import ServingOptions
+from triton_parity.core.repository import atomic_write, results
+from triton_parity.core.repository import manifest as manifests
+from triton_parity.core.repository import store as repository
+from triton_parity.core.repository.results import Subject
+from triton_parity.core.repository.store import Artifact, Repository
+from triton_parity.core.triton import config as configs
+from triton_parity.core.triton import serving_options
+from triton_parity.core.triton.serving_options import ServingOptions
 
 log = logging.getLogger(__name__)
 
@@ -73,12 +76,12 @@ def configure(
     """Change how a model is served, keeping every other field. Returns the change as a diff."""
     store = Repository(repo)
     _current(store, name)
-    with landing.writing(store) as scratch:
+    with atomic_write.writing(store) as scratch:
         artifact = _current(store, name)
         path = artifact.folder.parent / configs.FILE
         config = configs.read(path, skip_unknown=False)
         before = configs.render(config)
-        serving.apply(options, config, artifact.signature)
+        serving_options.apply(options, config, artifact.signature)
         if options.serve_versions is not None:
             publishing.pin_newest(config, store, name, artifact.version, artifact.manifest)
         old, new = (text.splitlines(keepends=True) for text in (before, configs.render(config)))
@@ -87,7 +90,7 @@ def configure(
             publishing.require_clean(name, config, artifact.path, run=bool(options.warmup))
         if diff and not dry_run:
             ours = configs.is_stamped(configs.read_text(path))
-            landing.switch(path.parent, configs.render(config, stamp=ours), scratch)
+            atomic_write.switch(path.parent, configs.render(config, stamp=ours), scratch)
     return diff
 
 
@@ -102,7 +105,7 @@ def rollback(
     store = Repository(repo)
     _current(store, name)
     switched: list[Artifact] = []
-    with landing.writing(store, switched) as scratch:
+    with atomic_write.writing(store, switched) as scratch:
         current = _current(store, name)
         folder = current.folder.parent
         kept, ours = Target(store, name, edited_config=edited_config).base_config()
@@ -130,7 +133,7 @@ def rollback(
             config = configs.copy(current.config)
         publishing.pin_newest(config, store, name, chosen.version, chosen.manifest)
         publishing.require_clean(name, config, chosen.path)
-        landing.switch(folder, configs.render(config, stamp=ours), scratch)
+        atomic_write.switch(folder, configs.render(config, stamp=ours), scratch)
         switched.append(chosen)
         (chosen.folder / repository.REJECTED).unlink(missing_ok=True)
         if chosen.version < current.version:
@@ -150,7 +153,7 @@ def prune(
         raise InputError(f"--keep must be at least 1, not {keep}.")
     store = Repository(repo).require()
     removed = []
-    with landing.writing(store) as scratch:
+    with atomic_write.writing(store) as scratch:
         listed = list_versions(name, repo=repo)
         for each in listed:
             model = each.artifact.folder.parent
@@ -160,7 +163,7 @@ def prune(
                 removed.append(each.artifact)
         for artifact in () if dry_run else removed:
             if artifact.folder.is_dir():
-                landing.remove(artifact.folder, scratch)
+                atomic_write.remove(artifact.folder, scratch)
     return removed
 
 
@@ -197,7 +200,7 @@ def promote(
         )
     chosen = [(a, subject) for a, subject in zip(asked, subjects, strict=True) if a not in failed]
     promoted: list[Artifact] = []
-    with landing.writing(store, promoted) as scratch:
+    with atomic_write.writing(store, promoted) as scratch:
         # Whatever can be refused is refused before the first model switches.
         results.read(store)
         for artifact, _ in chosen:
@@ -239,7 +242,7 @@ def _copy(artifact: Artifact, subject: Subject, target: Target, scratch: Path) -
     version = (
         there.version
         if there and same
-        else max(landing.next_version(target.folder), artifact.version)
+        else max(atomic_write.next_version(target.folder), artifact.version)
     )
     content = {
         path.relative_to(artifact.folder).as_posix(): path
@@ -257,7 +260,7 @@ def _copy(artifact: Artifact, subject: Subject, target: Target, scratch: Path) -
     configs.pin(config, [version], [subject.sha256] if manifests.FILE in content else [])
     text = configs.render(config, stamp=ours)
     if not same:
-        landing.land(target.folder, version, content, text, scratch)
+        atomic_write.land(target.folder, version, content, text, scratch)
     elif there and config != there.config:
-        landing.switch(target.folder, text, scratch)
+        atomic_write.switch(target.folder, text, scratch)
     return target.repo.get(f"{artifact.name}:{version}")

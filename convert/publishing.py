@@ -6,17 +6,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from triton_parity.convert import landing
-from triton_parity.core import config as configs
-from triton_parity.core import files, libtorch, repository, serving
-from triton_parity.core import manifest as manifests
-from triton_parity.core.config import Config
+from triton_parity.core import files
 from triton_parity.core.errors import InputError, RefusedError, UnavailableError
-from triton_parity.core.manifest import Manifest
-from triton_parity.core.repository import Artifact, Repository
-from triton_parity.core.serving import ServingOptions
+from triton_parity.core.repository import atomic_write, store
+from triton_parity.core.repository import manifest as manifests
+from triton_parity.core.repository.manifest import Manifest
+from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import Signature, TensorSpec
-from triton_parity.validate import linting
+from triton_parity.core.triton import config as configs
+from triton_parity.core.triton import libtorch_rules, serving_options
+from triton_parity.core.triton.config import Config
+from triton_parity.core.triton.serving_options import ServingOptions
+from triton_parity.validate.linter import run as linting
 
 EditedConfig = Literal["refuse", "keep", "replace"]
 
@@ -35,9 +36,7 @@ class Target:
         cls, repo: files.StrPath, name: str, options: ServingOptions | None, edited: EditedConfig
     ) -> "Target":
         """Fails before the slow work, where publishing would fail after it."""
-        target = cls(
-            Repository(repo), repository.check_name(name), options or ServingOptions(), edited
-        )
+        target = cls(Repository(repo), store.check_name(name), options or ServingOptions(), edited)
         if target.repo.path.exists() and not target.repo.path.is_dir():
             raise InputError(f"The model repository {repo} is not a folder.", "Check --repo.")
         target.base_config()
@@ -91,16 +90,18 @@ def publish(
     content = {manifest.file: file, manifests.FILE: file.with_name(manifests.FILE)}
     files.write_text(content[manifests.FILE], manifest.render())
     if manifest.labels:
-        content[repository.LABELS] = file.with_name(repository.LABELS)
-        files.write_text(content[repository.LABELS], "".join(f"{x}\n" for x in manifest.labels))
-    with landing.writing(target.repo) as scratch:
+        content[store.LABELS] = file.with_name(store.LABELS)
+        files.write_text(content[store.LABELS], "".join(f"{x}\n" for x in manifest.labels))
+    with atomic_write.writing(target.repo) as scratch:
         base, ours = target.base_config()
-        version = landing.next_version(target.folder)
+        version = atomic_write.next_version(target.folder)
         config = build_config(target.name, manifest, version, base, parent)
-        serving.apply(target.serving, config, manifest.signature)
+        serving_options.apply(target.serving, config, manifest.signature)
         pin_newest(config, target.repo, target.name, version, manifest)
         require_clean(target.name, config, file, run=bool(config.model_warmup))
-        landing.land(target.folder, version, content, configs.render(config, stamp=ours), scratch)
+        atomic_write.land(
+            target.folder, version, content, configs.render(config, stamp=ours), scratch
+        )
     return Artifact(target.name, version, target.folder / str(version), config, manifest)
 
 
@@ -126,7 +127,7 @@ def build_config(
     was_batched = bool(config.max_batch_size) and start is not None
     platform = configs.PLAN if manifest.file.endswith(".plan") else configs.LIBTORCH
     if start is None or configs.backend(config) != configs.backend_of_platform(platform):
-        for key in (*libtorch.BOOLEAN_PARAMETERS, *libtorch.INTEGER_PARAMETERS):
+        for key in (*libtorch_rules.BOOLEAN_PARAMETERS, *libtorch_rules.INTEGER_PARAMETERS):
             config.parameters.pop(key, None)
         if platform == configs.LIBTORCH:
             config.parameters["INFERENCE_MODE"].string_value = "true"
@@ -136,7 +137,7 @@ def build_config(
     configs.set_signature(config, signature)
     if manifest.labels and (spec := labelled_output(signature, len(manifest.labels))):
         # In the version's folder, so that the labels switch with the weights.
-        path = f"{version}/{repository.LABELS}"
+        path = f"{version}/{store.LABELS}"
         config.output[signature.outputs.index(spec)].label_filename = path
     if not signature.max_batch_size:
         config.ClearField("dynamic_batching")
@@ -148,7 +149,7 @@ def build_config(
     warmups = [sample.name for sample in config.model_warmup]
     if warmups and (base is None or all(each.startswith("zeros_") for each in warmups)):
         del config.model_warmup[:]
-        serving.add_warmup(config, signature)
+        serving_options.add_warmup(config, signature)
     if manifest.kind == "tensorrt":
         for group in config.instance_group or [config.instance_group.add()]:
             group.kind = "KIND_GPU"
@@ -159,10 +160,10 @@ def pin_newest(
     config: Config, repo: Repository, name: str, version: int, manifest: Manifest | None
 ) -> None:
     """Pin `version`, and as many before it as were asked for and fit the same config."""
-    wanted = configs.parameters(config).get(serving.VERSIONS_KEY, "1")
+    wanted = configs.parameters(config).get(serving_options.VERSIONS_KEY, "1")
     count = int(wanted) if wanted.isdecimal() else 1
     pinned = {version: manifest}
-    earlier = [v for v in repository.trusted_versions(repo.path / name) if v < version]
+    earlier = [v for v in store.trusted_versions(repo.path / name) if v < version]
     for number in earlier[::-1][: max(count - 1, 0)]:
         other = repo.get(f"{name}:{number}").manifest
         if _interface(other) != _interface(manifest):

@@ -10,13 +10,16 @@ import numpy as np
 
 from triton_parity.convert import publishing
 from triton_parity.convert.publishing import EditedConfig, Target
-from triton_parity.core import files, libtorch, repository, samples
+from triton_parity.core import files
+from triton_parity.core.datasets import batches
 from triton_parity.core.errors import InputError, ModelError, RefusedError
-from triton_parity.core.manifest import Manifest, Parent, weights_digest
-from triton_parity.core.repository import Artifact, Repository
-from triton_parity.core.serving import ServingOptions
+from triton_parity.core.repository import store
+from triton_parity.core.repository.manifest import Manifest, Parent, weights_digest
+from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import Signature
-from triton_parity.runtime import filekind
+from triton_parity.core.triton import libtorch_rules
+from triton_parity.core.triton.serving_options import ServingOptions
+from triton_parity.runtime.formats import detect
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +38,7 @@ def parent_of(target: Target, reference: str, *, allow_cpu_only: bool = False) -
             f"{parent} is itself a variant: {parent.manifest.description}.",
             f"Pass --from {origin}.",
         )
-    filekind.require_torchscript(parent.path)
+    detect.require_torchscript(parent.path)
     if parent.manifest and parent.manifest.sha256 != files.sha256(parent.path):
         raise RefusedError(
             f"{parent.path} has changed since it was published, "
@@ -55,7 +58,7 @@ def is_cpu_only(artifact: Artifact) -> bool:
     """By the manifest, or by the file's code where no manifest says."""
     recorded = artifact.manifest.options.get("cpu_only") if artifact.manifest else None
     if recorded is None:
-        return filekind.code_mentions(artifact.path, "ops.quantized.")
+        return detect.code_mentions(artifact.path, "ops.quantized.")
     return bool(recorded)
 
 
@@ -66,19 +69,19 @@ def digest(parent: Artifact) -> str:
 
 def call_signature(parent: Artifact) -> Signature:
     """The parent's signature with its inputs in the order of forward()'s arguments."""
-    from triton_parity.runtime import torchscript
+    from triton_parity.runtime.jit import script_io
 
     signature = parent.signature
     if parent.manifest:
         return signature
-    arguments = torchscript.arguments(torchscript.load(parent.path))
+    arguments = script_io.arguments(script_io.load(parent.path))
     for problem in (
-        *libtorch.config_problems(parent.config),
-        *libtorch.argument_problems(parent.config, arguments),
-        *libtorch.binding_problems(parent.config, arguments),
+        *libtorch_rules.config_problems(parent.config),
+        *libtorch_rules.argument_problems(parent.config, arguments),
+        *libtorch_rules.binding_problems(parent.config, arguments),
     ):
         raise InputError(f"{parent} cannot be served: {problem.cause}.", problem.fix)
-    order = libtorch.input_positions(parent.config, arguments)
+    order = libtorch_rules.input_positions(parent.config, arguments)
     inputs = [
         spec for _, spec in sorted(zip(order, signature.inputs, strict=True), key=lambda p: p[0])
     ]
@@ -113,14 +116,14 @@ def stale_variants(reference: Artifact) -> list[Artifact]:
 def largest_change(parent: Artifact, file: Path, signature: Signature) -> float:
     """Reload a variant's file, run the smallest and the largest batch, and return its greatest
     rms error as a share of the parent's output. It is infinite for a NaN."""
-    from triton_parity.runtime import torchscript
+    from triton_parity.runtime.jit import script_io
     from triton_parity.runtime.local import FileRunner
 
-    original = FileRunner(parent, "cpu", torchscript.load(parent.path))
-    variant = FileRunner(parent, "cpu", torchscript.load(file))
+    original = FileRunner(parent, "cpu", script_io.load(parent.path))
+    variant = FileRunner(parent, "cpu", script_io.load(file))
     worst = 0.0
     for count in {1, signature.batch_limit}:
-        inputs = samples.random_inputs(signature.inputs, count, seed=count, at=(0.1,))
+        inputs = batches.random_inputs(signature.inputs, count, seed=count, at=(0.1,))
         expected = original.run(inputs)
         try:
             found = variant.run(inputs)
@@ -143,7 +146,7 @@ def fp16(
     keep_fp32: Sequence[str] = (),
     serving: ServingOptions | None = None,
     edited_config: EditedConfig = "refuse",
-    repo: files.StrPath = repository.DEFAULT,
+    repo: files.StrPath = store.DEFAULT,
 ) -> Artifact:
     """Publish the FP16 twin: TensorRT's cast plan, run as rounding around FP32 kernels.
 
@@ -152,12 +155,13 @@ def fp16(
     target = Target.checked(repo, name, serving, edited_config)
     original = parent_of(target, parent)
 
-    from triton_parity.runtime import torchscript, twin
+    from triton_parity.runtime.jit import script_io
+    from triton_parity.runtime.simulation import simulate
 
     signature = call_signature(original)
     with publishing.workspace() as folder:
         file = folder / "model.pt"
-        torchscript.save(twin.build(original.path, keep_fp32), file)
+        script_io.save(simulate.build(original.path, keep_fp32), file)
         change = largest_change(original, file, signature)
         if change > 0.01:
             log.warning(

@@ -1,5 +1,6 @@
 """Signatures, preprocessing and errors: the types that the other packages take and raise."""
 
+from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import (
     InputError,
     ModelError,
@@ -7,7 +8,6 @@ from triton_parity.core.errors import (
     RefusedError,
     UnavailableError,
 )
-from triton_parity.core.preprocessing import Preprocessing
 from triton_parity.core.signature import Signature, TensorSpec
 
 __all__ = [

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from triton_parity.core import config as configs
 from triton_parity.core import files
 from triton_parity.core.errors import (
     InputError,
@@ -16,10 +15,11 @@ from triton_parity.core.errors import (
     is_out_of_memory,
     last_line,
 )
-from triton_parity.core.repository import Artifact
+from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Array, Arrays, Signature, carry, fits
-from triton_parity.runtime import torchscript
-from triton_parity.runtime.executor import Executor, Value
+from triton_parity.core.triton import config as configs
+from triton_parity.runtime.jit import script_io
+from triton_parity.runtime.jit.executor import Executor, Value
 from triton_parity.runtime.runner import Identity, exchange
 
 
@@ -28,19 +28,19 @@ def to_value(array: Array | torch.Tensor, device: str) -> Value:
         return array.to(device, copy=True)
     if array.dtype.kind in "OSU":
         return [i.decode() if isinstance(i, bytes) else str(i) for i in array.flat]
-    return torchscript.to_torch(array, device)
+    return script_io.to_torch(array, device)
 
 
 def to_array(value: Value) -> Array:
     if isinstance(value, list):
         return np.array([item.encode() for item in value], dtype=object)
-    return torchscript.to_numpy(value)
+    return script_io.to_numpy(value)
 
 
 def device_for(config: configs.Config) -> str:
     groups = config.instance_group
     on_cpu = groups and all(group.kind == group.KIND_CPU for group in groups)
-    return "cpu" if on_cpu else torchscript.default_device()
+    return "cpu" if on_cpu else script_io.default_device()
 
 
 def _failure(identity: Identity, cause: str, hint: str = "") -> UnavailableError:
@@ -63,7 +63,7 @@ class FileRunner:
         self,
         artifact: Artifact,
         device: str | None = None,
-        module: torchscript.Script = None,
+        module: script_io.Script = None,
         *,
         optimize: bool = False,
     ) -> None:
@@ -139,19 +139,17 @@ class ModuleRunner:
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
         arguments = [
-            torchscript.to_torch(
-                inputs[s.name] if s.batch_axis else inputs[s.name][0], self._device
-            )
+            script_io.to_torch(inputs[s.name] if s.batch_axis else inputs[s.name][0], self._device)
             for s in self.signature.inputs
         ]
         try:
             # Unoptimised, since the JIT would spend longer profiling each shape than running it.
-            with torch.no_grad(), torchscript.optimizing(False):
+            with torch.no_grad(), script_io.optimizing(False):
                 returned = self._module(*arguments)
         except Exception as error:  # The user's code can raise anything.
             raise _failure(self.identity, last_line(error)) from error
         values = returned if isinstance(returned, tuple) else (returned,)
         return {
-            spec.name: torchscript.to_numpy(value if spec.batch_axis else value[None])
+            spec.name: script_io.to_numpy(value if spec.batch_axis else value[None])
             for spec, value in zip(self.signature.outputs, values, strict=False)
         }

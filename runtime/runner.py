@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from triton_parity.core import config as configs
-from triton_parity.core.config import Config
+from triton_parity.core.datasets.batches import join_arrays
 from triton_parity.core.errors import InputError
-from triton_parity.core.manifest import Manifest
-from triton_parity.core.repository import Artifact
-from triton_parity.core.samples import join_arrays
+from triton_parity.core.repository.manifest import Manifest
+from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Array, Arrays, Signature, carry, fits
+from triton_parity.core.triton import config as configs
+from triton_parity.core.triton.config import Config
 
 IN_PROCESS = "in process"
 

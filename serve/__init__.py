@@ -1,7 +1,7 @@
 """Running Triton, and talking to it."""
 
-from triton_parity.serve.client import ServedModel, connect
-from triton_parity.serve.embedded import EmbeddedServer
-from triton_parity.serve.endpoint import Endpoint
+from triton_parity.serve.clients.endpoint import Endpoint
+from triton_parity.serve.clients.served_model import ServedModel, connect
+from triton_parity.serve.embedded.server import EmbeddedServer
 
 __all__ = ["EmbeddedServer", "Endpoint", "ServedModel", "connect"]

@@ -14,9 +14,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, Self
 
-from triton_parity.core import files, releases
+from triton_parity.core import files
 from triton_parity.core.errors import InputError, UnavailableError
-from triton_parity.core.repository import Repository
+from triton_parity.core.repository.store import Repository
+from triton_parity.core.triton import releases
 
 Engine = Literal["embedded", "compose"]
 FILE = "docker-compose.yml"

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError
-from triton_parity.core.releases import DEFAULT, Release
-from triton_parity.core.repository import Repository
+from triton_parity.core.repository.store import Repository
+from triton_parity.core.triton.releases import DEFAULT, Release
 from triton_parity.serve import compose
 
 log = logging.getLogger(__name__)

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from triton_parity.core import files
 from triton_parity.core.errors import UnavailableError
-from triton_parity.core.repository import Repository
-from triton_parity.serve import compose, states
-from triton_parity.serve.client import open_server
+from triton_parity.core.repository.store import Repository
+from triton_parity.serve import compose
+from triton_parity.serve.clients import model_states
+from triton_parity.serve.clients.served_model import open_server
 from triton_parity.serve.compose import ComposeServer, Engine
-from triton_parity.serve.embedded import EmbeddedServer
+from triton_parity.serve.embedded.server import EmbeddedServer
 
 
 @contextmanager
@@ -51,11 +52,13 @@ def running(
         yield container
 
 
-def changes(server: EmbeddedServer | ComposeServer, repo: Path) -> Iterator[list[states.State]]:
+def changes(
+    server: EmbeddedServer | ComposeServer, repo: Path
+) -> Iterator[list[model_states.State]]:
     """The states at first, and from then on those that change. Raises if the server ends."""
     # For each version, what has been shown since its state last changed. The index and the log
     # can word one reason differently, so remembering only the last would repeat both for ever.
-    shown: dict[tuple[str, str], set[states.State]] = {}
+    shown: dict[tuple[str, str], set[model_states.State]] = {}
     first = True
     with open_server(server.url) as client:
         while True:
@@ -69,7 +72,7 @@ def changes(server: EmbeddedServer | ComposeServer, repo: Path) -> Iterator[list
             silent = {row["name"] for row in index if row.get("state")} != set(names) or any(
                 row.get("state") == "LOADING" for row in index
             )
-            found = states.of(index, server.log() if silent else "", names)
+            found = model_states.of(index, server.log() if silent else "", names)
             keys = [(state.name, state.version) for state in found]
             shown = {key: shown.get(key, set()) for key in keys}
             news = []

@@ -27,7 +27,8 @@ from helpers import SHARED
 from triton_parity import convert
 from triton_parity.cli import demo_model, main
 from triton_parity.core import Preprocessing
-from triton_parity.serve import EmbeddedServer, install
+from triton_parity.serve import EmbeddedServer
+from triton_parity.serve.embedded import install
 
 settings.register_profile(
     "quick",
@@ -61,10 +62,10 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     import torch
 
-    from triton_parity.convert import trt_network
+    from triton_parity.convert.tensorrt import network
 
     lacks = None
-    if item.get_closest_marker("tensorrt") and trt_network.flavour() != "regular":
+    if item.get_closest_marker("tensorrt") and network.flavour() != "regular":
         lacks = "Torch-TensorRT"
     if any(map(item.get_closest_marker, ("cuda", "tensorrt"))) and not torch.cuda.is_available():
         lacks = "a CUDA device"

@@ -5,31 +5,33 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from triton_parity.core import files, non_finite, results
-from triton_parity.core.data import Data, open_data, require_data
+from triton_parity.core import files
+from triton_parity.core.datasets import non_finite
+from triton_parity.core.datasets.batches import Batch, Dataset, Wanted
+from triton_parity.core.datasets.readers import Data, open_data, require_data
 from triton_parity.core.errors import InputError, ModelError, suggest
-from triton_parity.core.repository import Repository
-from triton_parity.core.samples import Batch, Dataset, Wanted
+from triton_parity.core.repository import results
+from triton_parity.core.repository.store import Repository
 from triton_parity.core.signature import Array
 from triton_parity.runtime.runner import Identity, Runner, rows
-from triton_parity.serve.client import ServedModel
-from triton_parity.validate import (
-    feeding,
-    golden,
-    judging,
-    measuring,
+from triton_parity.serve.clients.served_model import ServedModel
+from triton_parity.validate import golden
+from triton_parity.validate import runners as models
+from triton_parity.validate.checks import policy as policies
+from triton_parity.validate.checks import preconditions
+from triton_parity.validate.checks import verdict as judging
+from triton_parity.validate.checks.policy import Policy
+from triton_parity.validate.measure import (
+    data_pass,
+    match_tensors,
     metrics,
-    models,
-    outputs,
-    pairing,
-    sanity,
+    output_kinds,
+    send_batches,
 )
-from triton_parity.validate import policy as policies
-from triton_parity.validate.calibration import Calibration
-from triton_parity.validate.measuring import Measurements, Progress
-from triton_parity.validate.models import DataOptions, Location, Model
-from triton_parity.validate.policy import Policy
-from triton_parity.validate.report import DataInfo, Report
+from triton_parity.validate.measure.data_pass import Measurements, Progress
+from triton_parity.validate.reports.report import DataInfo, Report
+from triton_parity.validate.runners import DataOptions, Location, Model
+from triton_parity.validate.tolerance.calibration import Calibration
 
 
 def compare(
@@ -43,7 +45,7 @@ def compare(
     eager: bool = False,
     trust_pickle: bool = False,
     save_worst: files.StrPath | None = None,
-    progress: Progress = measuring.silent,
+    progress: Progress = data_pass.silent,
 ) -> Report:
     """Hold each candidate against the reference. A mismatch is a result, never an exception.
 
@@ -72,11 +74,11 @@ def compare(
         wanted = models.wanted_by(runners, data_options or DataOptions())
         dataset = _dataset(runners[0], data, wanted)
         _check_policy(rules, runners, dataset)
-        paired = [pairing.pair(runners[0].signature, runner) for runner in runners[1:]]
+        paired = [match_tensors.pair(runners[0].signature, runner) for runner in runners[1:]]
         calibration = stack.enter_context(
             closing(Calibration(runners[0], (p.identity for p in paired)))
         )
-        found = measuring.measure(
+        found = data_pass.measure(
             runners[0],
             paired,
             dataset,
@@ -85,7 +87,7 @@ def compare(
             progress=progress,
             on_first=calibration.start,
         )
-        shared = [sanity.reference_varies(runners[0], found)]
+        shared = [preconditions.reference_varies(runners[0], found)]
         if rules.min_top1 is not None:
             if found.accuracy.top1 is None:
                 raise InputError("--min-top1 needs labelled data, and a model that classifies.")
@@ -103,7 +105,7 @@ def compare(
             judging.describe(runners[0], found.accuracy.top1),
             verdicts,
             DataInfo(dataset.description, found.sha256, dataset.generated, tuple(dataset.skipped)),
-            tuple(sanity.run_warnings(found, dataset)),
+            tuple(preconditions.run_warnings(found, dataset)),
             dict(rules.tolerances),
             classes=wanted.classes,
             preprocessing=wanted.preprocessing,
@@ -134,7 +136,7 @@ def _check_policy(rules: Policy, runners: Sequence[Runner], dataset: Dataset) ->
         raise InputError(
             "--require-data was given, and these would be random inputs.", "Pass --data."
         )
-    outputs.check_kinds(rules.output_kinds, runners[0].signature)
+    output_kinds.check_kinds(rules.output_kinds, runners[0].signature)
     names = [spec.name for spec in runners[0].signature.outputs]
     for key in rules.tolerances:
         if (output := key.rpartition(".")[0]) and output not in names:
@@ -197,7 +199,7 @@ def record(
     data: Data | None = None,
     data_options: DataOptions | None = None,
     location: Location | None = None,
-    progress: Progress = measuring.silent,
+    progress: Progress = data_pass.silent,
 ) -> int:
     """Save inputs, the model's answers and its twins' errors. Returns the number of samples."""
     output = files.as_path(output, "golden file")
@@ -209,10 +211,10 @@ def record(
         def entries() -> Iterator[golden.Entry]:
             done = 0
             with closing(Calibration(runner, [runner.identity])) as calibration:
-                for batch, (get,) in feeding.answers(dataset, [runner]):
+                for batch, (get,) in send_batches.answers(dataset, [runner]):
                     answer = get()
                     for spec in runner.signature.outputs:
-                        if fault := measuring.contract_fault(
+                        if fault := data_pass.contract_fault(
                             spec, answer.get(spec.name), len(batch)
                         ):
                             raise ModelError(f"{runner.identity} cannot be recorded: {fault}.")

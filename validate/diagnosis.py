@@ -11,21 +11,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from triton_parity.core import files, repository, samples, sentinels
-from triton_parity.core.data import Data, open_data
+from triton_parity.core import files, masks
+from triton_parity.core.datasets import batches as samples
+from triton_parity.core.datasets.batches import Batch
+from triton_parity.core.datasets.readers import Data, open_data
 from triton_parity.core.errors import InputError
-from triton_parity.core.manifest import Manifest
-from triton_parity.core.repository import Artifact, Repository
-from triton_parity.core.samples import Batch
+from triton_parity.core.repository import store as repository
+from triton_parity.core.repository.manifest import Manifest
+from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import FP16_MAX
 from triton_parity.runtime.runner import Runner
-from triton_parity.validate import metrics, models, noise
+from triton_parity.validate import runners
 from triton_parity.validate.comparison import compare
-from triton_parity.validate.models import DataOptions
-from triton_parity.validate.report import plain
+from triton_parity.validate.measure import metrics
+from triton_parity.validate.reports.report import plain
+from triton_parity.validate.runners import DataOptions
+from triton_parity.validate.tolerance import estimate
 
 if TYPE_CHECKING:
-    from triton_parity.runtime.probing import Reading
+    from triton_parity.runtime.simulation.per_op_errors import Reading
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +88,7 @@ class _Bench:
         twin = self.twin(())
         worst = metrics.Worst[Batch]()
         self._peaks = {
-            name: max(sentinels.peak(a[name]) for a in answers)
+            name: max(masks.peak(a[name]) for a in answers)
             for name, v in answers[0].items()
             if v.dtype.kind == "f"
         }
@@ -110,28 +114,34 @@ class _Bench:
         self._expected = [reference.run(batch.inputs) for batch in self.watched]
 
     def twin(self, keep: Sequence[str]) -> Runner:
-        from triton_parity.runtime import twin
         from triton_parity.runtime.local import FileRunner
+        from triton_parity.runtime.simulation import simulate
 
         manifest = Manifest("twin", self.artifact.signature, "fp16", keep_fp32=tuple(keep))
         return FileRunner(
-            replace(self.artifact, manifest=manifest), "cpu", twin.build(self.artifact.path, keep)
+            replace(self.artifact, manifest=manifest),
+            "cpu",
+            simulate.build(self.artifact.path, keep),
         )
 
     def watch(self, keep: Sequence[str]) -> "list[Reading]":
-        from triton_parity.core import libtorch
-        from triton_parity.runtime import probing, torchscript
+        from triton_parity.core.triton import libtorch_rules
+        from triton_parity.runtime.jit import script_io
+        from triton_parity.runtime.simulation import per_op_errors
 
-        probe, specs = probing.Probe(self.artifact.path, keep), self.reference.signature.inputs
-        order = libtorch.input_positions(
-            self.artifact.config, torchscript.arguments(torchscript.load(self.artifact.path))
+        probe, specs = (
+            per_op_errors.Probe(self.artifact.path, keep),
+            self.reference.signature.inputs,
+        )
+        order = libtorch_rules.input_positions(
+            self.artifact.config, script_io.arguments(script_io.load(self.artifact.path))
         )
         ordered = [specs[order.index(at)] for at in range(len(specs))]
         for batch in self.watched:
             arrays = (
                 batch.inputs[s.name] if s.batch_axis else batch.inputs[s.name][0] for s in ordered
             )
-            probe.add([torchscript.to_torch(array) for array in arrays])
+            probe.add([script_io.to_torch(array) for array in arrays])
         return [reading for reading in probe.readings if reading.values or reading.error]
 
     def looks_sound(self, keep: Sequence[str]) -> bool:
@@ -145,10 +155,13 @@ class _Bench:
             if any(one.shape != other.shape for one, other in pairs):
                 return False
             errors = [metrics.errors(*pair) for pair in pairs]
-            if max(metrics.largest(each).max() for each in errors) > noise.SAMPLE_CEILING * peak:
+            if max(metrics.largest(each).max() for each in errors) > estimate.SAMPLE_CEILING * peak:
                 return False
-            scale = sum(metrics.mean_square(sentinels.unmasked(one)).sum() for one, _ in pairs)
-            if sum(metrics.mean_square(each).sum() for each in errors) > noise.CEILING**2 * scale:
+            scale = sum(metrics.mean_square(masks.unmasked(one)).sum() for one, _ in pairs)
+            if (
+                sum(metrics.mean_square(each).sum() for each in errors)
+                > estimate.CEILING**2 * scale
+            ):
                 return False
         return True
 
@@ -168,10 +181,10 @@ class _Bench:
 
 
 def _growths(readings: "Sequence[Reading]") -> list[float]:
-    found, before = [], noise.ONE_ROUNDING / 2
+    found, before = [], estimate.ONE_ROUNDING / 2
     for reading in readings:
         found.append(reading.error / before if math.isfinite(before) else 1)
-        before = max(reading.error, noise.ONE_ROUNDING / 2)
+        before = max(reading.error, estimate.ONE_ROUNDING / 2)
     return found
 
 
@@ -246,11 +259,11 @@ def diagnose(
     artifact = store.get(model)
     while artifact.manifest and artifact.manifest.parent:
         artifact = store.get(f"{artifact.manifest.parent.name}:{artifact.manifest.parent.version}")
-    from triton_parity.runtime import torchscript
+    from triton_parity.runtime.jit import script_io
     from triton_parity.runtime.local import FileRunner
 
-    reference = FileRunner(artifact, "cpu", torchscript.load(artifact.path))
-    wanted = replace(models.wanted_by([reference], data_options or DataOptions()), labelled=False)
+    reference = FileRunner(artifact, "cpu", script_io.load(artifact.path))
+    wanted = replace(runners.wanted_by([reference], data_options or DataOptions()), labelled=False)
     limit = wanted.limit or (None if data is None else _DEFAULT_SAMPLES)
     dataset = open_data(data, replace(wanted, limit=limit))
     batches: list[Batch] = []

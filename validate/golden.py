@@ -17,15 +17,17 @@ from pathlib import Path
 
 import numpy as np
 
-from triton_parity.core import arrays, files, stored, wire
+from triton_parity.core import files, stored_json
+from triton_parity.core.datasets import npz
+from triton_parity.core.datasets.batches import Batch, Dataset, join_arrays
+from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import InputError, UnavailableError, first_line
-from triton_parity.core.manifest import library_versions, now
-from triton_parity.core.preprocessing import Preprocessing
-from triton_parity.core.repository import Repository
-from triton_parity.core.samples import Batch, Dataset, join_arrays
+from triton_parity.core.repository.manifest import library_versions, now
+from triton_parity.core.repository.store import Repository
 from triton_parity.core.signature import Array, Arrays, Signature
+from triton_parity.core.triton import wire
 from triton_parity.runtime.runner import Identity, count_samples, rows
-from triton_parity.validate.rounding import Rounded
+from triton_parity.validate.tolerance.simulated_errors import Rounded
 
 FORMAT_VERSION = 1
 HEADER = "golden.json"
@@ -139,13 +141,13 @@ class Recording:
         self._places: dict[bytes, tuple[int, int]] = {}
         self._entry = functools.lru_cache(8)(self._read_entry)
         fields = files.parse_versioned(archive.read(HEADER), path, FORMAT_VERSION)
-        with stored.reading(path, _RECORD_AGAIN):
-            self.header = stored.convert(fields, Header)
-            contents = stored.convert(fields, _Contents)
-            stored.check_signature(self.header.signature)
-            stored.check_preprocessing(self.header.preprocessing)
+        with stored_json.reading(path, _RECORD_AGAIN):
+            self.header = stored_json.convert(fields, Header)
+            contents = stored_json.convert(fields, _Contents)
+            stored_json.check_signature(self.header.signature)
+            stored_json.check_preprocessing(self.header.preprocessing)
             if min(contents.batches, default=0) < 1 or contents.twins < 0:
-                raise stored.DamageError("its counts of samples and twins are out of range")
+                raise stored_json.DamageError("its counts of samples and twins are out of range")
         self._sizes = contents.batches
         self.twins = contents.twins
         self.libraries = contents.libraries
@@ -159,7 +161,7 @@ class Recording:
         if f"{name}.strings" in self._archive.NameToInfo:
             return wire.decode(self._archive.read(f"{name}.strings"))[1][""]
         raw = self._archive.read(f"{name}.npy")
-        return arrays.Column(io.BytesIO(raw), len(raw), f"{name} in {self._path}").all()
+        return npz.Column(io.BytesIO(raw), len(raw), f"{name} in {self._path}").all()
 
     def _read_entry(self, number: int) -> Entry:
         def group(name: str) -> dict[str, Array]:
@@ -173,7 +175,7 @@ class Recording:
 
         with self._lock, _reading(self._path):
             raw = self._archive.read(f"{number}/samples.json")
-            about = stored.convert(json.loads(raw), _Samples)
+            about = stored_json.convert(json.loads(raw), _Samples)
             if not len(about.names) == len(about.labels) == self._sizes[number]:
                 raise ValueError(f"batch {number} lacks a name or a label for each sample")
             batch = Batch(group("input"), about.names, np.array(about.labels, np.int64))
@@ -214,7 +216,7 @@ class Recording:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (*arrays.DAMAGE, KeyError, AttributeError, OverflowError) as error:
+    except (*npz.DAMAGE, KeyError, AttributeError, OverflowError) as error:
         raise InputError(
             f"{path} is no golden file, or is damaged: {first_line(error)}",
             _RECORD_AGAIN,
@@ -229,8 +231,8 @@ def opened(path: Path) -> Iterator[Recording]:
         archive = zipfile.ZipFile(path)
     with archive:
         with _reading(path):
-            arrays.check_expansion(archive, path)
-            if max(member.file_size for member in archive.infolist()) > 2 * arrays.MAX_READ_BYTES:
+            npz.check_expansion(archive, path)
+            if max(member.file_size for member in archive.infolist()) > 2 * npz.MAX_READ_BYTES:
                 raise ValueError("one batch is above 2 GiB")
             recording = Recording(archive, path)
         yield recording

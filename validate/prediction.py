@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from triton_parity.core import files
-from triton_parity.core.data import open_data, require_data
+from triton_parity.core.datasets.readers import open_data, require_data
 from triton_parity.core.errors import InputError, ModelError, listing
-from triton_parity.validate import models, outputs
-from triton_parity.validate.models import DataOptions, Location, Model
+from triton_parity.validate import runners
+from triton_parity.validate.measure import output_kinds
+from triton_parity.validate.runners import DataOptions, Location, Model
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ def predict(
     require_data(image)
     if top < 1:
         raise InputError(f"--top must be at least 1, not {top}.")
-    with models.open_models([model], location or Location()) as (runner,):
-        wanted = replace(models.wanted_by([runner], data_options or DataOptions()), labelled=False)
+    with runners.open_models([model], location or Location()) as (runner,):
+        wanted = replace(runners.wanted_by([runner], data_options or DataOptions()), labelled=False)
         dataset = open_data(image, wanted)
         if dataset.size != 1:
             raise InputError(f"{image} holds {dataset.size} samples, and predict takes one.")
@@ -52,8 +53,8 @@ def predict(
             Guess(None, label.decode(errors="replace"), float(score)) for label, score in ranked
         )
         return Prediction(str(runner.identity), None, tuple(named))
-    kinds = outputs.kinds_of(runner.signature, answer, len(wanted.classes), {})
-    name = next((name for name, kind in kinds.items() if kind in outputs.CLASSES), None)
+    kinds = output_kinds.kinds_of(runner.signature, answer, len(wanted.classes), {})
+    name = next((name for name, kind in kinds.items() if kind in output_kinds.CLASSES), None)
     if name is None:
         raise InputError(
             f"{runner.identity} is no classifier: it returns {listing(runner.signature.outputs)}."
@@ -62,7 +63,7 @@ def predict(
         raise ModelError(
             f"{runner.identity} answered with NaN or infinity.", "Run: validate diagnose"
         )
-    chances = outputs.probabilities(answer[name], kinds[name])[0]
+    chances = output_kinds.probabilities(answer[name], kinds[name])[0]
     names = wanted.classes if len(wanted.classes) == len(chances) else ()
     guesses = (
         Guess(int(at), names[at] if names else f"class {at}", float(chances[at]))

@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from triton_parity.core import results
-from triton_parity.core.data import Data, open_data, require_data
+from triton_parity.core.datasets.batches import Batch
+from triton_parity.core.datasets.readers import Data, open_data, require_data
 from triton_parity.core.errors import InputError, RequestTooLargeError, UnavailableError
-from triton_parity.core.repository import Repository
-from triton_parity.core.results import Speed
-from triton_parity.core.samples import Batch
+from triton_parity.core.repository import results
+from triton_parity.core.repository.results import Speed
+from triton_parity.core.repository.store import Repository
 from triton_parity.core.signature import Arrays
-from triton_parity.serve.client import ServedModel
-from triton_parity.serve.request_pool import request_pools
-from triton_parity.validate import judging, models
-from triton_parity.validate.models import DataOptions, Location
-from triton_parity.validate.report import ModelInfo
+from triton_parity.serve.clients.request_pool import request_pools
+from triton_parity.serve.clients.served_model import ServedModel
+from triton_parity.validate import runners as models
+from triton_parity.validate.checks import verdict
+from triton_parity.validate.reports.report import ModelInfo
+from triton_parity.validate.runners import DataOptions, Location
 
 log = logging.getLogger(__name__)
 
@@ -171,7 +172,7 @@ def profile(
                 )
         for model in (runner for runner in runners if isinstance(runner, ServedModel)):
             points = _points(model, batch_sizes, concurrency, window_seconds, data, data_options)
-            found.append(ModelProfile(judging.describe(model, None), points))
+            found.append(ModelProfile(verdict.describe(model, None), points))
             subject = models.subject_of(model, location)
             if subject and model.identity.artifact:
                 results.note(Repository(location.repo), profiles=[results.Profile(subject, points)])

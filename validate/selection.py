@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from triton_parity.core import files, repository, results
+from triton_parity.core import files
 from triton_parity.core.errors import InputError, RefusedError
-from triton_parity.core.repository import Artifact, Repository
-from triton_parity.core.results import Results, Subject
+from triton_parity.core.repository import results
+from triton_parity.core.repository import store as repository
+from triton_parity.core.repository.results import Results, Subject
+from triton_parity.core.repository.store import Artifact, Repository
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torchvision
 import transformers
 
 from triton_parity import convert, validate
-from triton_parity.runtime import adapter, sources
 from triton_parity.runtime.local import FileRunner, ModuleRunner
+from triton_parity.runtime.sources import flatten_io, load
 from triton_parity.validate import Location
 
 pytestmark = pytest.mark.acceptance
@@ -76,7 +76,7 @@ def test_pretrained_models_trace_serve_and_compare(real_server, tmp_path, data, 
 @pytest.mark.parametrize("source", [RESNET, VIT, BERT])
 def test_native_half_passes_and_noisy_weights_fail(tmp_path, data, source):
     artifact = convert.trace(source, max_batch_size=2, repo=tmp_path / "m")
-    with sources.opened(sources.Source(source)) as loaded:
+    with load.opened(load.Source(source)) as loaded:
         half, noisy = copy.deepcopy(loaded.model).half(), loaded.model
     torch.manual_seed(0)
     for weight in noisy.parameters():
@@ -92,7 +92,7 @@ def test_native_half_passes_and_noisy_weights_fail(tmp_path, data, source):
                 given = (
                     each[None].to(dtype) if each.is_floating_point() else each[None] for each in row
                 )
-                answers[key] = adapter.flat_outputs(model(*given))[0].float()
+                answers[key] = flatten_io.flat_outputs(model(*given))[0].float()
             return answers[key]
 
         return ModuleRunner(

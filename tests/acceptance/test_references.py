@@ -15,13 +15,14 @@ from helpers import TOOL, config
 
 from triton_parity import convert, validate
 from triton_parity.core import RefusedError
-from triton_parity.core.data import open_data
-from triton_parity.core.repository import Repository
-from triton_parity.core.samples import Wanted
+from triton_parity.core.datasets.batches import Wanted
+from triton_parity.core.datasets.readers import open_data
+from triton_parity.core.repository.store import Repository
 from triton_parity.runtime.local import FileRunner
 from triton_parity.serve import EmbeddedServer, Endpoint
-from triton_parity.serve.embedded import claim_port
-from triton_parity.validate import DataOptions, Location, rounding
+from triton_parity.serve.embedded.server import claim_port
+from triton_parity.validate import DataOptions, Location
+from triton_parity.validate.tolerance import simulated_errors
 
 pytestmark = pytest.mark.acceptance
 
@@ -90,7 +91,7 @@ def test_no_sound_model_fails_on_200_subsets(zoo, resnet, monkeypatch):
         answers = np.concatenate([real.run(batch.inputs)["output__0"] for batch in batches])
         identity = replace(real.identity, timed=False, sha256=None)
         runners.append(Stored(real.signature, identity, dict(zip(order, answers, strict=True))))
-    twins = rounding.twins_of(store.get("pt"), (), beside_server=False)
+    twins = simulated_errors.twins_of(store.get("pt"), (), beside_server=False)
     runs = [twins(batch.inputs) for batch in batches]
     errors = [
         replace(
@@ -106,9 +107,9 @@ def test_no_sound_model_fails_on_200_subsets(zoo, resnet, monkeypatch):
         for at in range(2)
     ]
     monkeypatch.setattr(
-        "triton_parity.validate.calibration.rounding_of",
+        "triton_parity.validate.tolerance.calibration.rounding_of",
         lambda *_: (
-            lambda inputs: rounding.Rounded(
+            lambda inputs: simulated_errors.Rounded(
                 runners[0].run(inputs), [each.run(inputs) for each in errors]
             )
         ),

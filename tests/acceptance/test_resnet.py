@@ -16,14 +16,13 @@ import torch
 import tritonclient.http as triton
 from helpers import ROOT
 from PIL import Image
-from test_compose import resolved
-from test_pytriton import check_in_real_pytriton
-from test_sagemaker import check_endpoints
+from scenarios import check_endpoints, check_in_real_pytriton, resolved
 from torchvision import transforms
 
 from triton_parity import convert, deploy, validate
-from triton_parity.core import labels
-from triton_parity.serve import EmbeddedServer, Endpoint, compose, install
+from triton_parity.core.datasets import labels
+from triton_parity.serve import EmbeddedServer, Endpoint, compose
+from triton_parity.serve.embedded import install
 from triton_parity.validate import Location
 
 pytestmark = pytest.mark.acceptance

@@ -14,12 +14,15 @@ import trt_models
 from helpers import ROOT, TOOL
 
 from triton_parity import convert, validate
-from triton_parity.convert import EngineOptions, trt_compile, trt_job, trt_library
-from triton_parity.core import releases
+from triton_parity.convert import EngineOptions
+from triton_parity.convert.tensorrt import compile as trt_compile
+from triton_parity.convert.tensorrt import job as trt_job
+from triton_parity.convert.tensorrt import library
+from triton_parity.core.triton import releases
 from triton_parity.validate import Location
 
 pytestmark = pytest.mark.acceptance
-converters = pytest.mark.skipif(trt_library.flavour() is None, reason="needs the trt-check extra")
+converters = pytest.mark.skipif(library.flavour() is None, reason="needs the trt-check extra")
 
 STAND_IN = [sys.executable, str(ROOT / "tests" / "programs" / "trt_stand_in.py")]
 INSTALLED = ".".join(torch.__version__.split(".")[:2])
@@ -92,13 +95,17 @@ def test_the_export_on_the_torch_of_the_default_image():
     release = "{}.{}".format(*releases.Release(releases.DEFAULT).newest_torch)
     version = run(release, sys.executable, "-c", "import torch; print(torch.__version__)")
     assert version.startswith(f"{release}.")
-    run(release, sys.executable, "-m", "pytest", "-q", "tests/test_trt_export.py")
+    run(release, sys.executable, "-m", "pytest", "-q", "tests/convert/tensorrt/test_export.py")
 
 
 @pytest.mark.parametrize("release", ["2.11", "2.15"])
 def test_tracing_on_the_oldest_and_the_newest_torch(release):
     """The search for branches and the custom functions rest on torch's private APIs."""
-    tests = ("tests/test_branches.py", "tests/test_model_kinds.py", "tests/test_devices.py")
+    tests = (
+        "tests/convert/capture/test_branches.py",
+        "tests/convert/capture/test_model_kinds.py",
+        "tests/runtime/jit/test_device_passes.py",
+    )
     run(release, sys.executable, "-m", "pytest", "-q", *tests)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from triton_parity.serve import install
+from triton_parity.serve.embedded import install
 
 NAME = "triton-parity-test-base"
 PREFIX = "/opt/python"

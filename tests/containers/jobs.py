@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from helpers import TOOL, wait_until
 
-from triton_parity.serve.embedded import claim_port
+from triton_parity.serve.embedded.server import claim_port
 
 # Long enough to pull one of NVIDIA's images.
 PATIENCE = 1800

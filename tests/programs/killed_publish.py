@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from triton_parity.convert import publishing
-from triton_parity.core.manifest import Manifest
-from triton_parity.core.repository import Repository
+from triton_parity.core.repository.manifest import Manifest
+from triton_parity.core.repository.store import Repository
 
 version, repo, left = Path(sys.argv[1]), Repository(sys.argv[2]), int(sys.argv[3])
 

@@ -14,8 +14,9 @@ from pytriton.triton import Triton, TritonConfig
 from triton_parity import deploy, validate
 from triton_parity.core import UnavailableError
 from triton_parity.deploy import DynamicBatcher, ModelConfig, QueuePolicy, Tensor, TimeoutAction
-from triton_parity.serve import client, connect
-from triton_parity.serve.embedded import HOST, claim_port
+from triton_parity.serve import connect
+from triton_parity.serve.clients import served_model
+from triton_parity.serve.embedded.server import HOST, claim_port
 
 repo, data = sys.argv[1:]
 port, gate = claim_port(0), threading.Event()
@@ -51,7 +52,7 @@ def ask(number):
         return error.message
 
 
-client.RETRY_PAUSES = ()
+served_model.RETRY_PAUSES = ()
 found = {}
 adapters = [deploy.PyTritonAdapter(deploy.Package.load(name, repo=repo)) for name in ("pt", "one")]
 with Triton(config=settings) as triton:

@@ -26,7 +26,7 @@ import boto3
 from moto.server import ThreadedMotoServer
 
 from triton_parity import deploy
-from triton_parity.serve import install
+from triton_parity.serve.embedded import install
 
 assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
 with socket.socket() as control:  # SIOCSIFFLAGS: bring loopback up.

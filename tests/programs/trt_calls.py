@@ -7,8 +7,10 @@ from unittest import mock
 
 import torch
 
-from triton_parity.convert import EngineOptions, trt_build, trt_export, trt_library, trt_network
-from triton_parity.core.repository import Repository
+from triton_parity.convert import EngineOptions
+from triton_parity.convert.tensorrt import build, export, network
+from triton_parity.convert.tensorrt import library as trt_library
+from triton_parity.core.repository.store import Repository
 
 library = trt_library.import_library()
 artifact, folder = Repository(sys.argv[1]).get("pt"), Path(sys.argv[2])
@@ -28,21 +30,21 @@ def recorded(owner, name, result=None):
     return mock.patch.object(owner, name, record)
 
 
-program = trt_export.export(artifact.path, signature, EngineOptions())
+program = export.export(artifact.path, signature, EngineOptions())
 with (
     recorded(library.dynamo, "compile", torch.nn.Module()),
     recorded(library.dynamo, TO_PLAN, b"plan"),
     recorded(library, "save"),
     recorded(library.runtime, "TorchTensorRTModule"),
-    mock.patch.object(trt_build, "DEVICE", "meta"),
+    mock.patch.object(build, "DEVICE", "meta"),
 ):
     options = EngineOptions(opt_batch=4, workspace_mib=2, hardware_compatible=True)
-    trt_build.build(program, signature, options, folder / "model.pt", folder / "timing")
-    trt_build.build(
+    build.build(program, signature, options, folder / "model.pt", folder / "timing")
+    build.build(
         program, signature, EngineOptions(format="plan"), folder / "model.plan", folder / "timing"
     )
-    trt_build.load(folder / "model.plan", signature, EngineOptions(format="plan"))
-    moved = trt_build.on_gpu(trt_export.export(artifact.path, signature, options))
+    build.load(folder / "model.plan", signature, EngineOptions(format="plan"))
+    moved = build.on_gpu(export.export(artifact.path, signature, options))
 
 given = calls["compile"]
 assert [given["arg_inputs"][0].shape[f"{k}_shape"][0] for k in ("min", "opt", "max")] == [1, 4, 16]
@@ -53,18 +55,18 @@ assert (given["workspace_size"], given["disable_tf32"], given["require_full_comp
 )
 assert calls["save"]["output_format"] == "torchscript" and calls["save"]["arg_inputs"][0].is_meta
 assert calls["TorchTensorRTModule"]["serialized_engine"] == b"plan"
-with trt_export.as_exported(moved):
+with export.as_exported(moved):
     assert moved.module()(torch.empty(2, 3, 32, 32, device="meta")).is_meta
 
 # The plan function runs for real, up to TensorRT's build.
 from torch_tensorrt.dynamo.conversion._TRTInterpreter import TRTInterpreter  # noqa: E402
 
 with (
-    trt_network.recording() as seen,
+    network.recording() as seen,
     mock.patch.object(TRTInterpreter, "_populate_trt_builder_config", side_effect=SystemExit),
 ):
     try:
-        trt_build.build(
+        build.build(
             program,
             signature,
             EngineOptions(format="plan"),

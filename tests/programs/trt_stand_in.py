@@ -15,7 +15,8 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
-from triton_parity.convert import trt_build, trt_library, trt_network, trt_worker
+from triton_parity.convert.tensorrt import build, network, worker
+from triton_parity.convert.tensorrt import library as trt_library
 
 library = trt_library.import_library()
 
@@ -96,15 +97,15 @@ def load_plan(serialized_engine, input_binding_names, output_binding_names):
     return StandIn(int(serialized_engine))
 
 
-environment = {"gpu": "no GPU", "libraries": trt_network.libraries()}
+environment = {"gpu": "no GPU", "libraries": network.libraries()}
 with (
-    mock.patch.object(trt_worker, "_require_tools"),
-    mock.patch.object(trt_build, "DEVICE", "cpu"),
-    mock.patch.object(trt_build, "environment", return_value=environment),
+    mock.patch.object(worker, "_require_tools"),
+    mock.patch.object(build, "DEVICE", "cpu"),
+    mock.patch.object(build, "environment", return_value=environment),
     mock.patch.object(_compiler, "to_torch_device", return_value="cpu"),
     mock.patch.object(_compiler, "convert_module", convert_module),
     mock.patch.object(_compiler, "interpret_module_to_result", build_plan),
     mock.patch.object(library.runtime, "TorchTensorRTModule", load_plan),
 ):
     for folder in sys.argv[1:]:
-        trt_worker.main(Path(folder))
+        worker.main(Path(folder))

@@ -1,0 +1,1 @@
+"""`convert trace`: capturing a PyTorch model as TorchScript, and auditing the result."""

@@ -1,0 +1,1 @@
+"""`convert trt`: compiling a TorchScript model into a TensorRT engine."""

@@ -1,0 +1,68 @@
+"""The calls that need a GPU: building an engine, saving it, and loading it again.
+
+docs/tensorrt.md lists them as not yet run. A test holds each against the library's signatures.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export.passes import move_to_device_pass
+
+from triton_parity.convert.tensorrt import fallback, library, network, shape_profile
+from triton_parity.convert.tensorrt.job import EngineOptions
+from triton_parity.core.signature import Signature
+from triton_parity.runtime.jit import script_io
+
+DEVICE = "cuda:0"
+
+
+def environment() -> dict[str, Any]:
+    """What an engine is tied to."""
+    major, minor = torch.cuda.get_device_capability()
+    gpu = f"{torch.cuda.get_device_name()} (compute capability {major}.{minor})"
+    return {"gpu": gpu, "libraries": network.libraries()}
+
+
+def on_gpu(program: Any) -> Any:
+    """The export has the CPU in it, in its weights and in each operator that makes a tensor."""
+    return move_to_device_pass(program, DEVICE)
+
+
+def build(
+    program: Any, signature: Signature, options: EngineOptions, file: Path, timing_cache: Path
+) -> None:
+    import torch_tensorrt
+
+    common = network.settings(signature, options) | {
+        "timing_cache_path": str(timing_cache),
+        "require_full_compilation": not options.allow_fallback,
+    }
+    if options.format == "plan":
+        with library.compiling(program), library.named_bindings(signature):
+            plan = torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(
+                program, **common
+            )
+        file.write_bytes(plan)
+        return
+    with library.compiling(program):
+        module = torch_tensorrt.dynamo.compile(program, **common)
+    fallback.script_parts(module, DEVICE)
+    # Saving traces the module, so it takes real tensors on the GPU.
+    inputs = list(shape_profile.examples(signature, options, DEVICE))
+    torch_tensorrt.save(module, str(file), output_format="torchscript", arg_inputs=inputs)
+
+
+def load(file: Path, signature: Signature, options: EngineOptions) -> Callable[..., Any]:
+    if options.format == "torchscript":
+        module: Callable[..., Any] = script_io.load(file, DEVICE)
+        return module
+    import torch_tensorrt
+
+    module = torch_tensorrt.runtime.TorchTensorRTModule(
+        serialized_engine=file.read_bytes(),
+        input_binding_names=[spec.name for spec in signature.inputs],
+        output_binding_names=[spec.name for spec in signature.outputs],
+    )
+    return module

@@ -1,0 +1,179 @@
+"""From a TorchScript file to an exported program with the cast plan's casts in it.
+
+TensorRT 11 takes each layer's precision from the graph's types alone.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import traceback as fx_traceback
+from torch.fx.experimental import _config as shape_config
+from torch.utils import _pytree as pytree
+
+from triton_parity.convert.tensorrt import fx_graph, shape_profile
+from triton_parity.convert.tensorrt.fx_graph import UnsupportedError
+from triton_parity.convert.tensorrt.job import EngineOptions
+from triton_parity.core.errors import first_line
+from triton_parity.core.signature import Signature
+from triton_parity.runtime.jit import script_io
+from triton_parity.runtime.simulation import cast_plan
+
+_CHECKS = ("_assert_tensor_metadata",)
+_SIZES_OF_ONE = "sizes_of_one"
+_TYPES = {"fp16": torch.float16, "fp32": torch.float32}
+
+
+def export(path: Path, signature: Signature, options: EngineOptions) -> Any:
+    """The signature's own types go in and come out, whatever is computed in between.
+
+    torch assumes that no variable size is 1, which drops the image sizes at which a feature map
+    shrinks to one pixel. Lifting the assumption is an experimental setting of torch, so it is done
+    only for a model that needs it.
+    """
+    module = cast_plan.planned(path, options.keep_fp32, precision=options.precision)
+    with _reporting_failures(signature):
+        graph = fx_graph.to_fx(module)
+    try:
+        return _export(graph, signature, options, sizes_of_one=False)
+    except UnsupportedError:
+        return _export(graph, signature, options, sizes_of_one=True)
+
+
+def as_exported(program: Any) -> AbstractContextManager[Any]:
+    """The block in which `program` can be traced again, with the same assumption on sizes."""
+    return _assuming(sizes_of_one=program.graph_module.meta[_SIZES_OF_ONE])
+
+
+def _assuming(*, sizes_of_one: bool) -> AbstractContextManager[Any]:
+    config: Any = shape_config
+    patch: AbstractContextManager[Any] = config.patch(backed_size_oblivious=sizes_of_one)
+    return patch
+
+
+@contextmanager
+def _reporting_failures(signature: Signature) -> Iterator[None]:
+    try:
+        with script_io.quiet():
+            yield
+    except UnsupportedError:
+        raise
+    except Exception as error:  # The exporter raises many types.
+        raise UnsupportedError.at("torch.export", "", _cause(error, signature)) from None
+
+
+def _cause(error: Exception, signature: Signature) -> str:
+    text = " ".join(str(error).split())
+    size = re.match(r"Constraints violated \(L\['inputs'\]\[(\d+)\]\.size\(\)\[(\d+)\]", text)
+    if not size:
+        return text[:400]
+    name, dimension = signature.inputs[int(size[1])].name, int(size[2])
+    if dimension == 0:
+        return "the graph cannot keep the batch variable; trace it with --max-batch-size 0"
+    return (
+        f"the graph cannot keep dimension {dimension} of '{name}' variable, as with an LSTM's "
+        "length; trace it with one size there"
+    )
+
+
+def _export(
+    graph: fx.GraphModule, signature: Signature, options: EngineOptions, *, sizes_of_one: bool
+) -> Any:
+    inputs = shape_profile.examples(signature, options)
+
+    def run_export(program: _Program) -> Any:
+        shapes = shape_profile.dynamic_shapes(signature)
+        return torch.export.export(program, inputs, dynamic_shapes=(shapes,), strict=False)
+
+    with _reporting_failures(signature), _assuming(sizes_of_one=sizes_of_one):
+        # First without writes in place, through which a cast would lose its effect.
+        functional = run_export(_Program(graph)).run_decompositions({})
+        inner = functional.module(check_guards=False)
+        program = run_export(_Program(inner, _output_types(functional)))
+    for each in (functional, program):
+        shape_profile.require_sizes_as_numbers(each)
+        shape_profile.require_declared_sizes(each, signature)
+    program.graph_module.meta[_SIZES_OF_ONE] = sizes_of_one
+    return program
+
+
+def _output_types(program: Any) -> list[torch.dtype]:
+    """The model's own outputs come last, after the inputs that it writes into."""
+    (output,) = program.graph.find_nodes(op="output")
+    count = len(program.graph_signature.user_outputs)
+    return [node.meta["val"].dtype for node in output.args[0][-count:]]
+
+
+class _Program(torch.nn.Module):
+    """Replays a graph. Given its outputs' `types`, it also casts by the plan."""
+
+    def __init__(self, inner: fx.GraphModule, types: Sequence[torch.dtype] | None = None) -> None:
+        super().__init__()
+        self.inner, self._types = inner, types
+
+    def forward(self, *inputs: Tensor) -> Any:
+        returned = _Replay(self.inner, cast=self._types is not None).run(*inputs)
+        outputs = pytree.tree_leaves(returned)
+        for at, dtype in enumerate(self._types or ()):
+            if outputs[at].dtype != dtype:
+                outputs[at] = torch.ops.aten._to_copy.default(outputs[at], dtype=dtype)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+class _Replay(fx.Interpreter):
+    """Runs a graph under export, marking each operator with its origin, and casting if asked."""
+
+    def __init__(self, module: fx.GraphModule, cast: bool) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._cast = cast
+
+    def run_node(self, node: fx.Node) -> Any:
+        if node.op != "call_function":
+            return super().run_node(node)
+        if any(word in str(node.target) for word in _CHECKS):
+            return None
+        mark = fx_graph.origin(node)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        on_complex = any(each.is_complex() for each in _tensors((args, kwargs)))
+        if mark and on_complex:
+            mark["precision"] = "fp32"
+        with fx_traceback.preserve_node_meta(), fx_traceback.annotate(mark):
+            try:
+                if self._cast and mark and _takes_casts(node):
+                    args, kwargs = _cast((args, kwargs), _TYPES[mark["precision"]])
+                return self.call_function(node.target, args, kwargs)
+            except Exception as error:  # Fake tensors raise many types.
+                name = re.sub(r"^(aten|torchvision)\.(\w+).*", r"\1::\2", str(node.target))
+                raise UnsupportedError.at(name, mark.get("module", ""), first_line(error)) from None
+
+
+def _takes_casts(node: fx.Node) -> bool:
+    """Whether an operator computes, rather than viewing, measuring or converting a tensor."""
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload):
+        return False
+    if target is torch.ops.aten.view_as_complex.default:
+        return True
+    converts = target is torch.ops.aten._to_copy.default
+    return not (target.is_view or converts or "sym_" in str(target))
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [each for each in pytree.tree_leaves(values) if isinstance(each, Tensor)]
+
+
+def _cast(values: Any, dtype: torch.dtype) -> Any:
+    # Numbers computed from sizes stay exact.
+    if not any(each.is_floating_point() and each.dim() for each in _tensors(values)):
+        return values
+
+    def cast(tensor: Tensor) -> Any:
+        differs = tensor.is_floating_point() and tensor.dtype != dtype
+        return torch.ops.aten._to_copy.default(tensor, dtype=dtype) if differs else tensor
+
+    return pytree.tree_map_only(Tensor, cast, values)

@@ -1,0 +1,1 @@
+"""A model repository on disk: versions, manifests, stored results and atomic writes."""

@@ -1,0 +1,154 @@
+"""The record that lies beside every published model file."""
+
+import hashlib
+import importlib.metadata
+import json
+import re
+import shlex
+import zipfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from triton_parity.core import files, stored_json
+from triton_parity.core.datasets.preprocessing import Preprocessing
+from triton_parity.core.errors import InputError, listing
+from triton_parity.core.repository import manifest_schema
+from triton_parity.core.signature import Signature
+from triton_parity.core.stored_json import DamageError
+
+FILE = "manifest.json"
+FORMAT_VERSION = 1
+KINDS = ("traced", "scripted", "imported", "twin", "tensorrt", "frozen")
+PRECISIONS = ("fp32", "fp16", "bf16")
+_LIBRARIES = ("triton-parity", "torch", "torch-tensorrt", "tensorrt", "numpy", "tritonclient")
+_COMMANDS = {"twin": "fp16", "tensorrt": "trt", "frozen": "freeze"}
+_DESCRIPTIONS = {
+    "twin": "FP16 twin (simulated, not a TensorRT engine)",
+    "tensorrt": "TensorRT engine",
+    "frozen": "frozen TorchScript",
+}
+
+
+def library_versions() -> dict[str, str]:
+    found = {}
+    for name in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def weights_digest(torchscript: Path) -> str:
+    """A hash of the tensors alone, since saving the same model twice gives different files."""
+    digests = []
+    with zipfile.ZipFile(torchscript) as archive:
+        for name in archive.namelist():
+            if name.split("/")[-2:-1] in (["data"], ["constants"]):
+                with archive.open(name) as member:
+                    digest = hashlib.sha256()
+                    while block := member.read(files.MIB):
+                        digest.update(block)
+                digests.append(digest.digest())
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+@dataclass(frozen=True)
+class Parent:
+    name: str
+    version: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a model file is and how it was made.
+
+    `kind` is one of KINDS, and `precision` one of PRECISIONS. `weights_sha256` identifies the FP32
+    weights: a variant has its parent's. `options` are those that shaped the file.
+    """
+
+    kind: str
+    signature: Signature
+    precision: str = "fp32"
+    file: str = "model.pt"
+    sha256: str = ""
+    weights_sha256: str = ""
+    parent: Parent | None = None
+    source: dict[str, Any] = field(default_factory=dict)
+    preprocessing: Preprocessing | None = None
+    labels: tuple[str, ...] = ()
+    keep_fp32: tuple[str, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+    libraries: dict[str, str] = field(default_factory=library_versions)
+    gpu: str | None = None
+    created: str = field(default_factory=now)
+
+    @property
+    def description(self) -> str:
+        return _DESCRIPTIONS.get(self.kind, f"{self.kind} TorchScript")
+
+    def rebuild_command(self, name: str, parent: str | None = None) -> str:
+        """The command that makes this variant again, from today's parent."""
+        if self.parent is None:
+            return shlex.join(
+                ["convert", "trace", self.source.get("name", "SOURCE"), "--name", name]
+            )
+        words = ["convert", _COMMANDS[self.kind], "--from", parent or self.parent.name]
+        words += ["--name", name]
+        for module in self.keep_fp32:
+            words += ["--keep-fp32", module]
+        return shlex.join([*words, *self.options.get("flags", [])])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_bytes(cls, raw: bytes, where: object) -> "Manifest":
+        """Parse and check a manifest. Only `kind` and `signature` have no default."""
+        document = files.parse_versioned(raw, where, FORMAT_VERSION)
+        # The dataclass's own defaults for these describe a manifest that is being made now.
+        document = {"libraries": {}, "created": ""} | document
+        if document.get("kind") == "twin":
+            document.setdefault("precision", "fp16")
+        with stored_json.reading(where, "Restore it, or remove that version and convert it again."):
+            manifest = stored_json.convert(document, cls)
+            manifest._check(where)
+            source = manifest_schema.checked_source(manifest.source)
+            options = manifest_schema.checked_options(
+                manifest.options,
+                manifest.signature,
+                is_engine=manifest.kind == "tensorrt",
+                has_source="name" in source,
+            )
+        return replace(manifest, source=source, options=options)
+
+    def _check(self, where: object) -> None:
+        """Raise for values that have the right types, and that no command could use."""
+        for name, value, known in (
+            ("kind", self.kind, KINDS),
+            ("precision", self.precision, PRECISIONS),
+        ):
+            if value not in known:
+                raise InputError(
+                    f"{where} has the {name} '{value}'; this release knows {listing(known)}.",
+                    "Upgrade triton-parity if a later release wrote it. Otherwise restore it.",
+                )
+        if self.parent is not None and self.kind not in _COMMANDS:
+            raise DamageError(f"a {self.kind} model has no parent")
+        if not re.fullmatch(r"\w[\w.+-]*", self.file):
+            raise DamageError(f"{self.file!r} is not the name of a file")
+        stored_json.check_signature(self.signature)
+        stored_json.check_preprocessing(self.preprocessing)
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        return cls.from_bytes(files.read_bytes(path, "manifest", 256 * files.MIB), path)
+
+    def render(self) -> str:
+        return json.dumps(self.to_json(), indent=2) + "\n"

@@ -1,0 +1,182 @@
+"""Reading a model repository the way Triton does."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from triton_parity.core import files
+from triton_parity.core.errors import InputError, listing, suggest
+from triton_parity.core.files import StrPath
+from triton_parity.core.repository import manifest as manifests
+from triton_parity.core.repository.manifest import Manifest
+from triton_parity.core.signature import Signature
+from triton_parity.core.triton import config as configs
+from triton_parity.core.triton.config import Config
+
+DEFAULT = "model_repository"
+LABELS = "labels.txt"
+MAX_LABEL_BYTES = 64 * files.MIB
+# The config that a version was last served with, kept in its folder when another takes over.
+LAST_CONFIG = "last-config.pbtxt"
+# Marks a version that was rolled back from, so that nothing returns to it unasked.
+REJECTED = "rolled-back"
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.+-]*", name) or len(name.encode()) > 200:
+        raise InputError(
+            f"{name!r} cannot be a model's name.",
+            "Use letters, digits, '_', '-' and '.', beginning with a letter or a digit.",
+        )
+    return name
+
+
+def split_reference(reference: str) -> tuple[str, int | None]:
+    """`NAME` or `NAME:VERSION`."""
+    name, colon, version = reference.partition(":")
+    if colon and not re.fullmatch(r"[0-9]{1,18}", version):
+        raise InputError(f"In '{reference}', the version is not a number.", "Write NAME:VERSION.")
+    return check_name(name), int(version) if colon else None
+
+
+def version_number(folder: str) -> int | None:
+    """The version that Triton takes a folder for: `2.tmp` is 2, and `02` is none."""
+    match = re.match(r"\s*[+-]?[0-9]+", folder)
+    return int(match[0]) if match and not (len(folder) > 1 and folder[0] == "0") else None
+
+
+def versions(folder: Path) -> list[int]:
+    """The versions in a model's folder, oldest first."""
+    if not folder.is_dir():
+        return []
+    found = {version_number(child.name) for child in folder.iterdir() if child.is_dir()}
+    return sorted(number for number in found if number is not None)
+
+
+def trusted_versions(folder: Path) -> list[int]:
+    return [number for number in versions(folder) if not (folder / str(number) / REJECTED).exists()]
+
+
+def served_versions(config: Config, present: Sequence[int]) -> list[int]:
+    policy = config.version_policy
+    if policy.HasField("specific"):
+        return [version for version in present if version in policy.specific.versions]
+    if policy.HasField("all"):
+        return list(present)
+    count = policy.latest.num_versions if policy.HasField("latest") else 1
+    return list(present[-count:]) if count else []
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """One version of a model. It has a manifest if this tool published it."""
+
+    name: str
+    version: int
+    folder: Path
+    config: Config
+    manifest: Manifest | None
+
+    @property
+    def path(self) -> Path:
+        """The model file."""
+        name = configs.model_filename(self.config, configs.backend(self.config))
+        if name is None:  # As Triton does where no config names the backend: by the files.
+            present = (n for n in configs.DEFAULT_FILES.values() if (self.folder / n).exists())
+            name = next(present, "model.pt")
+        return self.folder / name
+
+    @property
+    def signature(self) -> Signature:
+        return configs.signature_of(self.config, self.manifest.signature if self.manifest else None)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        if self.manifest:
+            return self.manifest.labels
+        for output in self.config.output:
+            if output.label_filename:
+                path = self.folder.parent / output.label_filename
+                if path.is_file():  # `lint` reports one that is missing.
+                    return tuple(files.read_text(path, "label file", MAX_LABEL_BYTES).splitlines())
+        return ()
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.version}"
+
+
+class Repository:
+    def __init__(self, path: StrPath = DEFAULT) -> None:
+        self.path = files.as_path(path, "model repository")
+
+    def require(self) -> "Repository":
+        if not self.path.is_dir():
+            raise InputError(
+                f"The model repository {self.path} does not exist.",
+                "Pass --repo, or make one with: convert trace SOURCE",
+            )
+        return self
+
+    def names(self) -> list[str]:
+        folders = self.path.iterdir() if self.path.is_dir() else ()
+        return sorted(folder.name for folder in folders if folder.is_dir())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        # Triton ignores plain files at the top level.
+        self.path.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path / ".triton-parity.lock"):
+            yield
+
+    def get(self, reference: str) -> Artifact:
+        """`NAME:VERSION`, or for `NAME` the newest version that its config serves."""
+        name, version = split_reference(reference)
+        folder = self.require().path / name
+        if not folder.is_dir():
+            hint = suggest(name, self.names()) or "Make one with: convert trace SOURCE"
+            raise InputError(f"There is no model '{name}' in {self.path}.", hint)
+        has_config = (folder / configs.FILE).exists()
+        config = configs.read(folder / configs.FILE) if has_config else configs.new()
+        present = versions(folder)
+        served = served_versions(config, present)
+        if version is None and not served:
+            raise InputError(f"'{name}' has no version to serve.", f"Run: validate lint {folder}")
+        version = served[-1] if version is None else version
+        if version not in present:
+            raise InputError(f"'{name}' has no version {version}.", f"It has: {listing(present)}.")
+        folder /= str(version)
+        has_manifest = (folder / manifests.FILE).exists()
+        manifest = Manifest.read(folder / manifests.FILE) if has_manifest else None
+        if version not in served and (folder / LAST_CONFIG).exists():
+            config = configs.read(folder / LAST_CONFIG)
+        elif version not in served and manifest:
+            configs.set_signature(config, manifest.signature)
+        return Artifact(name, version, folder, config, manifest)
+
+    def find(self, reference: str) -> Artifact | None:
+        """As `get`, for callers to whom the files are a help and not a need."""
+        name, version = split_reference(reference)
+        present = versions(self.path / name)
+        if not present or (version is not None and version not in present):
+            return None
+        return self.get(reference)
+
+    def current(self) -> list[Artifact]:
+        """The served version of every model that can be read."""
+        found = []
+        for name in self.names():
+            with suppress(InputError):
+                found.append(self.get(name))
+        return found
+
+    def variants_of(self, name: str) -> list[Artifact]:
+        return [
+            artifact
+            for artifact in self.current()
+            if artifact.manifest and artifact.manifest.parent
+            if artifact.manifest.parent.name == name != artifact.name
+        ]

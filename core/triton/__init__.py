@@ -1,0 +1,1 @@
+"""Triton's own formats and rules: configs, the wire protocol, releases and backends."""

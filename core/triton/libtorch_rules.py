@@ -1,0 +1,174 @@
+"""The rules of NVIDIA's libtorch backend, shared by the embedded backend and the linter."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from triton_parity.core.triton import config as configs
+from triton_parity.core.triton.config import Config
+
+TYPES = {"BOOL", "UINT8", "INT8", "INT16", "INT32", "INT64", "FP16", "FP32", "FP64", "BYTES"}
+BOOLEAN_PARAMETERS = (
+    "DISABLE_OPTIMIZED_EXECUTION",
+    "INFERENCE_MODE",
+    "DISABLE_CUDNN",
+    "ENABLE_CACHE_CLEANING",
+    "ENABLE_WEIGHT_SHARING",
+    "ENABLE_TENSOR_FUSER",
+    "ENABLE_JIT_PROFILING",
+    "ENABLE_JIT_EXECUTOR",
+)
+INTEGER_PARAMETERS = ("INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT")
+_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A broken rule: its name, the cause and the fix."""
+
+    rule: str
+    cause: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An argument of forward(). `kind` is TorchScript's, such as `TensorType`."""
+
+    name: str
+    kind: str
+    annotation: str
+
+
+def flag(config: Config, key: str, default: bool) -> bool:
+    return _BOOLEANS.get(configs.parameters(config).get(key, "").lower(), default)
+
+
+def integer(config: Config, key: str) -> int | None:
+    """The value as C++'s stoi reads it: leading digits, within 32 bits."""
+    match = re.match(r"\s*[+-]?[0-9]{1,30}", configs.parameters(config).get(key, ""))
+    return int(match[0]) if match and -(2**31) <= int(match[0]) < 2**31 else None
+
+
+def takes_dict(arguments: Sequence[Argument]) -> bool:
+    return len(arguments) == 1 and arguments[0].kind == "DictType"
+
+
+def indexes(names: Sequence[str]) -> list[int] | None:
+    """The numbers after the first `__`, if every name has one."""
+    matches = [re.fullmatch(r"[0-9]*", n.partition("__")[2]) if "__" in n else None for n in names]
+    if not all(matches):
+        return None
+    return [int(match[0][:18] or 0) for match in matches if match]
+
+
+def output_positions(config: Config) -> list[int]:
+    """For each output of the config, its place in what forward() returns."""
+    names = [tensor.name for tensor in config.output]
+    return indexes(names) or list(range(len(names)))
+
+
+def input_positions(config: Config, arguments: Sequence[Argument]) -> list[int]:
+    """For each input of the config, the argument that it becomes."""
+    names = [tensor.name for tensor in config.input]
+    known = [argument.name for argument in arguments]
+    if all(name in known for name in names):
+        return [known.index(name) for name in names]
+    return indexes(names) or list(range(len(names)))
+
+
+def expected_arguments(config: Config) -> int:
+    sequence = config.sequence_batching
+    extra = sum(len(batch.target_name) for batch in config.batch_input)
+    return len(config.input) + extra + len(sequence.control_input) + len(sequence.state)
+
+
+def config_problems(config: Config) -> Iterator[Problem]:
+    """What fails the load, whatever the model file holds."""
+    for side, tensors in (("input", config.input), ("output", config.output)):
+        if not tensors:
+            yield Problem(
+                "libtorch-no-tensors",
+                f"model configuration must contain at least one {side}, none were specified",
+                f"Declare each {side}: this backend cannot work them out from the file.",
+            )
+        for tensor in tensors:
+            dtype = configs.type_name(tensor)
+            rank = len(configs.model_dims(tensor)) + bool(config.max_batch_size)
+            if dtype not in TYPES:
+                yield Problem(
+                    "libtorch-data-type",
+                    f"unsupported datatype TYPE_{dtype} for {side} '{tensor.name}'",
+                    "Use a type that the backend has, and cast inside the model.",
+                )
+            elif dtype == "BYTES" and rank > 1:
+                yield Problem(
+                    "libtorch-string-rank",
+                    f"string {side} '{tensor.name}' has rank {rank}, counting the batch; "
+                    "the backend takes rank 1 only",
+                    "With batching, write dims: [1] and reshape { shape: [] }.",
+                )
+    for tensor in config.input:
+        if tensor.optional:
+            yield Problem(
+                "libtorch-optional-input",
+                f"input '{tensor.name}' is optional, which the backend does not support",
+                "Remove `optional: true`.",
+            )
+    for key, value in configs.parameters(config).items():
+        if key in BOOLEAN_PARAMETERS and value.lower() not in _BOOLEANS:
+            yield Problem(
+                "libtorch-parameter-value",
+                f"parameter {key} is '{value}', which is not a boolean",
+                "Write true or false.",
+            )
+        elif key in INTEGER_PARAMETERS and integer(config, key) is None:
+            yield Problem(
+                "libtorch-parameter-value",
+                f"parameter {key} is '{value}', which is not an integer",
+                "Write a whole number.",
+            )
+
+
+def argument_problems(config: Config, arguments: Sequence[Argument]) -> Iterator[Problem]:
+    """What fails the load, given forward()'s arguments."""
+    if takes_dict(arguments) or not arguments:
+        return
+    for argument in arguments:
+        if argument.kind not in ("TensorType", "ListType"):
+            yield Problem(
+                "libtorch-argument-type",
+                f"forward() takes `{argument.name}: {argument.annotation}`; the backend passes "
+                "only tensors, or one Dict[str, Tensor]",
+                "Run `convert trace` on the model: it leaves such arguments at their defaults.",
+            )
+    if len(arguments) != expected_arguments(config):
+        names = ", ".join(argument.name for argument in arguments)
+        yield Problem(
+            "libtorch-input-count",
+            f"configuration expects {expected_arguments(config)} inputs, "
+            f"model provides {len(arguments)} ({names})",
+            "Declare one input for every argument, also for those with a default.",
+        )
+
+
+def binding_problems(config: Config, arguments: Sequence[Argument]) -> Iterator[Problem]:
+    """What loads, and then fails every request or kills the server."""
+    if takes_dict(arguments):
+        return
+    taken: dict[int, str] = {}
+    for tensor, position in zip(config.input, input_positions(config, arguments), strict=True):
+        if position >= expected_arguments(config):
+            yield Problem(
+                "libtorch-input-index",
+                f"input '{tensor.name}' has index {position}, but the model has "
+                f"{expected_arguments(config)} inputs; the first request aborts NVIDIA's server",
+                "Number the inputs from 0, without gaps.",
+            )
+        elif position in taken:
+            yield Problem(
+                "libtorch-input-index",
+                f"inputs '{taken[position]}' and '{tensor.name}' both have index {position}",
+                "Give each input its own index.",
+            )
+        taken[position] = tensor.name

@@ -1,0 +1,1 @@
+"""Generating models for Triton's Python backend."""

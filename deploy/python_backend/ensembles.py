@@ -1,0 +1,103 @@
+"""An ensemble that takes encoded images, and returns labels and scores."""
+
+from dataclasses import replace
+
+from triton_parity.convert import publishing
+from triton_parity.convert.publishing import Target
+from triton_parity.core import files
+from triton_parity.core.datasets import images, preprocessing
+from triton_parity.core.datasets.preprocessing import Preprocessing
+from triton_parity.core.errors import InputError
+from triton_parity.core.repository import store as repository
+from triton_parity.core.repository.store import Artifact, Repository
+from triton_parity.core.signature import TensorSpec
+from triton_parity.core.triton import config as configs
+from triton_parity.deploy.python_backend import generate
+from triton_parity.deploy.python_backend.generate import Generated
+
+IMAGE = TensorSpec("image", "BYTES", (1,))
+
+
+def ensemble(
+    model: str | None = None,
+    *,
+    name: str = "classify",
+    top: int = 5,
+    repo: files.StrPath = repository.DEFAULT,
+) -> Generated:
+    """Publish `NAME_preprocess`, `NAME_postprocess` and the ensemble `NAME` around a classifier."""
+    store = Repository(repo)
+    artifact = generate.resolve(store, model)
+    signature, labels = artifact.signature, artifact.labels
+    scored = publishing.labelled_output(signature, len(labels)) if labels else None
+    if len(signature.inputs) != 1 or scored is None or len(scored.shape) != 1:
+        raise InputError(
+            f"{artifact} is not an image classifier with class names: {signature}.",
+            "Store the names with: convert trace ... --labels FILE",
+        )
+    if top < 1:
+        raise InputError(f"--top must be at least 1, not {top}.")
+    if artifact.version != store.get(artifact.name).version:
+        raise InputError(f"{artifact} is not the version that is served.", "Roll back to it first.")
+    top, limit = min(top, len(labels)), signature.max_batch_size
+    results = (TensorSpec("labels", "BYTES", (top,)), TensorSpec("scores", "FP32", (top,)))
+    steps = {
+        f"{name}_preprocess": _preprocessor(artifact),
+        f"{name}_postprocess": generate.render(
+            "postprocess",
+            max_batch_size=limit,
+            inputs=generate.declared([replace(scored, name="values")]),
+            outputs=generate.declared(results),
+            top=top,
+            labels=list(labels),
+        ),
+    }
+    config = configs.new(
+        name=name,
+        platform="ensemble",
+        max_batch_size=limit,
+        input=generate.declared([IMAGE]),
+        output=generate.declared(results),
+    )
+    for member, reads, writes in (
+        (f"{name}_preprocess", {"image": "image"}, {"pixels": "pixels"}),
+        (artifact.name, {signature.inputs[0].name: "pixels"}, {scored.name: "values"}),
+        (f"{name}_postprocess", {"values": "values"}, {"labels": "labels", "scores": "scores"}),
+    ):
+        config.ensemble_scheduling.step.add(
+            model_name=member, model_version=-1, input_map=reads, output_map=writes
+        )
+    for each in (name, *steps):
+        generate.check_name(store, each, ensemble=each == name)
+    Target(store, name).base_config()
+    published: list[Generated] = []
+    for member, code in steps.items():
+        published.append(generate.publish(store, member, code, after=published))
+    return generate.publish(store, name, None, config=config, after=published)
+
+
+def _preprocessor(artifact: Artifact) -> str:
+    (spec,) = artifact.signature.inputs
+    channels, height, width = preprocessing.geometry(spec)
+    steps = (artifact.manifest.preprocessing if artifact.manifest else None) or Preprocessing()
+    pixels = spec.dtype == "UINT8"
+    if steps.mean is None and not pixels:
+        raise InputError(
+            f"Nothing says how {artifact} wants its images normalised.",
+            "Store it with: convert trace ... --mean a,b,c --std a,b,c",
+        )
+    return generate.render(
+        "preprocess",
+        max_batch_size=artifact.signature.max_batch_size,
+        inputs=generate.declared([IMAGE]),
+        outputs=generate.declared([replace(spec, name="pixels")]),
+        geometry=(channels, height, width),
+        layout=preprocessing.layout(spec.shape),
+        resize=steps.resize,
+        crop=steps.crop_for(height, width),
+        interpolation=(steps.interpolation or "bilinear").upper(),
+        mean=None if pixels else steps.mean,
+        std=None if pixels else steps.std,
+        formats=images.FORMATS,
+        max_pixels=preprocessing.MAX_PIXELS,
+    )

@@ -1,0 +1,1 @@
+"""Serving a validated model with PyTriton."""

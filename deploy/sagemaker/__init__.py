@@ -1,0 +1,1 @@
+"""SageMaker: model archives, endpoints and batch jobs."""

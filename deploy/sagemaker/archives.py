@@ -1,0 +1,142 @@
+"""A model, an ensemble or a multi-model set as SageMaker's `model.tar.gz`."""
+
+import gzip
+import logging
+import os
+import tarfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_parity.core import files
+from triton_parity.core.errors import InputError, RefusedError
+from triton_parity.core.repository import store as repository
+from triton_parity.core.repository.store import Artifact, Repository
+from triton_parity.core.triton.releases import Release
+from triton_parity.deploy.python_backend import generate
+from triton_parity.deploy.sagemaker import image_uri
+from triton_parity.validate.linter import run
+
+log = logging.getLogger(__name__)
+
+DEFAULT_RELEASE = image_uri.NEWEST_RELEASE
+
+
+@dataclass(frozen=True)
+class Packaged:
+    """The archives, and the image, mode and environment for SageMaker's CreateModel.
+
+    `inference_ami_version` is for the production variant of a GPU endpoint. It selects the driver.
+    """
+
+    archives: tuple[Path, ...]
+    image: str
+    mode: str
+    environment: dict[str, str]
+    inference_ami_version: str | None = None
+
+
+def package(
+    models: Sequence[str] = (),
+    *,
+    output: files.StrPath | None = None,
+    multi_model: bool = False,
+    release: str = DEFAULT_RELEASE,
+    region: str | None = None,
+    image: str | None = None,
+    repo: files.StrPath = repository.DEFAULT,
+) -> Packaged:
+    """Lint, then write archives that are the same byte for byte whenever the models are.
+
+    By default the model is the one that `select` chose. With `multi_model`, `output` is a folder
+    that gets one archive for each model. An ensemble brings the models of its steps.
+    """
+    store, target = Repository(repo), Release.parse(release)
+    chosen = [store.get(model) for model in ([models] if isinstance(models, str) else models)]
+    chosen = chosen or [generate.resolve(store, None)]
+    if len(chosen) > 1 and not multi_model:
+        raise InputError(
+            "One endpoint serves one model or ensemble.", "Pass --multi-model for several."
+        )
+    image = image or image_uri.uri(region, target)
+    groups = [_with_members(store, artifact) for artifact in chosen]
+    for artifact in {each.name: each for group in groups for each in group}.values():
+        _require_clean(store, artifact, target)
+    default = "models" if multi_model else "model.tar.gz"
+    where = files.as_path(default if output is None else output, "output")
+    archives = [where / f"{each.name}.tar.gz" if multi_model else where for each in chosen]
+    if any(archive.resolve().is_relative_to(store.path.resolve()) for archive in archives):
+        raise InputError("The archives would lie inside the repository.", "Pass another --output.")
+    for archive, group in zip(archives, groups, strict=True):
+        _write(archive, group)
+    if multi_model:
+        mode, environment = "MultiModel", {"SAGEMAKER_MULTI_MODEL": "true"}
+    else:
+        mode, environment = "SingleModel", {"SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": chosen[0].name}
+    ami_version = image_uri.inference_ami_version(target)
+    return Packaged(tuple(archives), image, mode, environment, ami_version)
+
+
+def _with_members(store: Repository, artifact: Artifact) -> list[Artifact]:
+    group = [artifact]
+    for each in group:
+        for step in each.config.ensemble_scheduling.step:
+            if all(step.model_name != known.name for known in group):
+                group.append(store.get(step.model_name))
+    return group
+
+
+def _served(artifact: Artifact) -> list[int]:
+    return repository.served_versions(artifact.config, repository.versions(artifact.folder.parent))
+
+
+def _require_clean(store: Repository, artifact: Artifact, release: Release) -> None:
+    if artifact.version not in _served(store.get(artifact.name)):
+        raise InputError(
+            f"{artifact} is not the version that is served.", f"Run: convert rollback {artifact}"
+        )
+    findings = run.lint(artifact.folder.parent, release=release.tag)
+    for each in findings:
+        if each.severity == "warning":
+            log.warning("%s: %s. %s", each.model, each.message, each.fix)
+    if errors := [each for each in findings if each.severity == "error"]:
+        lines = "".join(f"\n  {each.rule}: {each.message}" for each in errors)
+        raise RefusedError(
+            f"'{artifact.name}' would not work on Triton {release}:{lines}", errors[0].fix
+        )
+
+
+def _entries(artifact: Artifact) -> Iterator[Path]:
+    """The model's folder without the versions that it does not serve, and without our history."""
+    root, served = artifact.folder.parent, _served(artifact)
+    for folder, children, names in os.walk(root, followlinks=True):
+        children[:] = sorted(
+            child for child in children if child[0] != "." and child != "__pycache__"
+        )
+        if Path(folder) == root:
+            children[:] = [c for c in children if repository.version_number(c) in (None, *served)]
+        yield Path(folder)
+        for name in sorted(names):
+            if name != repository.LAST_CONFIG and not name.startswith("config.replaced-"):
+                yield Path(folder, name)
+
+
+def _write(archive: Path, group: Sequence[Artifact]) -> None:
+    with (
+        files.replacing(archive) as temporary,
+        temporary.open("wb") as raw,
+        gzip.GzipFile("", "wb", 6, raw, mtime=0) as packed,
+        tarfile.open(fileobj=packed, mode="w") as tar,
+    ):
+        for artifact in sorted(group, key=lambda each: each.name):
+            for path in _entries(artifact):
+                # No owner and no date. Links become files, which is all that SageMaker accepts.
+                entry = tarfile.TarInfo(path.relative_to(artifact.folder.parent.parent).as_posix())
+                entry.mode = 0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644
+                if path.is_dir():
+                    entry.type = tarfile.DIRTYPE
+                    tar.addfile(entry)
+                    continue
+                entry.size = path.stat().st_size
+                with path.open("rb") as file:
+                    tar.addfile(entry, file)

@@ -1,0 +1,78 @@
+"""Making a file that was captured on the CPU run wherever it is loaded.
+
+Loading onto a GPU moves the weights and the tensor constants. Sizes stay on the CPU.
+"""
+
+import torch
+
+from triton_parity.runtime.jit import graphs, size_passes
+from triton_parity.runtime.jit.graphs import Graph, Node, Value
+from triton_parity.runtime.jit.script_io import Script
+
+# For each operator, the argument that it takes on the CPU only.
+_CPU_ARGUMENTS = {"_pack_padded_sequence": "lengths", "tensor_split": "tensor_indices_or_sections"}
+_IN_PLACE_ARITHMETIC = {"add_", "sub_", "mul_", "div_", "floor_divide_", "remainder_", "pow_"}
+
+
+def make_portable(module: Script, *, traced: bool) -> None:
+    """Edit the module's graphs so that every tensor lies on the input's device, except where an
+    operator needs it on the CPU."""
+    graphs.follow_input_device(module)
+    for _, graph in graphs.methods(module):
+        if any(map(_may_write_into_a_size, graphs.walk(graph))):
+            size_passes.keep_as_numbers(graph)
+        for node in graphs.walk(graph):
+            if _may_write_into_a_size(node):
+                _use_a_plain_number(graph, node)
+            elif graphs.operator(node) in _CPU_ARGUMENTS:
+                _move_cpu_argument(graph, node)
+            elif traced and graphs.operator(node) == "_pad_packed_sequence":
+                _move_lengths_back(graph, node)
+
+
+def _insert(graph: Graph, kind: str, *operands: Value) -> Value:
+    node = graph.insertNode(graph.create(kind, list(operands)))
+    return node.output().setType(torch._C.TensorType.get())
+
+
+def _may_write_into_a_size(node: Node) -> bool:
+    if graphs.operator(node) not in _IN_PLACE_ARITHMETIC:
+        return False
+    target = node.inputsAt(0)
+    return graphs.is_tensor(target) and not target.type().dim()
+
+
+def _use_a_plain_number(graph: Graph, node: Node) -> None:
+    """For `n *= 2` on a size that another module passed in. The tracer made the 2 a tensor."""
+    known = graphs.constant(node.inputsAt(1))
+    if isinstance(known, torch.Tensor) and known.dim() == 0:
+        known = known.item()
+    if isinstance(known, int | float) and graphs.is_tensor(node.inputsAt(1)):
+        with graph.insert_point_guard(node):
+            operands = list(node.inputs())
+            operands[1] = graph.insertConstant(known)
+            node.output().replaceAllUsesWith(_insert(graph, node.kind(), *operands))
+        node.destroy()
+
+
+def _move_cpu_argument(graph: Graph, node: Node) -> None:
+    value = graphs.named_inputs(node).get(_CPU_ARGUMENTS[graphs.operator(node)])
+    if value is not None and value.node().kind() != "aten::cpu":
+        with graph.insert_point_guard(node):
+            node.replaceInputWith(value, _insert(graph, "aten::cpu", value))
+
+
+def _move_lengths_back(graph: Graph, node: Node) -> None:
+    """Unpacking returns the lengths on the CPU, and the `.cpu()` of whatever meets them there now
+    follows the input."""
+    padded, lengths = node.outputs()
+    uses = [(use.user, use.offset) for use in lengths.uses()]
+    if not uses:
+        return
+    with graphs.after(graph, node):
+        device = graph.insertNode(graph.create("prim::device", [padded], 1)).output()
+        device.setType(torch._C.DeviceObjType.get())
+        none, no = graph.insertConstant(None), graph.insertConstant(False)
+        moved = _insert(graph, "aten::to", lengths, device, none, no, no)
+    for user, offset in uses:
+        user.replaceInput(offset, moved)

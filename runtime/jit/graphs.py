@@ -1,0 +1,205 @@
+"""Reading and editing TorchScript graphs. All of it rests on torch's private IR bindings."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from triton_parity.runtime.jit.script_io import Script
+
+Graph = Any
+Node = Any
+Value = Any
+
+_OWN_FOLDERS = tuple(Path(__file__).parents[2] / name for name in ("runtime", "convert"))
+_LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (*torch.__path__, *_OWN_FOLDERS))
+CONTROL_FLOW = ("prim::If", "prim::Loop")
+WRAPPED = "wrapped_model"
+_PATH = "module_path"
+# These only move values about, though their schemas do not say so.
+_MOVES = {"clone", "dropout", "dropout_", "type_as", "index", "index_select", "gather", "repeat"}
+
+
+def walk(block: Any) -> Iterator[Node]:
+    """Every node in the order of execution. The graph may be edited on the way."""
+    for node in list(block.nodes()):
+        inner = list(node.blocks())
+        yield node
+        for each in inner:
+            yield from walk(each)
+
+
+def operator(node: Node) -> str:
+    """`conv2d` for `aten::conv2d`; empty for what is not a tensor operator."""
+    namespace, _, name = node.kind().partition("::")
+    return "" if namespace == "prim" else str(name)
+
+
+def is_tensor(value: Value) -> bool:
+    return bool(value.type().kind() == "TensorType")
+
+
+def computes(node: Node) -> bool:
+    """Whether an operator makes new tensor values."""
+    name = operator(node)
+    if not name or name in _MOVES or not any(map(is_tensor, node.outputs())):
+        return False
+    returns = node.schema().rpartition("->")[2]
+    return "!" in returns or not re.search(r"\((\*|[a-z])\)", returns)
+
+
+@contextmanager
+def after(graph: Graph, node: Node) -> Iterator[None]:
+    """Insert what the block creates right behind `node`."""
+    placeholder = graph.create("prim::Print", [], 0).insertAfter(node)
+    with graph.insert_point_guard(placeholder):
+        yield
+    placeholder.destroy()
+
+
+def constant(value: Value) -> Any:
+    return value.toIValue() if value.node().kind() == "prim::Constant" else None
+
+
+def named_inputs(node: Node) -> dict[str, Value]:
+    if node.schema() == "(no schema)":
+        return {}
+    names = (argument.name for argument in torch._C.parse_schema(node.schema()).arguments)
+    return dict(zip(names, node.inputs(), strict=False))
+
+
+def source_line(node: Node) -> str:
+    """`file.py:12`, for the innermost frame that is not torch's own."""
+    text = node.sourceRange()
+    frames = re.findall(r"^(\S.*?)\((\d+)\): ", text, re.MULTILINE)
+    frames += re.findall(r'File "(.*?)", line (\d+)', text)
+    own = (f"{file}:{line}" for file, line in frames if not is_library_file(file))
+    return next(own, "")
+
+
+def is_library_file(file: str) -> bool:
+    return file.startswith(("<", "code/", *_LIBRARY_FOLDERS))
+
+
+def path_of(node: Node) -> str | None:
+    return str(node.s(_PATH)) if node.hasAttribute(_PATH) else None
+
+
+def set_path(node: Node, path: str) -> None:
+    node.s_(_PATH, path)
+
+
+def user_path(path: str) -> str:
+    """A module's name in the user's model, without the wrapper that scripting may need."""
+    return "" if path == WRAPPED else path.removeprefix(WRAPPED + ".")
+
+
+def inside(path: str, module: str) -> bool:
+    return not module or path == module or path.startswith(module + ".")
+
+
+def _attribute_chain(value: Value) -> list[str] | None:
+    names = []
+    while value.node().kind() == "prim::GetAttr":
+        names.append(value.node().s("name"))
+        value = value.node().input()
+    return names[::-1] if value.node().kind() == "prim::Param" else None
+
+
+def inline_with_paths(module: Script) -> None:
+    """Flatten forward() in place, and mark each node with the module that it came from.
+
+    torch's own inliner drops the names of ModuleLists from its scopes, so methods are inlined
+    here, between markers that outlast the inlining of plain functions.
+    """
+    graph = module.forward.graph
+
+    def marker(text: str) -> None:
+        graph.insertNode(graph.create("prim::Print", [], 0)).s_(_PATH, text)
+
+    while True:
+        calls = [node for node in walk(graph) if node.kind() == "prim::CallMethod"]
+        progress = False
+        for call in calls:
+            chain, callee = _attribute_chain(call.inputsAt(0)), module._c
+            for name in chain or ():
+                callee = callee.getattr(name)
+            if chain is None or not isinstance(callee, torch._C.ScriptModule):
+                continue
+            with graph.insert_point_guard(call):
+                marker("+" + user_path(".".join(chain)))
+                method = callee._get_method(call.s("name"))
+                (result,) = graph.insertGraph(method.graph, list(call.inputs()))
+                marker("-")
+            call.output().replaceAllUsesWith(result)
+            call.destroy()
+            progress = True
+        if not progress:
+            break
+    torch._C._jit_pass_inline(graph)
+    stack = [""]
+    for node in walk(graph):
+        text = path_of(node) if node.kind() == "prim::Print" else None
+        if text is not None:
+            stack = [*stack, text[1:]] if text[0] == "+" else stack[:-1]
+            node.destroy()
+        elif operator(node) or node.kind() in CONTROL_FLOW:
+            set_path(node, stack[-1])
+
+
+def methods(module: Script) -> Iterator[tuple[Script, Graph]]:
+    """The graph of each method, with the module or submodule that has it."""
+    for owner in module.modules():
+        for name in owner._c._method_names():
+            yield owner, owner._c._get_method(name).graph
+
+
+def follow_input_device(module: Script) -> int:
+    """Replace each baked-in device by that of a tensor at hand. Returns how many there were.
+
+    A method with no tensor argument asks a weight or a constant, which `map_location` moves.
+    """
+    changed = 0
+    for owner, graph in methods(module):
+        baked = [
+            node
+            for node in walk(graph)
+            if node.kind() == "prim::Constant" and node.output().type().kind() == "DeviceObjType"
+        ]
+        if not baked:
+            continue
+        with graph.insert_point_guard(next(graph.nodes())):
+            anchor = _anchor(graph, owner, owner is module)
+            device = graph.insertNode(graph.create("prim::device", [anchor], 1))
+            device.output().setType(torch._C.DeviceObjType.get())
+        for node in baked:
+            node.output().replaceAllUsesWith(device.output())
+            node.destroy()
+        changed += len(baked)
+    return changed
+
+
+def _anchor(graph: Graph, owner: Script, root: bool) -> Value:
+    """A tensor that lies on the model's device."""
+    this, *arguments = graph.inputs()
+    for argument in filter(is_tensor, arguments):
+        # Tracing passes sizes between modules as tensors too, and those stay on the CPU.
+        if root or argument.type().dim():
+            return argument
+    for name, _ in (*owner.named_parameters(), *owner.named_buffers()):
+        *children, leaf = name.split(".")
+        if not children:
+            node = graph.insertNode(graph.create("prim::GetAttr", [this]).s_("name", leaf))
+            return node.output().setType(torch._C.TensorType.get())
+    return graph.insertConstant(torch.zeros(1))
+
+
+def freeze(module: Script) -> Script:
+    """Weights become constants, and nothing else is optimised."""
+    frozen = torch.jit._recursive.wrap_cpp_module(torch._C._freeze_module(module.eval()._c))
+    follow_input_device(frozen)  # Folding constants can bake one in again.
+    return frozen

@@ -1,0 +1,114 @@
+"""Loading TorchScript, and moving values between numpy and torch."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from triton_parity.core import thread_warnings
+from triton_parity.core.errors import InputError, UnavailableError, first_line
+from triton_parity.core.signature import Array
+from triton_parity.core.triton.libtorch_rules import Argument
+from triton_parity.runtime import unknown_user
+from triton_parity.runtime.formats import detect
+
+Script = Any  # torch.jit.ScriptModule, nearly all of whose attributes are made at run time.
+ENGINE_CLASS = "torch.classes.tensorrt.Engine"
+
+TORCH_TYPES = {
+    "BOOL": torch.bool,
+    "UINT8": torch.uint8,
+    "INT8": torch.int8,
+    "INT16": torch.int16,
+    "INT32": torch.int32,
+    "INT64": torch.int64,
+    "FP16": torch.float16,
+    "FP32": torch.float32,
+    "FP64": torch.float64,
+}
+# torch.jit announces its retirement at every call.
+quiet = thread_warnings.ignored
+optimizing = torch.jit._fuser.optimized_execution
+TYPE_NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
+
+
+@contextmanager
+def sharing_cores() -> Iterator[None]:
+    """For work beside a busy server: threads that outnumber the free cores spin on each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // 2))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def identifier(word: str) -> str:
+    """TorchScript writes each class's module and name as code, and reads back only ASCII words."""
+    return re.sub(r"\W|^(?=\d)", "_", word, flags=re.ASCII)
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def load(path: Path, device: str = "cpu") -> Script:
+    detect.require_torchscript(path)
+    if detect.code_mentions(path, ENGINE_CLASS):
+        _load_engine_runtime(path, device)
+    if detect.uses_torchvision(path):
+        import torchvision  # noqa: F401
+    try:
+        with quiet():
+            return torch.jit.load(path, map_location=device)
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise InputError(
+            f"torch {torch.__version__} cannot load {path}: {first_line(error)}",
+            "If a newer torch or a custom operator made it, convert it again with this one.",
+        ) from None
+
+
+def _load_engine_runtime(path: Path, device: str) -> None:
+    problem = f"{path} holds a TensorRT engine, which needs a GPU and Torch-TensorRT"
+    hint = "Serve it in NVIDIA's image: triton-parity serve --engine compose"
+    if device == "cpu":
+        raise UnavailableError(f"{problem}; this would run it on the CPU.", hint)
+    try:
+        with unknown_user.named_user():
+            import torch_tensorrt  # noqa: F401
+    except Exception as error:  # It raises a bare Exception when its libraries are missing.
+        raise UnavailableError(f"{problem}: {first_line(error)}", hint) from None
+
+
+def save(module: Script, path: Path) -> None:
+    """Through a Python file, so that a full disk is an OSError and not a C++ assertion."""
+    with quiet():
+        path.write_bytes(module.save_to_buffer())
+
+
+def reload(module: Script) -> Script:
+    with quiet():
+        return torch.jit.load(io.BytesIO(module.save_to_buffer()), map_location="cpu")
+
+
+def arguments(module: Script) -> list[Argument]:
+    if not module._c._has_method("forward"):
+        raise InputError("The TorchScript file has no forward() method.")
+    return [
+        Argument(argument.name, argument.type.kind(), argument.type.annotation_str)
+        for argument in module.forward.schema.arguments[1:]
+    ]
+
+
+def to_torch(array: Array, device: str = "cpu") -> torch.Tensor:
+    """A copy, since a model may write into its input."""
+    return torch.from_numpy(np.array(array, order="C")).to(device)
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    return tensor.detach().contiguous().cpu().numpy().copy()

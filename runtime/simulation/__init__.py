@@ -1,0 +1,1 @@
+"""Simulating FP16 on a TorchScript model, on any machine."""

@@ -1,0 +1,92 @@
+"""Tuple, list and dict arguments of forward(), whose items are served as inputs of their own.
+
+An input named `state.0` is item 0 of the argument `state`.
+"""
+
+import dataclasses
+import inspect
+import keyword
+import re
+import typing
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from triton_parity.core.errors import InputError, listing
+from triton_parity.core.triton import libtorch_rules
+
+
+def served_name(name: str) -> str:
+    """The backend matches inputs to the file's arguments by name, so each is an identifier."""
+    return name.replace(".", "_")
+
+
+def argument_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def check_names(names: Sequence[str]) -> None:
+    served = [served_name(name) for name in names]
+    in_order = libtorch_rules.indexes(served) in (None, [*range(len(names))])
+    if len(set(served)) < len(names) or not in_order:
+        raise InputError(
+            f"The input names {listing(names)} are repeated, or their __N endings are out of order."
+        )
+    for name in names:
+        well_formed = re.fullmatch(r"[A-Za-z_]\w*(\.\w+)*", name, re.ASCII)
+        if not well_formed or keyword.iskeyword(name) or name == "self":
+            raise InputError(
+                f"{name!r} cannot name an input.",
+                "Use a Python identifier, or NAME.0 for an item of a tuple or list.",
+            )
+        if any(other.startswith(f"{name}.") for other in names):
+            raise InputError(f"'{name}' is given both as a tensor and by its items.", "Keep one.")
+    assemble(dict.fromkeys(names), {}, tuple)
+
+
+def annotations(model: Any) -> dict[str, Any]:
+    """The declared types of forward()'s arguments, where they can be read."""
+    with suppress(Exception):  # An annotation can be any expression.
+        if inspect.ismethod(model.forward):
+            return typing.get_type_hints(model.forward)
+    return {}
+
+
+def assemble(values: Mapping[str, Any], types: Mapping[str, Any], sequence: type) -> dict[str, Any]:
+    """forward()'s arguments. Numbered items become a `sequence`, and named ones a dict, unless
+    `types` declares a named tuple or a dataclass."""
+    tree: dict[str, Any] = {}
+    for name, value in values.items():
+        *parents, last = name.split(".")
+        branch = tree
+        for key in parents:
+            branch = branch.setdefault(key, {})
+        branch[last] = value
+    return {name: _pack(name, items, types.get(name), sequence) for name, items in tree.items()}
+
+
+def _pack(name: str, items: Any, declared: Any, sequence: type) -> Any:
+    if not isinstance(items, dict):
+        return items
+    packed = {key: _pack(f"{name}.{key}", item, None, sequence) for key, item in items.items()}
+    record = next(filter(_is_record, (declared, *_alternatives(declared))), None)
+    if not any(key.isdecimal() for key in packed):
+        return record(**packed) if record else packed
+    numbers = [str(at) for at in range(len(packed))]
+    if set(packed) != set(numbers):
+        raise InputError(
+            f"The items of '{name}' are {listing(packed)}.",
+            f"Number them from 0, without gaps: {name}.0, {name}.1 and so on.",
+        )
+    ordered = [packed[number] for number in numbers]
+    return record(*ordered) if record else sequence(ordered)
+
+
+def _alternatives(declared: Any) -> tuple[Any, ...]:
+    """The types in `A | None`."""
+    options = typing.get_args(declared)
+    return options if type(None) in options else ()
+
+
+def _is_record(kind: Any) -> bool:
+    return isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"))

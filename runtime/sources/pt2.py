@@ -1,0 +1,110 @@
+"""A `torch.export` file as a source."""
+
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from triton_parity.core.errors import InputError, first_line
+from triton_parity.core.signature import TensorSpec
+from triton_parity.runtime.formats import detect
+from triton_parity.runtime.jit import script_io
+from triton_parity.runtime.sources import weights
+from triton_parity.runtime.sources.hubs import Loaded
+
+_CHECKS = ("_assert", "sym_constrain_range")
+
+
+def load(path: Path, *, trusted: bool) -> Loaded:
+    if not trusted:
+        _refuse_pickles(path)
+    try:
+        with script_io.quiet(), path.open("rb") as file:
+            program = torch.export.load(file)
+            module = program.module(check_guards=False)
+    except Exception as error:  # The deserialiser raises many types.
+        raise InputError(f"Cannot load the exported program {path}: {first_line(error)}") from None
+    nodes = [node for node in module.graph.nodes if node.op == "placeholder"]
+    inputs = tuple(_spec(node, program, named=len(nodes) > 1) for node in nodes)
+    try:
+        with script_io.quiet():
+            script = torch.jit.script(scriptable(module))
+    except Exception:  # Tracing is still to be tried, and the audit judges it.
+        script = None
+    return Loaded(module, tuple(spec for spec in inputs if spec), script=script)
+
+
+def _refuse_pickles(path: Path) -> None:
+    """torch.export.load falls back on full unpickling without asking."""
+    for name, raw in detect.members(path, "_config.json"):
+        if re.search(rb'"use_pickle":\s*true', raw):
+            raise weights.untrusted(path, f"{name} lists pickled objects")
+    for name, raw in detect.members(path, ".pt"):
+        try:
+            if raw:
+                torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
+        except Exception as error:  # Whatever stops the safe loader would reach the unsafe one.
+            classes = re.findall(r"GLOBAL (\S+)", str(error))
+            raise weights.untrusted(path, classes[0] if classes else name) from None
+
+
+def _spec(node: fx.Node, program: Any, *, named: bool) -> TensorSpec | None:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor) or value.dtype not in script_io.TYPE_NAMES:
+        return None
+    shape: list[int] = []
+    bounds: list[tuple[int, int]] = []
+    steps: list[int] = []
+    for size in value.shape[1:]:
+        limits = (
+            program.range_constraints.get(size.node.expr)
+            if isinstance(size, torch.SymInt)
+            else None
+        )
+        if limits is None or not limits.upper.is_Integer:
+            shape.append(size.node.hint or 2 if isinstance(size, torch.SymInt) else size)
+        else:
+            shape.append(-1)
+            step, low = _step(size), int(limits.lower)
+            steps.append(step)
+            bounds.append((low if low > 0 else low + step, int(limits.upper)))
+    dtype = script_io.TYPE_NAMES[value.dtype]
+    return TensorSpec(
+        str(node.target) if named else "",
+        dtype,
+        tuple(shape),
+        tuple(bounds),
+        steps=tuple(steps) if max(steps, default=1) > 1 else (),
+    )
+
+
+def _step(size: torch.SymInt) -> int:
+    """8 for a dimension that was exported as `8 * Dim(...)`, with or without an offset."""
+    (symbol,) = size.node.expr.free_symbols
+    return int(size.node.expr.coeff(symbol))
+
+
+def scriptable(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy of an exported graph that torch.jit.script takes. Tracing would fix its sizes."""
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in module.graph.nodes:
+        if node.op == "call_function" and any(word in str(node.target) for word in _CHECKS):
+            continue
+        copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+        copy.type = None
+        if isinstance(device := copy.kwargs.get("device"), torch.device):
+            copy.update_kwarg("device", str(device))
+        if node.target is torch.ops.aten.sym_size.int:
+            copy.op, copy.target = "call_method", "size"
+        elif hasattr(node.target, "overloadpacket"):
+            copy.target = node.target.overloadpacket
+        elif node.op == "output":
+            leaves = pytree.tree_leaves(node.args)
+            outputs = tuple(copies[each] for each in leaves if isinstance(each, fx.Node))
+            copy.args = (outputs[0] if len(outputs) == 1 else outputs,)
+    return fx.GraphModule(module, graph)

@@ -1,0 +1,104 @@
+"""Triton's gRPC API, through tritonclient's generated stubs."""
+
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf import json_format
+from tritonclient.grpc import service_pb2 as messages
+from tritonclient.grpc import service_pb2_grpc
+
+from triton_parity.core.errors import shortened
+from triton_parity.core.signature import Array, Arrays, triton_type
+from triton_parity.core.triton import wire
+from triton_parity.core.triton.config import Config
+from triton_parity.serve.clients import endpoint as endpoints
+from triton_parity.serve.clients import request_pool
+from triton_parity.serve.clients.endpoint import Address, Endpoint, RejectedError, TransientError
+
+
+class GrpcTransport:
+    def __init__(self, endpoint: Endpoint, address: Address) -> None:
+        secure = address.scheme == "grpcs" or bool(endpoint.ca_cert and not address.scheme)
+        self.url = f"{'grpcs' if secure else 'grpc'}://{address.authority}"
+        self._timeout = endpoint.timeout
+        self._metadata = [(name.lower(), value) for name, value in address.headers.items()]
+        options = [
+            ("grpc.max_send_message_length", -1),
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.enable_http_proxy", int(not address.is_loopback)),
+            ("grpc.max_reconnect_backoff_ms", 500),
+        ]
+        if secure:
+            paths = (endpoint.ca_cert, endpoint.client_key, endpoint.client_cert)
+            contents = [Path(path).read_bytes() if path else None for path in paths]
+            credentials = grpc.ssl_channel_credentials(*contents)
+            self._channel = grpc.secure_channel(address.authority, credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(address.authority, options)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def _call(self, method: Any, request: Any) -> Any:
+        try:
+            call = method.future(request, timeout=self._timeout, metadata=self._metadata)
+            request_pool.abort_with(call.cancel)
+            return call.result()
+        except grpc.RpcError as error:
+            status, details = error.code().name, shortened(str(error.details()))
+        finally:
+            request_pool.finished()
+        if status == "DEADLINE_EXCEEDED":
+            raise endpoints.timed_out(self.url, self._timeout)
+        if status in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
+            raise endpoints.denied(self.url, status)
+        if "This protocol is restricted" in details:  # Triton sends it as UNAVAILABLE.
+            raise endpoints.denied(self.url, "a restricted protocol", details)
+        if status == "RESOURCE_EXHAUSTED" and "larger than max" in details:
+            raise endpoints.too_large(self.url, details, "Raise that limit, or use HTTP.")
+        if "failed to connect" in details:
+            raise TransientError(
+                f"No gRPC server answers at {self.url}: {details}",
+                "Start one with `triton-parity serve`. Triton's gRPC port is usually 8001.",
+            )
+        transient = status in ("UNAVAILABLE", "INTERNAL", "UNKNOWN", "RESOURCE_EXHAUSTED")
+        kind = TransientError if transient and "unknown model" not in details else RejectedError
+        raise kind(f"The server at {self.url} answered {status}: {details}")
+
+    def ping(self) -> None:
+        self._call(self._stub.ServerLive, messages.ServerLiveRequest())
+
+    def index(self) -> list[dict[str, Any]]:
+        reply = self._call(self._stub.RepositoryIndex, messages.RepositoryIndexRequest())
+        return [json_format.MessageToDict(row) for row in reply.models]
+
+    def versions(self, name: str) -> list[str]:
+        request = messages.ModelMetadataRequest(name=name)
+        return list(self._call(self._stub.ModelMetadata, request).versions)
+
+    def config(self, name: str, version: str) -> Config:
+        request = messages.ModelConfigRequest(name=name, version=version)
+        return self._call(self._stub.ModelConfig, request).config
+
+    def statistics(self, name: str, version: str) -> dict[str, Any]:
+        request = messages.ModelStatisticsRequest(name=name, version=version)
+        (found,) = self._call(self._stub.ModelStatistics, request).model_stats
+        return json_format.MessageToDict(found, preserving_proto_field_name=True)
+
+    def infer(self, name: str, version: str, inputs: Arrays) -> tuple[str, dict[str, Array]]:
+        request = messages.ModelInferRequest(model_name=name, model_version=version)
+        for key, array in inputs.items():
+            request.inputs.add(name=key, datatype=triton_type(array.dtype), shape=array.shape)
+            request.raw_input_contents.append(wire.encode_tensor(array))
+        reply = self._call(self._stub.ModelInfer, request)
+        try:
+            return reply.model_version or version, {
+                out.name: wire.decode_tensor(out.name, out.datatype, list(out.shape), raw)
+                for out, raw in zip(reply.outputs, reply.raw_output_contents, strict=True)
+            }
+        except ValueError as error:
+            raise TransientError(
+                f"The reply of '{name}' at {self.url} is damaged: {error}."
+            ) from None
+
+    def close(self) -> None:
+        self._channel.close()

@@ -1,0 +1,172 @@
+"""Triton's HTTP API, on urllib3: tritonclient's own HTTP client is tied to one thread."""
+
+import json
+import time
+import urllib.request
+from typing import Any
+from urllib.parse import quote
+
+import urllib3
+from google.protobuf import json_format
+
+from triton_parity.core.errors import UnavailableError, first_line, shortened
+from triton_parity.core.signature import Array, Arrays
+from triton_parity.core.triton import config as configs
+from triton_parity.core.triton import wire
+from triton_parity.core.triton.config import Config
+from triton_parity.serve.clients import connections, request_pool
+from triton_parity.serve.clients import endpoint as endpoints
+from triton_parity.serve.clients.endpoint import (
+    Address,
+    Endpoint,
+    RejectedError,
+    TransientError,
+    WrongProtocolError,
+)
+
+HEADER_SIZE = "Inference-Header-Content-Length"
+
+
+class HttpTransport:
+    def __init__(self, endpoint: Endpoint, address: Address) -> None:
+        scheme = address.scheme or ("https" if endpoint.ca_cert else "http")
+        self.url = f"{scheme}://{address.authority}{address.prefix}"
+        self._timeout, self._headers = endpoint.timeout, address.headers
+        options: dict[str, Any] = {"maxsize": 256, "retries": False}
+        if scheme == "https":
+            options |= {"ca_certs": endpoint.ca_cert, "cert_file": endpoint.client_cert}
+            options |= {"key_file": endpoint.client_key}
+        direct = address.is_loopback or urllib.request.proxy_bypass(address.host)
+        proxy = None if direct else urllib.request.getproxies().get(scheme)
+        self._pool = urllib3.PoolManager(**options)
+        if proxy:
+            proxy = proxy if "://" in proxy else f"http://{proxy}"
+            secret = urllib3.util.make_headers(proxy_basic_auth=urllib3.util.parse_url(proxy).auth)
+            self._pool = urllib3.ProxyManager(proxy, proxy_headers=secret, **options)
+        connections.make_abortable(self._pool)
+
+    def _call(
+        self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
+    ) -> tuple[bytes, str | None]:
+        deadline = time.monotonic() + self._timeout
+        blocks = []
+        try:
+            reply = self._pool.request(
+                "GET" if body is None else "POST",
+                f"{self.url}/v2{path}",
+                body=body,
+                headers={**self._headers, **(headers or {})},
+                timeout=urllib3.Timeout(connect=min(self._timeout, 10), read=self._timeout),
+                preload_content=False,
+                redirect=False,
+            )
+            # Block by block, so that a trickle cannot outlast the timeout.
+            while block := reply.read1(1 << 20):
+                blocks.append(block)
+                if time.monotonic() > deadline:
+                    reply.close()
+                    raise endpoints.timed_out(self.url, self._timeout)
+            reply.release_conn()
+        except urllib3.exceptions.HTTPError as error:
+            raise self._explain(error) from None
+        finally:
+            request_pool.finished()
+        content = b"".join(blocks)
+        if reply.status != 200:
+            raise self._refusal(reply.status, _reason(content))
+        return content, reply.headers.get(HEADER_SIZE)
+
+    def _refusal(self, status: int, reason: str) -> UnavailableError:
+        if status in (401, 403, 407):
+            return endpoints.denied(self.url, f"HTTP {status}", reason)
+        if "--http-max-input-size" in reason:
+            hint = "Start Triton with a larger --http-max-input-size, or use its gRPC port."
+            return endpoints.too_large(self.url, reason, hint)
+        if status == 413:
+            hint = "Raise the limit on a request's body in the proxy before the server."
+            return endpoints.too_large(self.url, "HTTP 413.", hint)
+        kind = TransientError if status >= 500 or status == 429 else RejectedError
+        return kind(f"The server at {self.url} answered HTTP {status}: {reason}")
+
+    def _explain(self, error: urllib3.exceptions.HTTPError) -> UnavailableError:
+        kinds = urllib3.exceptions
+        if isinstance(error, kinds.NewConnectionError):
+            return TransientError(
+                f"No server answers at {self.url}: {str(error).rpartition('] ')[2][:200]}.",
+                "Start one with `triton-parity serve`, or pass --url, --start-server or --local.",
+            )
+        if isinstance(error, kinds.TimeoutError):
+            return endpoints.timed_out(self.url, self._timeout)
+        if isinstance(error, kinds.SSLError):
+            return UnavailableError(
+                f"TLS with {self.url} failed: {first_line(error)}",
+                "Pass the server's authority with --ca-cert, or use http:// if it has no TLS.",
+            )
+        if "BadStatusLine" in repr(error):
+            return WrongProtocolError(
+                f"What answers at {self.url} does not speak HTTP.",
+                "If this is Triton's gRPC port, write grpc:// in front, or use its HTTP port.",
+            )
+        return TransientError(
+            f"The connection to {self.url} broke before the reply was whole: {first_line(error)}",
+            "See the server's log: it may have restarted or crashed.",
+        )
+
+    def _json(self, path: str, kind: type, body: bytes | None = None) -> Any:
+        content, _ = self._call(path, body)
+        try:
+            found = json.loads(content)
+        except ValueError:
+            found = None
+        if not isinstance(found, kind):
+            raise UnavailableError(f"What answers at {self.url} is not Triton.", "Check --url.")
+        return found
+
+    def ping(self) -> None:
+        try:
+            self._call("/health/live")
+        except RejectedError as error:
+            raise WrongProtocolError(error.message, "Is this Triton's HTTP port?") from None
+
+    def index(self) -> list[dict[str, Any]]:
+        return list(self._json("/repository/index", list, b"{}"))
+
+    def versions(self, name: str) -> list[str]:
+        return list(self._json(f"/models/{quote(name)}", dict).get("versions", []))
+
+    def config(self, name: str, version: str) -> Config:
+        fields = self._json(f"{_model(name, version)}/config", dict)
+        try:
+            return json_format.ParseDict(fields, configs.new(), ignore_unknown_fields=True)
+        except json_format.ParseError as error:
+            raise UnavailableError(f"Cannot read the served config of '{name}': {error}") from None
+
+    def statistics(self, name: str, version: str) -> dict[str, Any]:
+        return dict(self._json(f"{_model(name, version)}/stats", dict)["model_stats"][0])
+
+    def infer(self, name: str, version: str, inputs: Arrays) -> tuple[str, dict[str, Array]]:
+        body, size = wire.encode_request(inputs)
+        content, told = self._call(f"{_model(name, version)}/infer", body, {HEADER_SIZE: str(size)})
+        try:
+            header, outputs = wire.decode(content, int(told) if told else None)
+        except ValueError as error:
+            raise TransientError(
+                f"The reply of '{name}' at {self.url} is damaged: {error}."
+            ) from None
+        return str(header.get("model_version", version)), outputs
+
+    def close(self) -> None:
+        # Triton does not shut down while a connection is open.
+        for key in self._pool.pools.keys():  # noqa: SIM118 (this container cannot be iterated)
+            self._pool.pools[key].close()
+
+
+def _model(name: str, version: str) -> str:
+    return f"/models/{quote(name)}/versions/{quote(version)}"
+
+
+def _reason(content: bytes) -> str:
+    try:
+        return shortened(str(json.loads(content)["error"]))
+    except (ValueError, KeyError, TypeError):
+        return first_line(content.decode(errors="replace") or "no reason given")

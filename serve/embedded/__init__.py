@@ -1,0 +1,1 @@
+"""The embedded server: NVIDIA's tritonserver binary, run without Docker."""

@@ -1,0 +1,82 @@
+"""The embedded server's `pytorch` backend. It runs inside Triton's Python stub.
+
+Triton imports it twice for each model, so torch is imported only once an instance starts.
+"""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+if TYPE_CHECKING:
+    from triton_parity.runtime.jit.executor import Value
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        from google.protobuf import json_format
+
+        from triton_parity.core.errors import ParityError
+        from triton_parity.core.triton import config as configs
+        from triton_parity.core.triton import libtorch_rules
+        from triton_parity.runtime.jit.executor import Executor
+        from triton_parity.serve.embedded import instance_device
+        from triton_parity.serve.embedded.cpu_share import CoreShare
+
+        fields = json.loads(args["model_config"])
+        config = json_format.ParseDict(fields, configs.new(), ignore_unknown_fields=True)
+        path = Path(pb_utils.get_model_dir(), config.default_model_filename or "model.pt")
+        try:
+            if config.batch_input or config.HasField("sequence_batching"):
+                raise ParityError(
+                    "The embedded backend has no batch inputs and no sequence batching.",
+                    "Use: triton-parity serve --engine compose",
+                )
+            device = instance_device.select(
+                args["model_instance_kind"], int(args["model_instance_device_id"])
+            )
+            self.executor = Executor(config, path, device)
+        except ParityError as error:
+            raise pb_utils.TritonModelException(f"{error.message} {error.hint}") from None
+        self.executor.apply_process_settings()
+        self.strings = {t.name for t in config.input if configs.type_name(t) == "BYTES"}
+        fixed = (libtorch_rules.integer(config, "INTRA_OP_THREAD_COUNT") or 0) > 0
+        self.cores = CoreShare(enabled=not fixed and device == "cpu")
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        batch = [{t.name(): self._value(t) for t in request.inputs()} for request in requests]
+        with self.cores.share():
+            replies = self.executor.execute(batch)
+        return [
+            pb_utils.InferenceResponse([_tensor(name, value) for name, value in reply.items()])
+            if isinstance(reply, dict)
+            else pb_utils.InferenceResponse(error=pb_utils.TritonError(reply.message))
+            for reply in replies
+        ]
+
+    def _value(self, tensor: Any) -> "Value":
+        import torch
+
+        if tensor.name() in self.strings:
+            _require_numpy_1()
+            return [item.decode(errors="replace") for item in tensor.as_numpy().flat]
+        # DLPack, because under numpy 2 the stub's own arrays are silently wrong.
+        return torch.utils.dlpack.from_dlpack(tensor).to(self.executor.device)
+
+
+def _tensor(name: str, value: "Value") -> Any:
+    if isinstance(value, list):
+        _require_numpy_1()
+        return pb_utils.Tensor(name, np.array([item.encode() for item in value], dtype=object))
+    import torch
+
+    # The stub wants canonical strides, also on dimensions of size 1.
+    plain = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
+    return pb_utils.Tensor.from_dlpack(name, plain)
+
+
+def _require_numpy_1() -> None:
+    if not np.__version__.startswith("1."):
+        raise pb_utils.TritonModelException("Strings need Python 3.12 or older on this server.")

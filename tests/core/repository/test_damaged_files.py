@@ -1,0 +1,188 @@
+"""Stored files that were cut, edited by hand, or written by another release."""
+
+import copy
+import json
+import shutil
+import zipfile
+from contextlib import suppress
+from dataclasses import replace
+
+import pytest
+from helpers import ROOT
+
+from triton_parity import convert, validate
+from triton_parity.convert.tensorrt.job import Layer, Network, Unsupported
+from triton_parity.core import InputError, Signature, TensorSpec
+from triton_parity.core.repository import results
+from triton_parity.core.repository.manifest import Manifest
+from triton_parity.core.repository.store import Repository
+from triton_parity.validate import golden
+
+STORED = ROOT / "tests" / "stored" / "format-1"
+WRONG_VALUES = (None, "x", -7, 1.5, True, [], [None], {}, {"a": [1]})
+REMOVED = object()
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "models")
+
+
+def places(node, place=()):
+    """The keys that lead to each value in a JSON document."""
+    if isinstance(node, dict | list):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield (*place, key)
+            yield from places(child, (*place, key))
+
+
+def changed(document, place, value):
+    document = parent = copy.deepcopy(document)
+    for key in place[:-1]:
+        parent = parent[key]
+    if value is REMOVED:
+        del parent[place[-1]]
+    else:
+        parent[place[-1]] = value
+    return document
+
+
+def every_change(document):
+    for place in places(document):
+        for value in (*WRONG_VALUES, REMOVED):
+            yield json.dumps(changed(document, place, value))
+
+
+@pytest.mark.parametrize("model", ["pt", "fp16"])
+def test_any_field_of_a_manifest_is_usable_or_a_clear_error(stored, model):
+    path = stored / model / "1" / "manifest.json"
+    refused = 0
+    for text in every_change(json.loads(path.read_text())):
+        path.write_text(text)
+        try:
+            artifact = Repository(stored).get(model)
+        except InputError as error:
+            assert str(path) in error.message
+            refused += 1
+            continue
+        manifest = artifact.manifest
+        assert str(artifact.signature) and manifest.rebuild_command(model) and manifest.description
+        assert all(map(TensorSpec.from_json, manifest.options.get("inputs", ())))
+        assert Manifest.from_bytes(manifest.render().encode(), "copy") == manifest
+    assert refused > 200
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", "null", '"x"', "{}", '{"format_version": 1, "kind": "tr']
+)
+def test_commands_name_a_damaged_manifest(stored, cli, tmp_path, text):
+    path = stored / "fp16" / "1" / "manifest.json"
+    path.write_text(text)
+    for words in (
+        ("convert", "list", "fp16"),
+        ("convert", "inspect", "fp16"),
+        ("convert", "rollback", "fp16"),
+        ("convert", "promote", "fp16", "--to", tmp_path / "live"),
+        ("validate", "compare", "fp16", "pt", "--local"),
+        ("deploy", "package", "fp16"),
+    ):
+        done = cli(*words, "--repo", stored)
+        assert done.code == 2, words
+        assert f"{path} is damaged" in done.err
+    listed = cli("convert", "list", "--repo", stored)
+    assert "pt:1" in listed.out
+    assert f"'fp16' is left out. {path} is damaged" in listed.err
+
+
+def test_a_wrong_type_is_named_with_its_place():
+    document = json.loads((STORED / "pt" / "1" / "manifest.json").read_text())
+    raw = json.dumps(changed(document, ("signature", "max_batch_size"), "8")).encode()
+    with pytest.raises(InputError, match=r"Expected `int`, got `str` - at `\$.signature.max_batch"):
+        Manifest.from_bytes(raw, "it")
+
+
+def test_missing_fields_get_defaults_and_unknown_ones_are_ignored():
+    document = json.loads((STORED / "pt" / "1" / "manifest.json").read_text())
+    least = {key: document[key] for key in ("format_version", "kind", "signature")}
+    manifest = Manifest.from_bytes(json.dumps(least | {"added_later": 1}).encode(), "it")
+    assert str(manifest.signature) == "input__0 FP32 [1, 2, 2] -> output__0 FP32 [2]"
+    assert (manifest.precision, manifest.labels, manifest.parent) == ("fp32", (), None)
+    assert (manifest.libraries, manifest.created) == ({}, "")
+
+
+@pytest.mark.parametrize("model", ["pt", "fp16"])
+def test_reading_a_released_manifest_changes_no_field(model):
+    path = STORED / model / "1" / "manifest.json"
+    again = json.loads(Manifest.read(path).render())
+    for place in list(places(again)):
+        if place[-1] == "steps":
+            again = changed(again, place, REMOVED)
+    assert again == json.loads(path.read_text())
+
+
+def test_steps_bf16_and_the_options_of_a_trace_are_stored():
+    spec = TensorSpec("x", "FP32", (3, -1), ((32, 128),), steps=(8,))
+    manifest = Manifest(
+        "traced",
+        Signature((spec,), (replace(spec, name="y"),)),
+        precision="bf16",
+        source={"name": "m.py:Net", "ignore_weights": ["ema_*"]},
+        options={"batch_dims": {"x": 1}, "output_batch_dims": [0], "lists": True, "cpu_only": True},
+    )
+    again = Manifest.from_bytes(manifest.render().encode(), "it")
+    assert (again.signature, again.precision) == (manifest.signature, "bf16")
+    assert again.source.items() >= manifest.source.items()
+    assert again.options.items() >= manifest.options.items()
+
+
+def test_any_field_of_an_engines_report_is_usable_or_a_clear_error():
+    layer, operator = Layer("convolution", "fp16", "stem", "fp16"), Unsupported("aten::a", "head")
+    network = Network((1, 8, 16), (layer,), (operator,), engines=1)
+    document = json.loads((STORED / "fp16" / "1" / "manifest.json").read_text())
+    document["kind"] = "tensorrt"
+    options = {"flags": ["--tf32"], "network": network.to_json(), "environment": {"gpu": "T4"}}
+    intact = Manifest.from_bytes(json.dumps(document | {"options": options}).encode(), "it")
+    assert Network.from_json(intact.options["network"]) == network
+    for text in every_change(json.loads(json.dumps(options))):
+        with suppress(InputError):
+            raw = json.dumps(document | {"options": json.loads(text)}).encode()
+            manifest = Manifest.from_bytes(raw, "it")
+            assert manifest.rebuild_command("trt").startswith("convert trt")
+            if manifest.options["environment"]:  # Only then is the engine kept, with its report.
+                assert len(Network.from_json(manifest.options["network"]).batch) == 3
+
+
+def test_any_field_of_the_results_is_usable_or_a_clear_error(stored):
+    path = stored / results.FILE
+    for text in every_change(json.loads(path.read_text())):
+        path.write_text(text)
+        try:
+            noted = results.read(Repository(stored))
+        except InputError as error:
+            assert str(path) in error.message
+            continue
+        assert all(isinstance(each.subject.version, int) for each in noted.verdicts)
+        assert all(point.throughput * 1.0 for each in noted.profiles for point in each.points)
+
+
+def test_any_field_of_a_golden_file_is_usable_or_a_clear_error(tmp_path):
+    with zipfile.ZipFile(STORED / "pt.golden") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    for member in (golden.HEADER, "0/samples.json"):
+        for text in every_change(json.loads(members[member])):
+            with zipfile.ZipFile(tmp_path / "g.golden", "w") as archive:
+                for name, content in (members | {member: text}).items():
+                    archive.writestr(name, content)
+            with suppress(InputError), golden.opened(tmp_path / "g.golden") as recording:
+                (batch,) = recording.dataset(None).batches(8)
+                assert len(batch.names) == len(batch.labels) == 2
+
+
+def test_a_damaged_destination_stops_a_promotion_before_any_model_switches(repo, tmp_path):
+    validate.compare("pt", "fp16", location=validate.Location(repo, "local"))
+    live = tmp_path / "live"
+    convert.promote(live, ["pt"], repo=repo)
+    (live / "pt" / "1" / "manifest.json").write_text("{")
+    with pytest.raises(InputError, match="damaged"):
+        convert.promote(live, ["fp16", "pt"], repo=repo)
+    assert Repository(live).names() == ["pt"]

@@ -1,0 +1,111 @@
+"""A write that runs out of space loses nothing, and its message says what has changed."""
+
+import errno
+import resource
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from helpers import constant_model, tree
+
+from triton_parity import convert, deploy, validate
+from triton_parity.core import UnavailableError, files
+from triton_parity.core.repository import atomic_write, results
+from triton_parity.core.repository.store import Repository
+
+
+@contextmanager
+def files_limited_to(size):
+    """The system fails any write beyond this size, as it does on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def no_space(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def fill_disk_at(monkeypatch, name):
+    land = atomic_write.land
+    monkeypatch.setattr(
+        atomic_write,
+        "land",
+        lambda model, *rest: (no_space if model.name == name else land)(model, *rest),
+    )
+
+
+def served(repo):
+    return list(map(str, Repository(repo).current()))
+
+
+@pytest.fixture
+def judged(repo):
+    assert validate.compare("pt", "fp16", location=validate.Location(repo, "local")).passed
+    return repo
+
+
+def test_a_promotion_that_stops_halfway_says_so_and_can_be_repeated(judged, tmp_path, monkeypatch):
+    live = tmp_path / "live"
+    with monkeypatch.context() as patch:
+        fill_disk_at(patch, "pt")
+        with pytest.raises(UnavailableError, match="It now serves fp16:1; the other models are"):
+            convert.promote(live, repo=judged)
+    assert served(live) == ["fp16:1"]
+    with monkeypatch.context() as patch:
+        patch.setattr(results, "carry", no_space)
+        with pytest.raises(UnavailableError, match="It now serves fp16:1, pt:1;"):
+            convert.promote(live, repo=judged)
+    convert.promote(live, repo=judged)
+    assert served(live) == ["fp16:1", "pt:1"]
+    assert convert.list_versions("fp16", repo=live)[0].verdict == "pass"
+
+
+def test_a_promotion_that_copies_nothing_says_so(judged, tmp_path):
+    with pytest.raises(UnavailableError, match="is unchanged") as raised, files_limited_to(4096):
+        convert.promote(tmp_path / "live", repo=judged)
+    assert "Free some space" in raised.value.hint
+    assert tree(tmp_path / "live") == {}
+
+
+def test_an_ensemble_that_stops_halfway_says_so(repo, monkeypatch):
+    fill_disk_at(monkeypatch, "classify")
+    with pytest.raises(UnavailableError, match="classify_preprocess:1, classify_postprocess:1;"):
+        deploy.ensemble("pt", repo=repo)
+
+
+def test_a_rollback_that_cannot_mark_the_old_version_says_what_is_served(tmp_path, monkeypatch):
+    for value in (1, 2):
+        convert.trace(constant_model(value), input_shape="4", repo=tmp_path)
+    monkeypatch.setattr(Path, "touch", no_space)
+    with pytest.raises(UnavailableError, match="It now serves pt:1;"):
+        convert.rollback("pt", repo=tmp_path)
+    assert served(tmp_path) == ["pt:1"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path, _: files.write_json(path, list(range(100_000))),
+        lambda path, repo: validate.record(
+            "pt", output=path, location=validate.Location(repo, "local")
+        ),
+        lambda path, repo: deploy.package(["pt"], output=path, repo=repo),
+    ],
+    ids=["json", "golden", "archive"],
+)
+def test_an_earlier_output_survives(repo, tmp_path, monkeypatch, write):
+    monkeypatch.setattr(validate.linting, "_run", lambda _: None)
+    path = tmp_path / "out" / "result"
+    files.write_text(path, "earlier")
+    with pytest.raises(UnavailableError, match=f"Cannot write {path}:"), files_limited_to(4096):
+        write(path, repo)
+    assert {each.name: each.read_text() for each in path.parent.iterdir()} == {"result": "earlier"}
+
+
+def test_lint_does_not_blame_the_model(repo):
+    with pytest.raises(UnavailableError, match="temporary folder"), files_limited_to(4096):
+        validate.lint(repo / "pt")

@@ -1,0 +1,126 @@
+"""The embedded server's cache: what is damaged in it is repaired, and what is sound is kept."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import ROOT, config, constant_model, program, put
+
+from triton_parity.core import UnavailableError
+from triton_parity.serve import EmbeddedServer, connect
+from triton_parity.serve.embedded import install
+
+BINARY = "pytriton/tritonserver/bin/tritonserver"
+RECORD = "nvidia_pytriton-0.7.0.dist-info/RECORD"
+MODULE = "pytriton/__init__.py"
+SITE = f"lib/python{install.PYTHON}/site-packages"
+
+
+@pytest.fixture
+def downloads(real_server, tmp_path, monkeypatch):
+    """Gives the test a cache of its own. A download links the real one's files, and is counted."""
+    sound, made = install.ensure_installed().packages, []
+
+    def download(folder):
+        made.append(folder)
+        ignore = shutil.ignore_patterns("complete")
+        shutil.copytree(sound, folder, copy_function=os.symlink, ignore=ignore)
+
+    monkeypatch.setenv("TRITON_PARITY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(install, "_download", download)
+    return made
+
+
+def rewrite(path, change):
+    """Through a new file, since the old one may be a link into the real cache."""
+    content = change(path.read_bytes())
+    path.unlink()
+    path.write_bytes(content)
+
+
+DAMAGE = {
+    "missing": lambda path: path.unlink(),
+    "cut": lambda path: rewrite(path, lambda raw: raw[: len(raw) // 4]),
+    "zeroed": lambda path: rewrite(path, lambda raw: bytes(len(raw))),
+}
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        (BINARY, "cut"),
+        (RECORD, "cut"),
+        (RECORD, "missing"),
+        (MODULE, "missing"),
+        (MODULE, "zeroed"),
+    ],
+)
+def test_a_damaged_server_is_installed_again(downloads, file, damage, caplog):
+    packages = install.ensure_installed().packages
+    sound = (packages / file).read_bytes()
+    # Files' dates are too coarse to tell two writes in one millisecond apart.
+    checked_at = (packages / "complete").stat().st_mtime - 1
+    os.utime(packages / "complete", (checked_at, checked_at))
+    DAMAGE[damage](packages / file)
+    install.ensure_installed()
+    assert (packages / file).read_bytes() == sound
+    assert "is damaged" in caplog.text
+    install.ensure_installed()
+    assert len(downloads) == 2
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_environment_is_repaired_with_no_download(downloads, damage):
+    environment = install.ensure_installed().environment
+    for file in (
+        "backends/python/triton_python_backend_stub",
+        "backends/python/libtriton_python.so",
+        "backends/pytorch/model.py",
+        f"{SITE}/user.pth",
+        "bin/python3",
+        "pyvenv.cfg",
+    ):
+        path = environment / file
+        sound, mode = path.read_bytes(), path.stat().st_mode
+        DAMAGE[damage](path)
+        install.ensure_installed()
+        assert path.read_bytes() == sound, file
+        assert path.stat().st_mode == mode, file
+    assert len(downloads) == 1
+
+
+def test_a_binary_that_lost_its_run_bit_gets_it_back(downloads):
+    binary = install.ensure_installed().packages / BINARY
+    rewrite(binary, bytes)
+    assert not os.access(binary, os.X_OK)
+    install.ensure_installed()
+    assert os.access(binary, os.X_OK)
+    assert len(downloads) == 1
+
+
+def assert_serves(repo):
+    put(repo, "pt", constant_model(1), config())
+    with EmbeddedServer(repo, models=["pt"]) as server, connect("pt", server.url, repo=repo) as pt:
+        assert pt.run({"x": np.array([[1, 2, 3, 4]], "f4")})["y"].tolist() == [[2, 3, 4, 5]]
+
+
+@pytest.mark.acceptance
+def test_a_cache_of_the_first_release_serves_offline_and_is_repaired_online(
+    real_server, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TRITON_PARITY_CACHE", str(tmp_path / "cache"))
+    command = [program("git"), "show", "f59f58f:serve/install.py"]
+    source = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    if not source:
+        pytest.skip("needs the project's history")
+    subprocess.run([sys.executable, "-c", f"{source}\nensure_installed()"], check=True)
+    with monkeypatch.context() as offline:
+        offline.setenv("PIP_NO_INDEX", "1")
+        assert_serves(tmp_path / "before")
+        DAMAGE["cut"](install.ensure_installed().packages / BINARY)
+        with pytest.raises(UnavailableError, match="pip could not install"):
+            install.ensure_installed()
+    assert_serves(tmp_path / "after")

@@ -1,0 +1,1 @@
+"""Turning measurements and tolerances into checks, and checks into a verdict."""

@@ -1,0 +1,1 @@
+"""Explaining a failed comparison: its likely cause, and the stage that introduced it."""

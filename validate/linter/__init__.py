@@ -1,0 +1,1 @@
+"""`validate lint`: finding what Triton would refuse to load, or serve wrongly."""

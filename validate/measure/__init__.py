@@ -1,0 +1,1 @@
+"""Sending the data through the models, and measuring how their outputs differ."""

@@ -1,0 +1,1 @@
+"""Working out how much error a sound candidate may show."""
