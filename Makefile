@@ -20,6 +20,7 @@ test: $(VENV)/test.stamp
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	mkdir -p $(VENV)/typing/triton_parity
 	for each in $(PACKAGES); do ln -sfn ../../../$$each $(VENV)/typing/triton_parity/$$each; done
 	cd $(VENV)/typing && ../bin/mypy --config-file ../../pyproject.toml -p triton_parity

@@ -15,6 +15,9 @@ from triton_parity.convert import Artifact, EngineOptions
 from triton_parity.convert.tensorrt import compile as trt_compile
 from triton_parity.convert.tensorrt.job import ATTENTION_LAYER, MATH_LAYERS, Network
 from triton_parity.core import files
+from triton_parity.core.precision import (
+    ENGINE_PRECISIONS,
+)
 
 app = commands.group("Make, check and publish models.")
 Engine = Annotated[
@@ -133,7 +136,11 @@ def trt(
     parent: options.Parent = "pt",
     name: options.Name = "trt",
     precision: Annotated[
-        Literal["fp16", "fp32"], Option(help="Inside; inputs and outputs keep their types.")
+        str,
+        Option(
+            metavar="|".join(each.name for each in ENGINE_PRECISIONS),
+            help="The precision inside the engine. Inputs and outputs keep their types.",
+        ),
     ] = "fp16",
     keep_fp32: options.KeepFp32 = None,
     dry_run: Annotated[

@@ -71,7 +71,7 @@ def serve(
                 )
 
 
-def _show(state: model_states.State, repo: Repository) -> None:
+def _show(state: model_states.ModelState, repo: Repository) -> None:
     title, artifact = f"{state.name}:{state.version}".rstrip(":"), None
     with suppress(InputError):
         artifact = repo.find(title)
@@ -84,7 +84,7 @@ def _show(state: model_states.State, repo: Repository) -> None:
         console.say(f"{'':<16}", _lint_advice(state, repo) or advice)
 
 
-def _lint_advice(state: model_states.State, repo: Repository) -> str | None:
+def _lint_advice(state: model_states.ModelState, repo: Repository) -> str | None:
     """For a fault in a config or a layout, the linter can add the fix to Triton's reason."""
     if state.version:
         return None

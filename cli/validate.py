@@ -12,6 +12,9 @@ from triton_parity.cli import commands, console, defaults, options, show
 from triton_parity.cli.options import DEFAULT_REPO, DataFlags, PixelFlags, PlaceFlags, ServerFlags
 from triton_parity.cli.sagemaker import EndpointFlags
 from triton_parity.core import InputError, files, shape_syntax
+from triton_parity.core.precision import (
+    PRECISIONS,
+)
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton import findings
 from triton_parity.validate import DataOptions, Policy, Strategy, golden, profiling
@@ -48,8 +51,11 @@ def compare(
         list[str] | None, Argument(help="The same, or sagemaker://ENDPOINT[/MODEL]. Default: trt.")
     ] = None,
     precision: Annotated[
-        Literal["bf16", "fp16", "tf32", "fp32"] | None,
-        Option(help="What candidates are held to. Default: the manifest's, or fp16."),
+        str | None,
+        Option(
+            metavar="|".join(each.name for each in PRECISIONS),
+            help="The precision whose error is tolerated. Default: the manifest's, or fp16.",
+        ),
     ] = None,
     tolerance: Annotated[
         list[str] | None,

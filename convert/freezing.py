@@ -9,8 +9,11 @@ from typing import Any
 from triton_parity.convert import publishing, variants
 from triton_parity.convert.publishing import EditedConfig, Target
 from triton_parity.core import files
-from triton_parity.core.datasets import batches
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import RefusedError, first_line
+from triton_parity.core.precision import (
+    FP32,
+)
 from triton_parity.core.repository import store
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.triton.serving_options import ServingOptions
@@ -48,7 +51,7 @@ def freeze(
         options: dict[str, Any] = {"method": method, "device": device, "samples_per_second": rates}
         if variants.is_cpu_only(original):
             options["cpu_only"] = True
-        precision = original.manifest.precision if original.manifest else "fp32"
+        precision = original.manifest.precision if original.manifest else FP32.name
         manifest = variants.derived(
             original, "frozen", signature, precision=precision, options=options
         )
@@ -56,14 +59,13 @@ def freeze(
 
 
 def _forms(parent: Artifact, folder: Path) -> dict[str, Path]:
-    import torch
 
-    from triton_parity.runtime.jit import memory_passes, script_io
+    from triton_parity.runtime.jit import graphs, memory_passes, script_io
     from triton_parity.runtime.simulation import cast_plan
 
     forms = {"unchanged": Path(shutil.copyfile(parent.path, folder / "unchanged.pt"))}
-    module = cast_plan.planned(parent.path, precision="fp32")
-    torch._C._jit_pass_optimize_frozen_graph(module.forward.graph, True)
+    module = cast_plan.planned(parent.path, precision=FP32)
+    graphs.optimize_frozen(module.forward.graph)
     memory_passes.reuse_memory(module.forward.graph)
     script_io.save(module, forms.setdefault("frozen", folder / "frozen.pt"))
     if memory_passes.use_channels_last(module.forward.graph):
@@ -73,16 +75,12 @@ def _forms(parent: Artifact, folder: Path) -> dict[str, Path]:
 
 def _rates(parent: Artifact, forms: dict[str, Path]) -> tuple[dict[str, float], str]:
     """Each form's best of several rounds in turn, so that a busy moment favours none."""
-    from triton_parity.runtime.jit import script_io
-    from triton_parity.runtime.local import FileRunner, device_for
+    from triton_parity.runtime.local import device_for, open_runner
 
     device = device_for(parent.config)
-    runners = {
-        m: FileRunner(parent, device, script_io.load(f, device), optimize=True)
-        for m, f in forms.items()
-    }
+    runners = {m: open_runner(parent, device, instead=f) for m, f in forms.items()}
     count = min(parent.signature.batch_limit, 64)
-    inputs = batches.random_inputs(parent.signature.inputs, count)
+    inputs = synthetic.random_inputs(parent.signature.inputs, count)
     for runner in list(runners.values()) * _WARM_UP_RUNS:
         runner.run(inputs)
     rates, deadline = dict.fromkeys(runners, 0.0), time.monotonic() + _SECONDS

@@ -1,6 +1,5 @@
 """`convert inspect`: what a model file is, with no GPU, no torch and no unpickling."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +8,10 @@ from triton_parity.core.repository import manifest as manifests
 from triton_parity.core.repository import store
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Repository
-from triton_parity.runtime.formats import detect, tensorrt_engine
-from triton_parity.runtime.formats.tensorrt_engine import Engine
+from triton_parity.runtime import formats
+from triton_parity.runtime.formats import archives, detect
+from triton_parity.runtime.formats.format import Contents
+from triton_parity.runtime.formats.tensorrt_engine import EngineInfo
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class FileInfo:
     size: int
     sha256: str
     forward: str | None = None
-    engines: tuple[Engine, ...] = ()
+    engines: tuple[EngineInfo, ...] = ()
     pickled: tuple[str, ...] = ()
     tensors: int | None = None
     manifest: Manifest | None = None
@@ -38,14 +39,16 @@ def inspect(path: files.StrPath, *, repo: files.StrPath = store.DEFAULT) -> File
     # Another tool's manifest.json does not hold this file's hash.
     is_ours = beside.is_file() and digest.encode() in beside.read_bytes()
     manifest = Manifest.read(beside) if is_ours else None
+    file_format = formats.named(kind)
+    contents = file_format.describe(file) if file_format else Contents()
     return FileInfo(
         str(file),
         kind,
         detect.DESCRIPTIONS[kind],
         file.stat().st_size,
         digest,
-        _forward(file) if kind == "torchscript" else None,
-        tuple(tensorrt_engine.engines_in(file)),
+        contents.forward,
+        contents.engines,
         _pickled(file) if kind == "checkpoint" else (),
         len(detect.safetensors_names(file)) if kind == "safetensors" else None,
         manifest if manifest and manifest.sha256 == digest else None,
@@ -62,27 +65,18 @@ def _locate(path: Path, repo: Repository) -> Path:
     return repo.get(str(path)).path if named else path
 
 
-def _forward(file: Path) -> str | None:
-    """The pickle's first class is the model's, and its code lies in the archive as text."""
-    raw = dict(detect.members(file, "/data.pkl")).get("data.pkl", b"")
-    root = next((text for sort, text in detect.pickled_words(raw) if sort == "global"), "")
-    module, _, name = root.rpartition(".")
-    code = dict(detect.members(file, ".py")).get(f"code/{module.replace('.', '/')}.py", b"")
-    body = code.decode(errors="replace").partition(f"class {name}(")[2].partition("\nclass ")[0]
-    found = re.search(r"def forward\(self: [\w.]+,?(.*?):\n", body, re.DOTALL)
-    return f"{name}.forward({' '.join(found[1].split())}" if found else None
-
-
 def _pickled(file: Path) -> tuple[str, ...]:
     with file.open("rb") as stream:
         zipped = stream.read(2) == b"PK"
         stream.seek(0)
         # The old format is five pickles in a row, and then the tensors.
-        sources = [raw for _, raw in detect.members(file, "/data.pkl")] if zipped else [stream] * 4
+        sources = (
+            [raw for _, raw in archives.members(file, "/data.pkl")] if zipped else [stream] * 4
+        )
         names = {
             text
             for each in sources
-            for sort, text in detect.pickled_words(each)
+            for sort, text in archives.pickled_words(each)
             if sort == "global"
         }
     return tuple(sorted(names))

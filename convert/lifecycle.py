@@ -13,7 +13,7 @@ from triton_parity.core.errors import InputError, RefusedError, listing
 from triton_parity.core.repository import atomic_write, results
 from triton_parity.core.repository import manifest as manifests
 from triton_parity.core.repository import store as repository
-from triton_parity.core.repository.results import Subject
+from triton_parity.core.repository.results import VersionId
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import serving_options
@@ -47,7 +47,7 @@ def list_versions(
                 v.subject.name == artifact.name and v.subject.version == number
                 for v in noted.verdicts
             )
-            verdict = noted.verdict(Subject.of(artifact)) if judged else None
+            verdict = noted.verdict(VersionId.of(artifact)) if judged else None
             found.append(Version(artifact, number in served, verdict.verdict if verdict else None))
     return found
 
@@ -185,7 +185,7 @@ def promote(
     if not models:
         _warn_of_unreadable(source)
     asked = [source.get(model) for model in models] or source.current()
-    subjects = [Subject.of(artifact) for artifact in asked]
+    subjects = [VersionId.of(artifact) for artifact in asked]
     stale = [each for model in source.current() for each in variants.stale_variants(model)]
     failed = [
         a
@@ -219,7 +219,7 @@ def promote(
                     scratch,
                 )
             )
-            copies[subject] = Subject(subject.name, promoted[-1].version, subject.sha256)
+            copies[subject] = VersionId(subject.name, promoted[-1].version, subject.sha256)
         results.carry(noted, copies, store)
     return promoted
 
@@ -234,11 +234,11 @@ def _require_shared_files(artifact: Artifact, store: Repository) -> None:
                 )
 
 
-def _copy(artifact: Artifact, subject: Subject, target: Target, scratch: Path) -> Artifact:
+def _copy(artifact: Artifact, subject: VersionId, target: Target, scratch: Path) -> Artifact:
     kept, ours = target.base_config()
     there = target.repo.find(artifact.name) if ours and kept else None
     same = there is not None and there.manifest == artifact.manifest
-    same = same and there is not None and Subject.of(there).sha256 == subject.sha256
+    same = same and there is not None and VersionId.of(there).sha256 == subject.sha256
     version = (
         there.version
         if there and same

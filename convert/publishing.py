@@ -14,9 +14,10 @@ from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.core.triton import config as configs
-from triton_parity.core.triton import libtorch_rules, serving_options
+from triton_parity.core.triton import serving_options
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.serving_options import ServingOptions
+from triton_parity.runtime import formats
 from triton_parity.validate.linter import run as linting
 
 EditedConfig = Literal["refuse", "keep", "replace"]
@@ -125,13 +126,13 @@ def build_config(
     start = base if base is not None else parent.config if parent else None
     config = configs.new() if start is None else configs.copy(start)
     was_batched = bool(config.max_batch_size) and start is not None
-    platform = configs.PLAN if manifest.file.endswith(".plan") else configs.LIBTORCH
-    if start is None or configs.backend(config) != configs.backend_of_platform(platform):
-        for key in (*libtorch_rules.BOOLEAN_PARAMETERS, *libtorch_rules.INTEGER_PARAMETERS):
+    file_format = formats.for_filename(manifest.file)
+    if start is None or configs.backend(config) != file_format.backend:
+        for key in (key for each in formats.FORMATS for key in each.parameters):
             config.parameters.pop(key, None)
-        if platform == configs.LIBTORCH:
-            config.parameters["INFERENCE_MODE"].string_value = "true"
-    config.name, config.platform = name, platform
+        for key, value in file_format.default_parameters.items():
+            config.parameters[key].string_value = value
+    config.name, config.platform = name, file_format.platform
     for stale in ("backend", "default_model_filename", "runtime"):
         config.ClearField(stale)
     configs.set_signature(config, signature)

@@ -10,16 +10,17 @@ import numpy as np
 
 from triton_parity.convert import publishing
 from triton_parity.convert.publishing import EditedConfig, Target
-from triton_parity.core import files
-from triton_parity.core.datasets import batches
+from triton_parity.core import files, output_diff
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, ModelError, RefusedError
 from triton_parity.core.repository import store
-from triton_parity.core.repository.manifest import Manifest, Parent, weights_digest
-from triton_parity.core.repository.store import Artifact, Repository
+from triton_parity.core.repository.manifest import Manifest, Parent
+from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Signature
 from triton_parity.core.triton import libtorch_rules
 from triton_parity.core.triton.serving_options import ServingOptions
-from triton_parity.runtime.formats import detect
+from triton_parity.runtime.formats import archives, detect
+from triton_parity.runtime.formats.torchscript import weights_digest
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def is_cpu_only(artifact: Artifact) -> bool:
     """By the manifest, or by the file's code where no manifest says."""
     recorded = artifact.manifest.options.get("cpu_only") if artifact.manifest else None
     if recorded is None:
-        return detect.code_mentions(artifact.path, "ops.quantized.")
+        return archives.code_mentions(artifact.path, "ops.quantized.")
     return bool(recorded)
 
 
@@ -105,7 +106,7 @@ def derived(parent: Artifact, kind: str, signature: Signature, **fields: Any) ->
 def stale_variants(reference: Artifact) -> list[Artifact]:
     """The variants of this model that were made from other weights than it has now."""
     weights = reference.manifest.weights_sha256 if reference.manifest else None
-    repo = Repository(reference.folder.parent.parent)
+    repo = reference.repo
     return [
         each
         for each in repo.variants_of(reference.name)
@@ -116,14 +117,13 @@ def stale_variants(reference: Artifact) -> list[Artifact]:
 def largest_change(parent: Artifact, file: Path, signature: Signature) -> float:
     """Reload a variant's file, run the smallest and the largest batch, and return its greatest
     rms error as a share of the parent's output. It is infinite for a NaN."""
-    from triton_parity.runtime.jit import script_io
-    from triton_parity.runtime.local import FileRunner
+    from triton_parity.runtime.local import open_runner
 
-    original = FileRunner(parent, "cpu", script_io.load(parent.path))
-    variant = FileRunner(parent, "cpu", script_io.load(file))
+    original = open_runner(parent, "cpu", optimize=False)
+    variant = open_runner(parent, "cpu", instead=file, optimize=False)
     worst = 0.0
     for count in {1, signature.batch_limit}:
-        inputs = batches.random_inputs(signature.inputs, count, seed=count, at=(0.1,))
+        inputs = synthetic.random_inputs(signature.inputs, count, seed=count, at=(0.1,))
         expected = original.run(inputs)
         try:
             found = variant.run(inputs)
@@ -132,10 +132,9 @@ def largest_change(parent: Artifact, file: Path, signature: Signature) -> float:
                 f"The variant fails on a batch of {count}: {error.message}"
             ) from None
         for name, one in expected.items():
-            if one.shape == found[name].shape and one.dtype.kind == "f" and np.isfinite(one).all():
-                error_size = np.linalg.norm(one.astype("f8") - found[name])
-                share = error_size / (np.linalg.norm(one.astype("f8")) or 1)
-                worst = max(worst, float(np.nan_to_num(share, nan=np.inf, posinf=np.inf)))
+            difference = output_diff.difference(one, found[name])
+            if difference.same_shape and one.dtype.kind == "f":
+                worst = max(worst, difference.relative_rms)
     return worst
 
 

@@ -19,7 +19,6 @@ NUMPY_TYPES: dict[str, np.dtype[Any]] = {
     **{f"FP{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
     "BYTES": np.dtype(object),
 }
-FP16_MAX = 65504.0
 
 
 def triton_type(dtype: np.dtype[Any]) -> str:
@@ -67,6 +66,10 @@ class TensorSpec:
     values: tuple[int, int] | None = None
     batch_axis: bool = True
     steps: tuple[int, ...] = ()
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith(("FP", "BF"))
 
     @property
     def numpy_type(self) -> np.dtype[Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,14 @@ from triton_parity.core.errors import (
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Array, Arrays, Signature, carry, fits
 from triton_parity.core.triton import config as configs
+from triton_parity.runtime import formats
+from triton_parity.runtime.executor import Executor, TensorValue
 from triton_parity.runtime.jit import script_io
-from triton_parity.runtime.jit.executor import Executor, Value
+from triton_parity.runtime.jit.executor import TorchScriptExecutor
 from triton_parity.runtime.runner import Identity, exchange
 
 
-def to_value(array: Array | torch.Tensor, device: str) -> Value:
+def to_value(array: Array | torch.Tensor, device: str) -> TensorValue:
     if isinstance(array, torch.Tensor):
         return array.to(device, copy=True)
     if array.dtype.kind in "OSU":
@@ -31,7 +34,7 @@ def to_value(array: Array | torch.Tensor, device: str) -> Value:
     return script_io.to_torch(array, device)
 
 
-def to_array(value: Value) -> Array:
+def to_array(value: TensorValue) -> Array:
     if isinstance(value, list):
         return np.array([item.encode() for item in value], dtype=object)
     return script_io.to_numpy(value)
@@ -52,43 +55,65 @@ def _failure(identity: Identity, cause: str, hint: str = "") -> UnavailableError
     return ModelError(f"{identity} failed: {cause}", hint)
 
 
-class FileRunner:
-    """A model of a repository, run through its config as the server would run it.
+def open_runner(
+    artifact: Artifact,
+    device: str | None = None,
+    *,
+    instead: Path | script_io.Script | None = None,
+    optimize: bool = True,
+) -> "FileRunner":
+    """Open a model of a repository in this process, whatever its format.
 
-    `module` takes the place of the file. The JIT's optimiser is then off unless asked for, since
-    such a module seldom sees enough batches to earn back the time.
+    Args:
+        artifact: The model, with the config that it is run under.
+        device: By default the GPU, if there is one and the config does not ask for the CPU.
+        instead: A file, or a TorchScript module, to run in place of the artifact's own file.
+        optimize: Whether the runtime may spend its first calls on optimising. That pays only
+            over many batches.
     """
+    device = device or device_for(artifact.config)
+    executor: Executor
+    try:
+        if instead is None or isinstance(instead, Path):
+            executor = load_executor(artifact.config, instead or artifact.path, device)
+        else:
+            executor = TorchScriptExecutor(artifact.config, instead, device)
+    except NoLocalRuntimeError as error:
+        raise InputError(f"{artifact} {error.message}", error.hint) from None
+    except InputError as error:
+        raise InputError(f"{artifact} does not load: {error.message}", error.hint) from None
+    executor.optimize = optimize
+    digest = files.sha256(artifact.path) if instead is None else None
+    return FileRunner(artifact, executor, digest)
 
-    def __init__(
-        self,
-        artifact: Artifact,
-        device: str | None = None,
-        module: script_io.Script = None,
-        *,
-        optimize: bool = False,
-    ) -> None:
-        if configs.backend(artifact.config) not in ("pytorch", ""):
-            raise InputError(
-                f"{artifact} is for the {configs.backend(artifact.config)} backend, and only "
-                "TorchScript runs in process.",
-                "Compare it on a server: drop --local.",
-            )
-        device = device or device_for(artifact.config)
-        try:
-            self.executor = Executor(
-                artifact.config,
-                artifact.path if module is None else module,
-                device,
-                optimize=optimize or module is None,
-            )
-        except InputError as error:
-            raise InputError(f"{artifact} does not load: {error.message}", error.hint) from None
+
+class NoLocalRuntimeError(InputError):
+    """A model is for a backend that only a server has."""
+
+
+def load_executor(config: configs.Config, path: Path, device: str) -> Executor:
+    """Load a model file with the format that its config, or else its name, calls for."""
+    backend = configs.backend(config)
+    file_format = formats.for_config(config, backend) or formats.for_filename(path.name)
+    if file_format.load is None or backend not in (file_format.backend, ""):
+        raise NoLocalRuntimeError(
+            f"is for the {backend or file_format.backend} backend, which does not run in process.",
+            "Compare it on a server: drop --local.",
+        )
+    return file_format.load(config, path, device)
+
+
+class FileRunner:
+    """A model of a repository, run through its config as the server would run it."""
+
+    def __init__(self, artifact: Artifact, executor: Executor, sha256: str | None) -> None:
+        self.executor = executor
         self.signature = artifact.signature
         self.identity = Identity(
             artifact.name,
             str(artifact.version),
-            device="cpu" if device == "cpu" else "gpu",
-            sha256=files.sha256(artifact.path) if module is None else None,
+            device="cpu" if executor.device == "cpu" else "gpu",
+            sha256=sha256,
             artifact=artifact,
         )
 

@@ -54,11 +54,11 @@ def running(
 
 def changes(
     server: EmbeddedServer | ComposeServer, repo: Path
-) -> Iterator[list[model_states.State]]:
+) -> Iterator[list[model_states.ModelState]]:
     """The states at first, and from then on those that change. Raises if the server ends."""
     # For each version, what has been shown since its state last changed. The index and the log
     # can word one reason differently, so remembering only the last would repeat both for ever.
-    shown: dict[tuple[str, str], set[model_states.State]] = {}
+    shown: dict[tuple[str, str], set[model_states.ModelState]] = {}
     first = True
     with open_server(server.url) as client:
         while True:

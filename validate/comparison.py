@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from triton_parity.core import files
 from triton_parity.core.datasets import non_finite
-from triton_parity.core.datasets.batches import Batch, Dataset, Wanted
+from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
 from triton_parity.core.datasets.readers import Data, open_data, require_data
 from triton_parity.core.errors import InputError, ModelError, suggest
 from triton_parity.core.repository import results
@@ -117,7 +117,7 @@ def compare(
     return replace(report, seconds=round(time.monotonic() - started, 2))
 
 
-def _dataset(reference: Runner, data: Data | None, wanted: Wanted) -> Dataset:
+def _dataset(reference: Runner, data: Data | None, wanted: DataSpec) -> Dataset:
     if not isinstance(reference, golden.Recording):
         dataset = open_data(data, wanted, allow_non_finite=True)
     elif data is not None:
@@ -155,7 +155,7 @@ def _worst(report: Report, found: Measurements) -> list[tuple[Batch, dict[str, A
     return list(kept.values())
 
 
-def _header(reference: Runner, wanted: Wanted, dataset: Dataset) -> golden.Header:
+def _header(reference: Runner, wanted: DataSpec, dataset: Dataset) -> golden.Header:
     identity = reference.identity
     return golden.Header(
         identity.name,
@@ -189,7 +189,7 @@ def _note_verdicts(report: Report, runners: Sequence[Runner], location: Location
             verdict = results.Verdict(
                 judged, reference, candidate.verdict, report.samples, report.data.generated
             )
-            results.note(Repository(artifact.folder.parent.parent), verdicts=[verdict])
+            results.note(artifact.repo, verdicts=[verdict])
 
 
 def record(

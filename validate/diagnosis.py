@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from triton_parity.core import files, masks
+from triton_parity.core import files, masks, output_diff
 from triton_parity.core.datasets import batches as samples
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.datasets.readers import Data, open_data
 from triton_parity.core.errors import InputError
+from triton_parity.core.precision import (
+    FP16,
+)
 from triton_parity.core.repository import store as repository
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact, Repository
-from triton_parity.core.signature import FP16_MAX
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate import runners
 from triton_parity.validate.comparison import compare
@@ -101,7 +103,7 @@ class _Bench:
             found = twin.run(batch.inputs)
             for name, peak in self._peaks.items():
                 if found[name].shape == expected[name].shape:
-                    gaps = metrics.largest(metrics.errors(expected[name], found[name]))
+                    gaps = metrics.largest(output_diff.errors(expected[name], found[name]))
                     worst.offer(gaps / (peak or 1), lambda row, batch=batch: batch.take([row]))  # type: ignore[misc]
         # Watching keeps every operator's result, so it takes the worst samples and a few more.
         elements = sum(array[0].size for array in batches[0].inputs.values())
@@ -114,14 +116,15 @@ class _Bench:
         self._expected = [reference.run(batch.inputs) for batch in self.watched]
 
     def twin(self, keep: Sequence[str]) -> Runner:
-        from triton_parity.runtime.local import FileRunner
+        from triton_parity.runtime.local import open_runner
         from triton_parity.runtime.simulation import simulate
 
         manifest = Manifest("twin", self.artifact.signature, "fp16", keep_fp32=tuple(keep))
-        return FileRunner(
+        return open_runner(
             replace(self.artifact, manifest=manifest),
             "cpu",
-            simulate.build(self.artifact.path, keep),
+            instead=simulate.build(self.artifact.path, keep),
+            optimize=False,
         )
 
     def watch(self, keep: Sequence[str]) -> "list[Reading]":
@@ -154,7 +157,7 @@ class _Bench:
             ]
             if any(one.shape != other.shape for one, other in pairs):
                 return False
-            errors = [metrics.errors(*pair) for pair in pairs]
+            errors = [output_diff.errors(*pair) for pair in pairs]
             if max(metrics.largest(each).max() for each in errors) > estimate.SAMPLE_CEILING * peak:
                 return False
             scale = sum(metrics.mean_square(masks.unmasked(one)).sum() for one, _ in pairs)
@@ -225,7 +228,7 @@ def _search(bench: _Bench, readings: "list[Reading]") -> tuple[str, ...] | None:
         log.info("Trying with %s in FP32.", ", ".join(keep))
         readings = bench.watch(keep)
         # What breaks in the model's own forward() stays broken, whatever else is kept.
-        if any(not r.module and r.peak > FP16_MAX and r.precision == "fp16" for r in readings):
+        if any(not r.module and r.peak > FP16.max and r.precision == "fp16" for r in readings):
             return None
     return None
 
@@ -241,7 +244,7 @@ def _by_module(readings: "Sequence[Reading]") -> tuple[ModuleReading, ...]:
         error = max(reading.error for reading in own)
         found.append(
             ModuleReading(
-                module, peak, FP16_MAX / peak if peak else math.inf, underflow, error, max(growths)
+                module, peak, FP16.max / peak if peak else math.inf, underflow, error, max(growths)
             )
         )
     return tuple(found)
@@ -259,10 +262,9 @@ def diagnose(
     artifact = store.get(model)
     while artifact.manifest and artifact.manifest.parent:
         artifact = store.get(f"{artifact.manifest.parent.name}:{artifact.manifest.parent.version}")
-    from triton_parity.runtime.jit import script_io
-    from triton_parity.runtime.local import FileRunner
+    from triton_parity.runtime.local import open_runner
 
-    reference = FileRunner(artifact, "cpu", script_io.load(artifact.path))
+    reference = open_runner(artifact, "cpu", optimize=False)
     wanted = replace(runners.wanted_by([reference], data_options or DataOptions()), labelled=False)
     limit = wanted.limit or (None if data is None else _DEFAULT_SAMPLES)
     dataset = open_data(data, replace(wanted, limit=limit))

@@ -35,6 +35,7 @@ _WARM_UP_REQUESTS, _LEAST_REQUESTS = 3, 2
 class ModelProfile:
     model: ModelInfo
     points: tuple[Speed, ...]
+    is_simulated: bool = False
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,9 @@ def profile(
                 )
         for model in (runner for runner in runners if isinstance(runner, ServedModel)):
             points = _points(model, batch_sizes, concurrency, window_seconds, data, data_options)
-            found.append(ModelProfile(verdict.describe(model, None), points))
+            manifest = model.identity.manifest
+            is_simulated = manifest is not None and manifest.kind == "twin"
+            found.append(ModelProfile(verdict.describe(model, None), points, is_simulated))
             subject = models.subject_of(model, location)
             if subject and model.identity.artifact:
                 results.note(Repository(location.repo), profiles=[results.Profile(subject, points)])

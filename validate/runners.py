@@ -10,14 +10,14 @@ from typing import Literal
 
 from triton_parity.core import files
 from triton_parity.core.datasets import labels as label_files
-from triton_parity.core.datasets.batches import Wanted
+from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import InputError
 from triton_parity.core.repository import store
-from triton_parity.core.repository.manifest import weights_digest
-from triton_parity.core.repository.results import Subject
+from triton_parity.core.repository.results import VersionId
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.runtime.formats import detect
+from triton_parity.runtime.formats.torchscript import weights_digest
 from triton_parity.runtime.runner import Runner
 from triton_parity.serve.clients.endpoint import Endpoint
 from triton_parity.serve.clients.served_model import ServedModel, Server, open_server
@@ -66,9 +66,9 @@ def open_models(models: Sequence[Model], location: Location) -> Iterator[list[Ru
         }
         if names and location.mode == "local":
             artifacts = {name: repo.get(name) for name in names}
-            from triton_parity.runtime.local import FileRunner
+            from triton_parity.runtime.local import open_runner
 
-            opened |= {name: FileRunner(artifact) for name, artifact in artifacts.items()}
+            opened |= {name: open_runner(artifact) for name, artifact in artifacts.items()}
         elif names:
             server = stack.enter_context(_server(location, repo, names, plain))
             opened |= {name: server.model(name, repo.path) for name in names}
@@ -128,7 +128,7 @@ def open_eager(artifact: Artifact, *, trust_pickle: bool) -> Iterator[Runner]:
         yield runner
 
 
-def wanted_by(runners: Sequence[Runner], options: DataOptions) -> Wanted:
+def wanted_by(runners: Sequence[Runner], options: DataOptions) -> DataSpec:
     """What the data must become for the first runner. The others may know what it does not."""
     steps = None
     classes: tuple[str, ...] = ()
@@ -141,7 +141,7 @@ def wanted_by(runners: Sequence[Runner], options: DataOptions) -> Wanted:
     if options.labels is not None:
         classes = label_files.resolve(options.labels)
         outputs = runners[0].signature.outputs
-        sizes = {size for spec in outputs if spec.dtype.startswith("FP") for size in spec.shape}
+        sizes = {size for spec in outputs if spec.is_float for size in spec.shape}
         if sizes and not sizes & {len(classes), -1, 1}:
             raise InputError(
                 f"There are {len(classes)} labels, and the model returns "
@@ -149,7 +149,7 @@ def wanted_by(runners: Sequence[Runner], options: DataOptions) -> Wanted:
                 "Give one name for each class.",
             )
     steps = (options.preprocessing or Preprocessing()).over(steps)
-    return Wanted(runners[0].signature, steps, classes, options.limit, options.preprocessed)
+    return DataSpec(runners[0].signature, steps, classes, options.limit, options.preprocessed)
 
 
 def weights_of(runner: Runner) -> str | None:
@@ -162,10 +162,10 @@ def weights_of(runner: Runner) -> str | None:
     return weights_digest(artifact.path) if readable else None
 
 
-def subject_of(runner: Runner, location: Location) -> Subject | None:
+def subject_of(runner: Runner, location: Location) -> VersionId | None:
     """The exact file that answered, where that is known."""
     identity = runner.identity
     if identity.sha256 and identity.version:
-        return Subject(identity.name, int(identity.version), identity.sha256)
+        return VersionId(identity.name, int(identity.version), identity.sha256)
     own_server = location.mode == "start-server" and isinstance(runner, ServedModel)
-    return Subject.of(identity.artifact) if own_server and identity.artifact else None
+    return VersionId.of(identity.artifact) if own_server and identity.artifact else None

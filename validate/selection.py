@@ -8,7 +8,7 @@ from triton_parity.core import files
 from triton_parity.core.errors import InputError, RefusedError
 from triton_parity.core.repository import results
 from triton_parity.core.repository import store as repository
-from triton_parity.core.repository.results import Results, Subject
+from triton_parity.core.repository.results import Results, VersionId
 from triton_parity.core.repository.store import Artifact, Repository
 
 
@@ -55,14 +55,14 @@ def why_not(artifact: Artifact, reference: Artifact, noted: Results) -> str | No
     """Why a model does not count as the reference's equal, if it does not."""
     if artifact.folder == reference.folder:
         return None
-    verdict = noted.verdict(Subject.of(artifact))
-    if verdict is None or verdict.reference != Subject.of(reference):
+    verdict = noted.verdict(VersionId.of(artifact))
+    if verdict is None or verdict.reference != VersionId.of(reference):
         return f"this version was not compared with {reference}"
     return None if verdict.verdict == "pass" else "it failed `compare`"
 
 
 def contenders(reference: Artifact, strategy: Strategy) -> list[Contender]:
-    store = Repository(reference.folder.parent.parent)
+    store = reference.repo
     noted = results.read(store)
     compared = {
         v.subject.name for v in noted.verdicts if v.reference and v.reference.name == reference.name
@@ -73,7 +73,7 @@ def contenders(reference: Artifact, strategy: Strategy) -> list[Contender]:
         reference,
         *(a for a in store.current() if a.name in compared - {reference.name}),
     ]:
-        profile, budget = noted.profile(Subject.of(artifact)), strategy.latency_budget_ms
+        profile, budget = noted.profile(VersionId.of(artifact)), strategy.latency_budget_ms
         points = [
             p for p in (profile.points if profile else ()) if budget is None or p.p99_ms <= budget
         ]
@@ -126,17 +126,17 @@ def select(
     winner = best(field, strategy)
     with store.locked():
         results.merge(
-            store, choices=[results.Choice(Subject.of(base), Subject.of(winner), str(strategy))]
+            store, choices=[results.Choice(VersionId.of(base), VersionId.of(winner), str(strategy))]
         )
     return Selection(winner, strategy, tuple(field))
 
 
 def chosen(reference: Artifact) -> Artifact | None:
     """What `select` chose for this reference, if that still holds."""
-    store = Repository(reference.folder.parent.parent)
+    store = reference.repo
     noted = results.read(store)
-    for choice in (each for each in noted.choices if each.reference == Subject.of(reference)):
+    for choice in (each for each in noted.choices if each.reference == VersionId.of(reference)):
         artifact = store.find(choice.subject.name)
-        if artifact and Subject.of(artifact) == choice.subject:
+        if artifact and VersionId.of(artifact) == choice.subject:
             return None if why_not(artifact, reference, noted) else artifact
     return None

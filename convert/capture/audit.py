@@ -10,8 +10,8 @@ import torch
 
 from triton_parity.convert.capture import blame
 from triton_parity.convert.capture.test_inputs import Probe
-from triton_parity.core import masks
-from triton_parity.core.datasets import batches as samples
+from triton_parity.core import masks, output_diff
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, RefusedError, last_line, listing
 from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec
 from triton_parity.runtime.jit import script_io
@@ -33,16 +33,6 @@ def run(function: Callable[..., Any], inputs: Arrays) -> list[Array]:
     with torch.no_grad(), script_io.quiet():
         returned = function(*(script_io.to_torch(array) for array in inputs.values()))
     return [script_io.to_numpy(tensor) for tensor in flatten_io.flat_outputs(returned)]
-
-
-def _gap(expected: Array, found: Array) -> float:
-    if expected.dtype.kind != "f":
-        return float((expected != found).mean()) if expected.size else 0.0
-    found = masks.excuse(expected, found)
-    same = (expected == found) | (np.isnan(expected) & np.isnan(found))
-    with np.errstate(all="ignore"):
-        gaps = np.nan_to_num(np.abs(expected.astype("f8") - found), nan=np.inf, posinf=np.inf)
-    return float(np.where(same, 0, gaps).max(initial=0))
 
 
 @dataclass(frozen=True)
@@ -70,7 +60,7 @@ class Subject:
         for at, (one, other) in enumerate(zip(expected, found, strict=True)):
             if (one.shape, one.dtype) != (other.shape, other.dtype):
                 return f"{other.dtype} {list(other.shape)} instead of {one.dtype} {list(one.shape)}"
-            gap = _gap(one, other)
+            gap = output_diff.difference(one, other).gap
             if one.dtype.kind != "f":
                 # Ties between classes can fall either way under another kernel.
                 if gap > 1e-4 * slack:
@@ -89,8 +79,11 @@ class Subject:
             n: np.nextafter(a, 2 * a) if a.dtype.kind == "f" else a for n, a in inputs.items()
         }
         first, again, moved = (self.run(each)[output] for each in (inputs, inputs, nudged))
-        steady = first.shape == again.shape == moved.shape and not _gap(first, again)
-        return CONDITIONING * _gap(first, moved) if steady else 0
+        steady = (
+            first.shape == again.shape == moved.shape
+            and not output_diff.difference(first, again).gap
+        )
+        return CONDITIONING * output_diff.difference(first, moved).gap if steady else 0
 
 
 @dataclass(frozen=True)
@@ -210,7 +203,7 @@ def _require_batch_dimension(
 
 
 def _draw(subject: Subject, count: int, seed: int) -> dict[str, Array]:
-    return samples.random_inputs(subject.call.served, count, seed, (0.1,))
+    return synthetic.random_inputs(subject.call.served, count, seed, (0.1,))
 
 
 def _among_others(subject: Subject, inputs: Arrays, row: int) -> dict[str, Array]:

@@ -8,13 +8,16 @@ import torch
 
 from triton_parity.convert.capture import audit, blame
 from triton_parity.core.errors import RefusedError, is_out_of_memory, last_line, listing
+from triton_parity.core.precision import (
+    FP32,
+    STORED_PRECISIONS,
+)
 from triton_parity.core.signature import Arrays
 from triton_parity.runtime.jit import graphs, script_io
 from triton_parity.runtime.jit.script_io import Script
 
 log = logging.getLogger(__name__)
 
-_LOW_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 # These store or convert values without computing any.
 _MOVES = {
     *("_to_copy", "copy_", "clone", "empty_like", "embedding", "index", "index_select", "gather"),
@@ -27,7 +30,7 @@ _FORM_READERS |= {"prim::device", "prim::dtype", "prim::layout", "prim::shape"}
 
 
 def precision(module: Script, example: Arrays) -> str:
-    """The coarsest type that the file computes in: bf16, fp16 or fp32."""
+    """Return the name of the coarsest precision that the file computes in."""
     with script_io.optimizing(False), blame.OperatorLog() as seen:
         audit.run(module, example)
     computed = {
@@ -36,7 +39,8 @@ def precision(module: Script, example: Arrays) -> str:
         if not operator.is_view and operator.overloadpacket.__name__ not in _MOVES
         for dtype in types
     }
-    return next((name for dtype, name in _LOW_PRECISIONS.items() if dtype in computed), "fp32")
+    used = (each for each in STORED_PRECISIONS if script_io.torch_type(each) in computed)
+    return next(used, FP32).name
 
 
 def cpu_only_operators(module: Script) -> list[str]:
@@ -47,7 +51,7 @@ def cpu_only_operators(module: Script) -> list[str]:
 def require_input_is_read(module: Script, names: Sequence[str]) -> None:
     """Refuse a file that reads the values of none of its inputs, and warn of each unread one."""
     graph = module.inlined_graph
-    torch._C._jit_pass_dce(graph)
+    graphs.remove_dead_code(graph)
     arguments = list(graph.inputs())[1:]
     unread = [name for name, value in zip(names, arguments, strict=True) if not _is_read(value)]
     if len(unread) == len(names):

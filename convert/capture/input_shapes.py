@@ -9,7 +9,7 @@ from typing import Any
 from triton_parity.convert.capture import test_inputs
 from triton_parity.convert.capture.audit import Subject
 from triton_parity.core import shape_syntax
-from triton_parity.core.datasets import batches
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, last_line, listing
 from triton_parity.core.signature import TensorSpec
 from triton_parity.core.triton import libtorch_rules
@@ -55,7 +55,7 @@ def parse(
 def _output_shapes(model: Any, call: Call, count: int) -> list[tuple[int, ...]] | None:
     """For a batch of `count`, or None if the model fails on it."""
     try:
-        outputs = Subject(model, call).run(batches.random_inputs(call.inputs, count))
+        outputs = Subject(model, call).run(synthetic.random_inputs(call.inputs, count))
     except Exception:  # The user's code can raise anything.
         return None
     return [output.shape for output in outputs]

@@ -12,15 +12,16 @@ from triton_parity.convert.publishing import EditedConfig, Target
 from triton_parity.core import files
 from triton_parity.core.datasets import labels as label_files
 from triton_parity.core.datasets import preprocessing as pixels
-from triton_parity.core.datasets.batches import Wanted
+from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.readers import Data, open_data
 from triton_parity.core.errors import InputError, first_line, listing
 from triton_parity.core.repository import store
-from triton_parity.core.repository.manifest import Manifest, weights_digest
+from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.core.triton.serving_options import ServingOptions
+from triton_parity.runtime.formats.torchscript import weights_digest
 
 if TYPE_CHECKING:
     from torch import nn
@@ -108,7 +109,7 @@ def trace(
             call = _embedding(call, steps)
         dataset = None
         if data is not None:
-            wanted = Wanted(
+            wanted = DataSpec(
                 Signature(call.served, ()), steps or Preprocessing(), tuple(labels or ())
             )
             wanted = replace(wanted, limit=test_inputs.DATA_SAMPLES, labelled=False)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from triton_parity.convert.capture.branches.size_space import Shapes, SizeSpace
-from triton_parity.core.datasets import batches
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.datasets.batches import Dataset
 from triton_parity.core.signature import Array, Arrays, TensorSpec
 
@@ -43,14 +43,14 @@ class Probe:
 
 def example(inputs: Sequence[TensorSpec], limit: int) -> dict[str, Array]:
     """What is traced. A batch of one would let its size be mistaken for a constant."""
-    return batches.random_inputs(inputs, min(limit, 2), seed=0)
+    return synthetic.random_inputs(inputs, min(limit, 2), seed=0)
 
 
 def of_shapes(inputs: Sequence[TensorSpec], shapes: Shapes, seed: int = 0) -> dict[str, Array]:
     """Random inputs of these shapes, which include the batch."""
     pairs = zip(inputs, shapes, strict=True)
     fixed = [replace(spec, shape=shape[1:], bounds=(), steps=()) for spec, shape in pairs]
-    return batches.random_inputs(fixed, shapes[0][0], seed)
+    return synthetic.random_inputs(fixed, shapes[0][0], seed)
 
 
 def describe(shapes: Iterable[Sequence[int]]) -> str:
@@ -89,9 +89,9 @@ def probes(
     seeds = iter(range(1, 1000))
 
     def draw(count: int, *at: float) -> dict[str, Array]:
-        return batches.random_inputs(inputs, count, next(seeds), at or (0.1,))
+        return synthetic.random_inputs(inputs, count, next(seeds), at or (0.1,))
 
-    small = sum(map(math.prod, batches.shapes_between(inputs, 0.1).values())) < _SMALL_SAMPLE
+    small = sum(map(math.prod, synthetic.shapes_between(inputs, 0.1).values())) < _SMALL_SAMPLE
     every = range(1, 17) if small else (1, 3)
     for size in sorted({*(size for size in every if size <= limit), limit}):
         yield Probe(f"a batch of {size}", draw(size))
@@ -139,7 +139,7 @@ def _chosen_shapes(inputs: Sequence[TensorSpec], listed: Iterable[int]) -> list[
 
 def _scaled(inputs: Sequence[TensorSpec], draw: Callable[[bool], Arrays]) -> Iterator[Probe]:
     """`draw` is told whether the change needs several rows."""
-    floats = [spec.name for spec in inputs if spec.dtype.startswith("FP") and spec.values is None]
+    floats = [spec.name for spec in inputs if spec.is_float and spec.values is None]
     for description, change in _SCALES.items() if floats else ():
         arrays = dict(draw(description == _MIXED))
         changed = {name: change(arrays[name]).astype(arrays[name].dtype) for name in floats}
@@ -157,7 +157,7 @@ def _padded(
     inputs: Sequence[TensorSpec], arrays: dict[str, Array], pads: Iterable[int]
 ) -> Iterator[Probe]:
     """Sequences as a tokenizer pads them: on either side, with the pad id, and masks to match."""
-    masks = [spec for spec in inputs if batches.is_mask(spec)]
+    masks = [spec for spec in inputs if synthetic.is_mask(spec)]
     tokens = [s for s in inputs if s.dtype in ("INT32", "INT64") and len(s.shape) == 1]
     tokens = [spec for spec in tokens if spec not in masks]
     if not (masks or tokens):
@@ -173,7 +173,7 @@ def _padded(
             real = real if side == "right" else real[:, ::-1]
             low, high = spec.values or (0, 1)
             if spec in masks:
-                mask = ~real if batches.marks_padding(spec) else real
+                mask = ~real if synthetic.marks_padding(spec) else real
                 changed[spec.name] = mask.astype(array.dtype)
             elif low <= pad <= high:
                 changed[spec.name] = np.where(real, array, pad).astype(array.dtype)

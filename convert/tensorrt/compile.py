@@ -20,7 +20,7 @@ from triton_parity.convert.publishing import EditedConfig, Target
 from triton_parity.convert.tensorrt import job as trt_job
 from triton_parity.convert.tensorrt.job import EngineOptions, Job, Network
 from triton_parity.core import files
-from triton_parity.core.datasets.batches import Wanted
+from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.readers import Data, open_data
 from triton_parity.core.errors import InputError, RefusedError, UnavailableError
@@ -152,7 +152,7 @@ def _job(
             f"Give them: convert trace {parent.path} --input-shape 3,32..512,32..512",
         )
     words = ["convert", "trt"]
-    root = parent.folder.parent.parent
+    root = parent.repo.path
     for flag, value, default in (
         ("--repo", str(root), store.DEFAULT),
         ("--from", parent.name, "pt"),
@@ -184,7 +184,7 @@ def _store_samples(parent: Artifact, job: Job, data: Data | None, folder: Path) 
     if data is None:
         return
     steps = (parent.manifest.preprocessing if parent.manifest else None) or Preprocessing()
-    wanted = Wanted(job.signature, steps, limit=CHECK_SAMPLES, labelled=False)
+    wanted = DataSpec(job.signature, steps, limit=CHECK_SAMPLES, labelled=False)
     (folder / "samples").mkdir()
     dataset = open_data(data, wanted, allow_non_finite=True)
     for number, batch in enumerate(dataset.batches(CHECK_SAMPLES)):

@@ -19,13 +19,17 @@ from triton_parity.convert.tensorrt import fx_graph, shape_profile
 from triton_parity.convert.tensorrt.fx_graph import UnsupportedError
 from triton_parity.convert.tensorrt.job import EngineOptions
 from triton_parity.core.errors import first_line
+from triton_parity.core.precision import (
+    ENGINE_PRECISIONS,
+    precision_named,
+)
 from triton_parity.core.signature import Signature
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.simulation import cast_plan
 
 _CHECKS = ("_assert_tensor_metadata",)
 _SIZES_OF_ONE = "sizes_of_one"
-_TYPES = {"fp16": torch.float16, "fp32": torch.float32}
+_TYPES = {each.name: script_io.torch_type(each) for each in ENGINE_PRECISIONS}
 
 
 def export(path: Path, signature: Signature, options: EngineOptions) -> Any:
@@ -35,7 +39,9 @@ def export(path: Path, signature: Signature, options: EngineOptions) -> Any:
     shrinks to one pixel. Lifting the assumption is an experimental setting of torch, so it is done
     only for a model that needs it.
     """
-    module = cast_plan.planned(path, options.keep_fp32, precision=options.precision)
+    module = cast_plan.planned(
+        path, options.keep_fp32, precision=precision_named(options.precision)
+    )
     with _reporting_failures(signature):
         graph = fx_graph.to_fx(module)
     try:

@@ -12,6 +12,9 @@ from typing import Any, Literal
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError
+from triton_parity.core.precision import (
+    ENGINE_PRECISIONS,
+)
 from triton_parity.core.signature import Signature
 
 FORMAT_VERSION = 1
@@ -27,7 +30,7 @@ class EngineOptions:
     inputs to 10 bits. `allow_fallback` leaves operators that TensorRT lacks to PyTorch.
     """
 
-    precision: Literal["fp16", "fp32"] = "fp16"
+    precision: str = "fp16"
     keep_fp32: tuple[str, ...] = ()
     format: Literal["torchscript", "plan"] = "torchscript"
     opt_batch: int | None = None
@@ -37,8 +40,11 @@ class EngineOptions:
     allow_fallback: bool = False
 
     def __post_init__(self) -> None:
-        if self.precision not in ("fp16", "fp32") or self.format not in ("torchscript", "plan"):
-            raise InputError("The precision is fp16 or fp32, and the format torchscript or plan.")
+        precisions = [each.name for each in ENGINE_PRECISIONS]
+        if self.precision not in precisions or self.format not in ("torchscript", "plan"):
+            raise InputError(
+                f"The precision is {' or '.join(precisions)}, and the format torchscript or plan."
+            )
         if self.format == "plan" and self.allow_fallback:
             raise InputError("A plan is TensorRT alone.", "Drop --allow-fallback or --format plan.")
         if self.workspace_mib is not None and self.workspace_mib < 1:
@@ -142,7 +148,7 @@ class Network:
 
     def _count(self, *kinds: str) -> dict[str, int]:
         found = [layer.precision for layer in self.layers if layer.kind in kinds]
-        return {precision: found.count(precision) for precision in ("fp16", "fp32")}
+        return {each.name: found.count(each.name) for each in ENGINE_PRECISIONS}
 
     @property
     def math_layers(self) -> dict[str, int]:

@@ -24,10 +24,13 @@ from triton_parity.convert.tensorrt.job import (
 )
 from triton_parity.convert.tensorrt.library import flavour
 from triton_parity.core.errors import RefusedError, first_line, listing
+from triton_parity.core.precision import (
+    ENGINE_PRECISIONS,
+)
 from triton_parity.core.signature import Signature
 from triton_parity.runtime.jit import script_io
 
-_PRECISIONS = {"HALF": "fp16", "FLOAT": "fp32"}
+_PRECISIONS = {each.tensorrt_type: each.name for each in ENGINE_PRECISIONS}
 
 
 def libraries() -> dict[str, str]:

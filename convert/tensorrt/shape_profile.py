@@ -8,7 +8,7 @@ from torch import Tensor
 from triton_parity.convert.tensorrt import fx_graph
 from triton_parity.convert.tensorrt.fx_graph import UnsupportedError
 from triton_parity.convert.tensorrt.job import EngineOptions
-from triton_parity.core.datasets import batches
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.runtime.jit import script_io
 
@@ -25,7 +25,7 @@ def _allowed(spec: TensorSpec, signature: Signature) -> tuple[range, ...]:
 def profile(signature: Signature, options: EngineOptions) -> list[Shapes]:
     """Each input's smallest, optimal and largest shape. All three are sizes that it allows."""
     _, batch, _ = options.batches(signature)
-    usual = batches.shapes_between(signature.inputs, 0.25)
+    usual = synthetic.shapes_between(signature.inputs, 0.25)
     found = []
     for spec in signature.inputs:
         allowed = _allowed(spec, signature)
@@ -48,7 +48,7 @@ def examples(
     for spec, (_, shape, _) in zip(signature.inputs, profile(signature, options), strict=True):
         whole = shape if spec.batch_axis else (1, *shape)
         fixed = TensorSpec(spec.name, spec.dtype, whole[1:], values=spec.values)
-        array = batches.random_inputs([fixed], whole[0])[spec.name]
+        array = synthetic.random_inputs([fixed], whole[0])[spec.name]
         tensors.append(script_io.to_torch(array.reshape(shape), device))
     return tuple(tensors)
 

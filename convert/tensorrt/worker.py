@@ -20,13 +20,13 @@ from triton_parity.convert.tensorrt import job as trt_job
 from triton_parity.convert.tensorrt import network as trt_network
 from triton_parity.convert.tensorrt.job import Job, Network
 from triton_parity.core import files
-from triton_parity.core.datasets import batches
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import ParityError, RefusedError, UnavailableError, listing
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import Arrays
 from triton_parity.runtime.jit import script_io
-from triton_parity.runtime.local import FileRunner, ModuleRunner
+from triton_parity.runtime.local import ModuleRunner, open_runner
 from triton_parity.validate import DataOptions, Policy, compare
 
 
@@ -68,10 +68,10 @@ def _check_inputs(job: Job, folder: Path, count: int) -> Iterator[Arrays]:
             yield dict(arrays)
     inputs = job.signature.inputs
     if not stored:
-        yield batches.random_inputs(inputs, max(count, 32))
+        yield synthetic.random_inputs(inputs, max(count, 32))
     if any(-1 in spec.shape for spec in inputs):
         for at in ((0,), (1,), (0.7, 0.4)):
-            yield batches.random_inputs(inputs, count, seed=1, at=at)
+            yield synthetic.random_inputs(inputs, count, seed=1, at=at)
 
 
 def verify(
@@ -86,7 +86,7 @@ def verify(
 
     manifest = Manifest("tensorrt", job.signature, options.precision, keep_fp32=options.keep_fp32)
     precision = "tf32" if options.precision == "fp32" and options.tf32 else options.precision
-    reference = FileRunner(parent, "cpu")
+    reference = open_runner(parent, "cpu")
     for size in sorted(set(options.batches(job.signature))):
         signature = replace(
             job.signature, max_batch_size=size if job.signature.max_batch_size else 0

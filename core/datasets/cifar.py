@@ -12,7 +12,7 @@ import numpy as np
 
 from triton_parity.core import files
 from triton_parity.core.datasets import labels, npz
-from triton_parity.core.datasets.batches import Batch, Dataset, Wanted, rebatch
+from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec, rebatch
 from triton_parity.core.datasets.to_inputs import Conformer
 from triton_parity.core.errors import InputError, UnavailableError, first_line
 from triton_parity.core.signature import Array
@@ -105,7 +105,7 @@ def download() -> Path:
     return root
 
 
-def open_cifar(paths: Sequence[Path], wanted: Wanted) -> Dataset:
+def open_cifar(paths: Sequence[Path], wanted: DataSpec) -> Dataset:
     total = sum(len(_load(path)[1]) for path in paths)
     size = min(total, wanted.limit or total)
     names = list(labels.read_labels("cifar10"))

@@ -13,7 +13,7 @@ import numpy as np
 
 from triton_parity.core import files
 from triton_parity.core.datasets import csv_rows, images, labels, preprocessing
-from triton_parity.core.datasets.batches import NO_LABEL, Batch, Dataset, Wanted
+from triton_parity.core.datasets.batches import NO_LABEL, Batch, Dataset, DataSpec
 from triton_parity.core.datasets.csv_rows import Row, Table
 from triton_parity.core.datasets.to_inputs import Conformer, prepare_pixels
 from triton_parity.core.errors import InputError, listing
@@ -163,7 +163,7 @@ def _too_many_unreadable(count: int, total: int) -> bool:
     return count > max(_ALWAYS_TOLERATED, total // 10) or 2 * count >= total
 
 
-def open_images(entries: Sequence[Entry], wanted: Wanted, where: Path) -> Dataset:
+def open_images(entries: Sequence[Entry], wanted: DataSpec, where: Path) -> Dataset:
     specs = wanted.signature.inputs
     if len(specs) != 1:
         raise InputError(
@@ -210,7 +210,7 @@ def open_images(entries: Sequence[Entry], wanted: Wanted, where: Path) -> Datase
     return Dataset(str(where), len(entries), read, skipped=skipped)
 
 
-def prepare_image(pixels: Array, wanted: Wanted, where: object) -> dict[str, Array]:
+def prepare_image(pixels: Array, wanted: DataSpec, where: object) -> dict[str, Array]:
     spec = wanted.signature.inputs[0]
     array = prepare_pixels(pixels[None], spec, wanted.preprocessing, where)
-    return Conformer(Wanted(wanted.signature, preprocessed=True), where)({spec.name: array})
+    return Conformer(DataSpec(wanted.signature, preprocessed=True), where)({spec.name: array})

@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from triton_parity.core.datasets import labels, to_inputs
-from triton_parity.core.datasets.batches import NO_LABEL, Batch, Dataset, Wanted, chunk_rows
+from triton_parity.core.datasets.batches import NO_LABEL, Batch, Dataset, DataSpec, chunk_rows
 from triton_parity.core.errors import InputError, first_line
 from triton_parity.core.signature import Array
 
@@ -87,7 +87,7 @@ class Column:
 
 
 @contextmanager
-def _columns(path: Path, wanted: Wanted) -> Iterator[tuple[dict[str, Column], Array | None]]:
+def _columns(path: Path, wanted: DataSpec) -> Iterator[tuple[dict[str, Column], Array | None]]:
     """The arrays that feed the inputs, and every sample's class index."""
     try:
         with ExitStack() as stack:
@@ -133,7 +133,7 @@ def _texts(array: Array) -> list[str]:
     return [item.decode() if isinstance(item, bytes) else str(item) for item in array.flat]
 
 
-def class_indexes(stored: Array, names: list[str], wanted: Wanted, where: object) -> Array | None:
+def class_indexes(stored: Array, names: list[str], wanted: DataSpec, where: object) -> Array | None:
     """The model's class indexes for labels that are indexes, names or one-hot rows."""
     if not wanted.labelled:
         return None
@@ -161,7 +161,7 @@ def class_indexes(stored: Array, names: list[str], wanted: Wanted, where: object
     return indexes
 
 
-def open_arrays(path: Path, wanted: Wanted) -> Dataset:
+def open_arrays(path: Path, wanted: DataSpec) -> Dataset:
     with _columns(path, wanted) as (columns, classes):
         counts = {name: column.shape[0] for name, column in columns.items()}
     if classes is not None:

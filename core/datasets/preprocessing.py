@@ -84,7 +84,7 @@ def layout(shape: tuple[int, ...]) -> str | None:
 def geometry(spec: TensorSpec) -> tuple[int, int, int]:
     """Channels, height and width of an image input."""
     order = layout(spec.shape)
-    if order is None or not (spec.dtype == "UINT8" or spec.dtype.startswith("FP")):
+    if order is None or not (spec.dtype == "UINT8" or spec.is_float):
         raise InputError(
             f"The data are images, but the model's input is {spec}.",
             "Give --data an .npz file with one array for each input.",

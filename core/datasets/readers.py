@@ -9,16 +9,16 @@ import numpy as np
 from PIL import Image
 
 from triton_parity.core import files
-from triton_parity.core.datasets import batches as samples
 from triton_parity.core.datasets import (
     cifar,
     image_folder,
     images,
     non_finite,
     npz,
+    synthetic,
     to_inputs,
 )
-from triton_parity.core.datasets.batches import Batch, Dataset, Wanted
+from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
 from triton_parity.core.errors import InputError, first_line
 from triton_parity.core.signature import Array
 
@@ -37,7 +37,7 @@ def require_data(data: Data | None) -> None:
         raise InputError(f"The data {data} does not exist.", _KINDS)
 
 
-def open_data(data: Data | None, wanted: Wanted, *, allow_non_finite: bool = False) -> Dataset:
+def open_data(data: Data | None, wanted: DataSpec, *, allow_non_finite: bool = False) -> Dataset:
     """Open data as a stream of model inputs. With None, these are repeatable random inputs.
 
     Reading a sample with NaN or infinity raises InputError, unless `allow_non_finite` is set.
@@ -45,7 +45,7 @@ def open_data(data: Data | None, wanted: Wanted, *, allow_non_finite: bool = Fal
     if wanted.limit is not None and wanted.limit < 1:
         raise InputError(f"--limit must be at least 1, not {wanted.limit}.")
     if data is None:
-        return samples.generated(wanted)
+        return synthetic.generated(wanted)
     if isinstance(data, str | os.PathLike):
         path = files.as_path(data, "data")
         if data == "cifar10" and not path.exists():
@@ -58,7 +58,7 @@ def open_data(data: Data | None, wanted: Wanted, *, allow_non_finite: bool = Fal
     return dataset if allow_non_finite else non_finite.refuse(dataset)
 
 
-def _open_path(path: Path, wanted: Wanted) -> Dataset:
+def _open_path(path: Path, wanted: DataSpec) -> Dataset:
     if path.is_dir():
         if batches := cifar.batch_files(path):
             return cifar.open_cifar(batches, wanted)
@@ -91,7 +91,7 @@ def _array(value: Any) -> Array:
         raise InputError(f"An item of the data is no array: {first_line(error)}") from None
 
 
-def _split_item(item: Any, wanted: Wanted) -> tuple[list[Any], Any]:
+def _split_item(item: Any, wanted: DataSpec) -> tuple[list[Any], Any]:
     """The values for the model's inputs, in order, and the label or None."""
     count = len(wanted.signature.inputs)
     if isinstance(item, Mapping):
@@ -109,7 +109,7 @@ def _split_item(item: Any, wanted: Wanted) -> tuple[list[Any], Any]:
     return parts[:count], parts[count] if len(parts) > count else None
 
 
-def _open_iterable(data: Iterable[Any], wanted: Wanted) -> Dataset:
+def _open_iterable(data: Iterable[Any], wanted: DataSpec) -> Dataset:
     """Items are samples or batches: arrays, tensors, images or paths, with or without labels."""
     specs = wanted.signature.inputs
 

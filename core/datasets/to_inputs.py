@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from triton_parity.core.datasets import preprocessing
-from triton_parity.core.datasets.batches import Wanted
+from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import InputError, listing
 from triton_parity.core.signature import Array, Arrays, TensorSpec, fits
@@ -18,7 +18,7 @@ CLASS_KEYS = ("classes", "class_names", "label_names")
 _INPUT_KEYS = ("images", "image", "x", "x_test", "test_images", "data", "inputs", "pixel_values")
 
 
-def choose_keys(keys: Collection[str], wanted: Wanted, where: object) -> dict[str, str]:
+def choose_keys(keys: Collection[str], wanted: DataSpec, where: object) -> dict[str, str]:
     """For each input of the model, the name of the array that feeds it."""
     names = [spec.name for spec in wanted.signature.inputs]
     if all(name in keys for name in names):
@@ -64,7 +64,7 @@ def prepare_pixels(pixels: Array, spec: TensorSpec, steps: Preprocessing, where:
 class Conformer:
     """Makes model inputs of arrays. What floats mean is settled once, by the first batch."""
 
-    def __init__(self, wanted: Wanted, where: object) -> None:
+    def __init__(self, wanted: DataSpec, where: object) -> None:
         self._wanted, self._where = wanted, where
         self._white: dict[str, float | None] = {}
 
@@ -97,7 +97,7 @@ class Conformer:
         steps, order = self._wanted.preprocessing, preprocessing.layout(spec.shape)
         if order is None or (order == "HW" and steps.mean is None):
             return None
-        if not (spec.dtype == "UINT8" or spec.dtype.startswith("FP")):
+        if not (spec.dtype == "UINT8" or spec.is_float):
             return None
         if array.ndim == 3:
             array = array[..., None]

@@ -1,11 +1,9 @@
 """The record that lies beside every published model file."""
 
-import hashlib
 import importlib.metadata
 import json
 import re
 import shlex
-import zipfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
@@ -15,20 +13,34 @@ from typing import Any
 from triton_parity.core import files, stored_json
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import InputError, listing
+from triton_parity.core.precision import (
+    STORED_PRECISIONS,
+)
 from triton_parity.core.repository import manifest_schema
 from triton_parity.core.signature import Signature
 from triton_parity.core.stored_json import DamageError
 
 FILE = "manifest.json"
 FORMAT_VERSION = 1
-KINDS = ("traced", "scripted", "imported", "twin", "tensorrt", "frozen")
-PRECISIONS = ("fp32", "fp16", "bf16")
 _LIBRARIES = ("triton-parity", "torch", "torch-tensorrt", "tensorrt", "numpy", "tritonclient")
-_COMMANDS = {"twin": "fp16", "tensorrt": "trt", "frozen": "freeze"}
-_DESCRIPTIONS = {
-    "twin": "FP16 twin (simulated, not a TensorRT engine)",
-    "tensorrt": "TensorRT engine",
-    "frozen": "frozen TorchScript",
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How a model file was made. A variant has the `convert` command that makes it."""
+
+    description: str
+    command: str | None = None
+
+
+# By the `kind` that a manifest stores.
+KINDS = {
+    "traced": Kind("traced TorchScript"),
+    "scripted": Kind("scripted TorchScript"),
+    "imported": Kind("imported TorchScript"),
+    "twin": Kind("simulated FP16, not a TensorRT engine", command="fp16"),
+    "tensorrt": Kind("TensorRT engine", command="trt"),
+    "frozen": Kind("frozen TorchScript", command="freeze"),
 }
 
 
@@ -44,20 +56,6 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def weights_digest(torchscript: Path) -> str:
-    """A hash of the tensors alone, since saving the same model twice gives different files."""
-    digests = []
-    with zipfile.ZipFile(torchscript) as archive:
-        for name in archive.namelist():
-            if name.split("/")[-2:-1] in (["data"], ["constants"]):
-                with archive.open(name) as member:
-                    digest = hashlib.sha256()
-                    while block := member.read(files.MIB):
-                        digest.update(block)
-                digests.append(digest.digest())
-    return hashlib.sha256(b"".join(digests)).hexdigest()
-
-
 @dataclass(frozen=True)
 class Parent:
     name: str
@@ -69,7 +67,7 @@ class Parent:
 class Manifest:
     """What a model file is and how it was made.
 
-    `kind` is one of KINDS, and `precision` one of PRECISIONS. `weights_sha256` identifies the FP32
+    `kind` is one of KINDS, and `precision` a Precision's name. `weights_sha256` identifies the FP32
     weights: a variant has its parent's. `options` are those that shaped the file.
     """
 
@@ -91,15 +89,16 @@ class Manifest:
 
     @property
     def description(self) -> str:
-        return _DESCRIPTIONS.get(self.kind, f"{self.kind} TorchScript")
+        return KINDS[self.kind].description
 
     def rebuild_command(self, name: str, parent: str | None = None) -> str:
         """The command that makes this variant again, from today's parent."""
-        if self.parent is None:
+        command = KINDS[self.kind].command
+        if self.parent is None or command is None:
             return shlex.join(
                 ["convert", "trace", self.source.get("name", "SOURCE"), "--name", name]
             )
-        words = ["convert", _COMMANDS[self.kind], "--from", parent or self.parent.name]
+        words = ["convert", command, "--from", parent or self.parent.name]
         words += ["--name", name]
         for module in self.keep_fp32:
             words += ["--keep-fp32", module]
@@ -118,7 +117,7 @@ class Manifest:
             document.setdefault("precision", "fp16")
         with stored_json.reading(where, "Restore it, or remove that version and convert it again."):
             manifest = stored_json.convert(document, cls)
-            manifest._check(where)
+            manifest.check_values(where)
             source = manifest_schema.checked_source(manifest.source)
             options = manifest_schema.checked_options(
                 manifest.options,
@@ -128,18 +127,18 @@ class Manifest:
             )
         return replace(manifest, source=source, options=options)
 
-    def _check(self, where: object) -> None:
+    def check_values(self, where: object) -> None:
         """Raise for values that have the right types, and that no command could use."""
         for name, value, known in (
-            ("kind", self.kind, KINDS),
-            ("precision", self.precision, PRECISIONS),
+            ("kind", self.kind, list(KINDS)),
+            ("precision", self.precision, [each.name for each in STORED_PRECISIONS]),
         ):
             if value not in known:
                 raise InputError(
                     f"{where} has the {name} '{value}'; this release knows {listing(known)}.",
                     "Upgrade triton-parity if a later release wrote it. Otherwise restore it.",
                 )
-        if self.parent is not None and self.kind not in _COMMANDS:
+        if self.parent is not None and KINDS[self.kind].command is None:
             raise DamageError(f"a {self.kind} model has no parent")
         if not re.fullmatch(r"\w[\w.+-]*", self.file):
             raise DamageError(f"{self.file!r} is not the name of a file")

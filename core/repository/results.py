@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Subject:
+class VersionId:
     """A result holds for this one file, and for no other version."""
 
     name: str
@@ -28,15 +28,15 @@ class Subject:
     sha256: str
 
     @classmethod
-    def of(cls, artifact: Artifact) -> "Subject":
+    def of(cls, artifact: Artifact) -> "VersionId":
         digest = files.sha256(artifact.path) if artifact.path.is_file() else ""
         return cls(artifact.name, artifact.version, digest)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    subject: Subject
-    reference: Subject | None
+    subject: VersionId
+    reference: VersionId | None
     verdict: str
     samples: int
     generated_data: bool
@@ -62,15 +62,15 @@ class Speed:
 
 @dataclass(frozen=True)
 class Profile:
-    subject: Subject
+    subject: VersionId
     points: tuple[Speed, ...]
     created: str = field(default_factory=now)
 
 
 @dataclass(frozen=True)
 class Choice:
-    reference: Subject
-    subject: Subject
+    reference: VersionId
+    subject: VersionId
     strategy: str
     created: str = field(default_factory=now)
 
@@ -81,19 +81,19 @@ class Results:
     profiles: tuple[Profile, ...] = ()
     choices: tuple[Choice, ...] = ()
 
-    def verdict(self, subject: Subject) -> Verdict | None:
+    def verdict(self, subject: VersionId) -> Verdict | None:
         """The latest. A pass on random inputs does not undo a failure on real ones."""
         own = [each for each in self.verdicts if each.subject == subject]
         real = [each for each in own if not each.generated_data]
         return real[-1] if real and real[-1].verdict == "fail" else own[-1] if own else None
 
-    def passed(self, subject: Subject) -> bool:
+    def passed(self, subject: VersionId) -> bool:
         """A model passes by its own verdict, or else as the reference of one that passed."""
         if verdict := self.verdict(subject):
             return verdict.verdict == "pass"
         return any(v.reference == subject and v.verdict == "pass" for v in self.verdicts)
 
-    def profile(self, subject: Subject) -> Profile | None:
+    def profile(self, subject: VersionId) -> Profile | None:
         return next((each for each in self.profiles if each.subject == subject), None)
 
 
@@ -137,7 +137,7 @@ def note(
         log.warning("The result was not noted in %s: %s.", repo.path, error.strerror)
 
 
-def carry(noted: Results, copies: Mapping[Subject, Subject], repo: Repository) -> None:
+def carry(noted: Results, copies: Mapping[VersionId, VersionId], repo: Repository) -> None:
     """Note the verdicts on some versions for their copies in `repo`, whose lock the caller
     holds."""
     verdicts = [

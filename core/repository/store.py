@@ -82,6 +82,10 @@ class Artifact:
     manifest: Manifest | None
 
     @property
+    def repo(self) -> "Repository":
+        return Repository(self.folder.parent.parent)
+
+    @property
     def path(self) -> Path:
         """The model file."""
         name = configs.model_filename(self.config, configs.backend(self.config))

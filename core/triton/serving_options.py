@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal
 
-from triton_parity.core.datasets import batches
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, suggest
 from triton_parity.core.signature import Signature
 from triton_parity.core.triton import config as configs
@@ -136,7 +136,7 @@ def _apply_batching(options: ServingOptions, config: Config) -> None:
 def add_warmup(config: Config, signature: Signature) -> None:
     """Zeros at the smallest and the largest batch, twice: TorchScript optimises on its second
     run."""
-    shapes = batches.shapes_between(signature.inputs, 0.25)
+    shapes = synthetic.shapes_between(signature.inputs, 0.25)
     for size in sorted({1, signature.batch_limit}):
         sample = config.model_warmup.add(name=f"zeros_{size}", batch_size=size, count=2)
         for tensor in config.input:

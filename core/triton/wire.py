@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from triton_parity.core.precision import (
+    BF16,
+)
 from triton_parity.core.signature import NUMPY_TYPES, Array, Arrays, triton_type
 
 
@@ -126,14 +129,14 @@ def decode_tensor(name: str, dtype: str, shape: Sequence[int], raw: bytes) -> Ar
         if at != len(raw) or len(items) != count:
             raise MalformedError(f"'{name}' does not hold the {count} strings of its shape")
         return np.array(items, dtype=object).reshape(shape)
-    stored = np.dtype("u2") if dtype == "BF16" else NUMPY_TYPES[dtype]
+    stored = BF16.dtype if dtype == "BF16" else NUMPY_TYPES[dtype]
     if len(raw) != count * stored.itemsize:
         raise MalformedError(
             f"'{name}' has {len(raw)} bytes, and {dtype} {list(shape)} needs "
             f"{count * stored.itemsize}"
         )
     array = np.frombuffer(raw, stored).reshape(shape)
-    return (array.astype("u4") << 16).view("f4") if dtype == "BF16" else array
+    return array.astype(np.float32) if dtype == "BF16" else array
 
 
 def _from_json(name: str, dtype: str, shape: Sequence[int], data: Any) -> Array:

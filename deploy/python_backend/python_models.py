@@ -11,7 +11,7 @@ import numpy as np
 
 from triton_parity.convert import variants
 from triton_parity.core import files, shape_syntax
-from triton_parity.core.datasets import batches
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, first_line, listing
 from triton_parity.core.repository import store as repository
 from triton_parity.core.repository.store import Repository
@@ -19,7 +19,7 @@ from triton_parity.core.signature import TensorSpec, triton_type
 from triton_parity.core.triton import libtorch_rules
 from triton_parity.deploy.python_backend import generate
 from triton_parity.deploy.python_backend.generate import Generated
-from triton_parity.runtime.formats import detect, tensorrt_engine
+from triton_parity.runtime.formats import archives, detect, tensorrt_engine
 
 
 def python_model(
@@ -55,7 +55,7 @@ def python_model(
         scalars=[not spec.shape for spec in signature.inputs],
         positions=libtorch_rules.output_positions(artifact.config),
         engine=bool(tensorrt_engine.engines_in(artifact.path)),
-        torchvision=detect.uses_torchvision(artifact.path),
+        torchvision=archives.uses_torchvision(artifact.path),
         cpu_only=bool(artifact.manifest and artifact.manifest.options.get("cpu_only")),
     )
     # Under its usual name, Triton would take the folder for a libtorch model.
@@ -128,7 +128,7 @@ def _discover(
 ) -> list[TensorSpec]:
     runs = []
     for count, at in ((1, 0), (min(max(limit, 1), 3), 1)):
-        arrays = batches.random_inputs(inputs, count, at=(at,))
+        arrays = synthetic.random_inputs(inputs, count, at=(at,))
         named = {key: array if limit else array[0] for key, array in arrays.items()}
         try:
             returned = function(**named) if by_keyword else function(*named.values())

@@ -51,8 +51,8 @@ class Package:
         if not self.variants:
             return self.reference
         field = selection.contenders(self.reference, strategy or Strategy())
-        noted = results.read(Repository(self.reference.folder.parent.parent))
-        measured = any(noted.profile(results.Subject.of(each.artifact)) for each in field)
+        noted = results.read(self.reference.repo)
+        measured = any(noted.profile(results.VersionId.of(each.artifact)) for each in field)
         if measured or (strategy and strategy.latency_budget_ms):
             return selection.best(field, strategy or Strategy())
         if len(field) > 1:
@@ -68,9 +68,9 @@ class ActivatedRunner:
         self._model: FileRunner | None = None
 
     def activate(self) -> None:
-        from triton_parity.runtime.local import FileRunner
+        from triton_parity.runtime.local import open_runner
 
-        self._model = self._model or FileRunner(self.artifact)
+        self._model = self._model or open_runner(self.artifact)
 
     def deactivate(self) -> None:
         self._model = None

@@ -131,7 +131,7 @@ def _write(archive: Path, group: Sequence[Artifact]) -> None:
         for artifact in sorted(group, key=lambda each: each.name):
             for path in _entries(artifact):
                 # No owner and no date. Links become files, which is all that SageMaker accepts.
-                entry = tarfile.TarInfo(path.relative_to(artifact.folder.parent.parent).as_posix())
+                entry = tarfile.TarInfo(path.relative_to(artifact.repo.path).as_posix())
                 entry.mode = 0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644
                 if path.is_dir():
                     entry.type = tarfile.DIRTYPE

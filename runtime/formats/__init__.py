@@ -1,1 +1,23 @@
-"""Model file formats, one file each."""
+"""Model file formats. To add one, define a Format in a file of its own and list it in FORMATS."""
+
+from triton_parity.core.triton.config import Config
+from triton_parity.runtime.formats import plan, torchscript
+from triton_parity.runtime.formats.format import Format
+
+FORMATS = (torchscript.TORCHSCRIPT, plan.PLAN)
+
+
+def for_config(config: Config, backend: str) -> Format | None:
+    """Return the format of the file that `backend` loads under this config, if it is known."""
+    fitting = (each for each in FORMATS if each.backend == backend and each.fits_config(config))
+    return next(fitting, None)
+
+
+def for_filename(name: str) -> Format:
+    """Return the format whose files have this name. Any other name is taken for TorchScript."""
+    return next((each for each in FORMATS if each.filename == name), torchscript.TORCHSCRIPT)
+
+
+def named(kind: str) -> Format | None:
+    """Return the format with this name, or None for a kind of file that Triton does not serve."""
+    return next((each for each in FORMATS if each.name == kind), None)

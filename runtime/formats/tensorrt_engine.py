@@ -3,13 +3,19 @@
 import base64
 import binascii
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from triton_parity.core import files
 from triton_parity.core.errors import ParityError
+from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
-from triton_parity.runtime.formats import detect
+from triton_parity.core.triton.findings import Finding, error
+from triton_parity.core.triton.releases import Release
+from triton_parity.runtime.formats import archives
+from triton_parity.runtime.formats.format import ModelFile
 
 _DEVICE = re.compile(r"\d+%(\d+)%(\d+)%\d+%(.*)")
 _CAUSES = {
@@ -29,7 +35,7 @@ _CAUSES = {
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineInfo:
     """A plan on its own has no ABI, and does not name its GPU."""
 
     tensorrt: str | None
@@ -53,17 +59,23 @@ def _plan_version(head: bytes) -> str | None:
     return ".".join(map(str, head[24:28])) if known else None
 
 
-def engines_in(path: Path) -> list[Engine]:
-    kind = detect.kind_of(path)
-    if kind == "plan":
-        with path.open("rb") as file:
-            head = file.read(28)
-        return [Engine(_plan_version(head), rtx=head[:4] == b"vtrt")]
+def is_plan(path: Path) -> bool:
+    return archives.head(path).startswith((b"ftrt", b"vtrt"))
+
+
+def engines_in(path: Path) -> list[EngineInfo]:
+    """Return the engine that a plan is, or those that a TorchScript file holds."""
+    path = files.require_file(path, "model file")
+    if is_plan(path):
+        head = archives.head(path)
+        return [EngineInfo(_plan_version(head), rtx=head[:4] == b"vtrt")]
+    if not archives.is_torchscript(path):
+        return []
     found = []
-    for _, raw in detect.members(path, "/data.pkl") if kind == "torchscript" else ():
+    for _, raw in archives.members(path, "/data.pkl"):
         if b"tensorrt" not in raw:
             continue
-        words = [text for sort, text in detect.pickled_words(raw) if sort == "str"]
+        words = [text for sort, text in archives.pickled_words(raw) if sort == "str"]
         # ABI, name, device, plan, input names, output names, hardware compatibility.
         for at in range(2, len(words) - 4):
             if len(words[at]) < 300 and (device := _DEVICE.fullmatch(words[at])):
@@ -71,7 +83,7 @@ def engines_in(path: Path) -> list[Engine]:
                 with suppress(binascii.Error, ValueError):
                     head = base64.b64decode(words[at + 1][:40])
                 found.append(
-                    Engine(
+                    EngineInfo(
                         _plan_version(head),
                         rtx=head[:4] == b"vtrt",
                         abi=words[at - 2],
@@ -85,7 +97,7 @@ def engines_in(path: Path) -> list[Engine]:
 
 def explain_load_failure(reason: str, artifact: Artifact | None) -> str | None:
     """Why an engine will not load and how to build it again, or None if this is no such case."""
-    built: list[Engine] = []
+    built: list[EngineInfo] = []
     with suppress(ParityError):
         built = engines_in(artifact.path) if artifact else []
     if not built and "tensorrt" not in reason.lower():
@@ -95,3 +107,36 @@ def explain_load_failure(reason: str, artifact: Artifact | None) -> str | None:
     manifest = artifact.manifest if artifact else None
     command = manifest.rebuild_command(artifact.name) if artifact and manifest else "convert trt"
     return " ".join([*lines, f"To build it for the server, run on the server's GPU: {command}"])
+
+
+def check(file: ModelFile) -> Iterator[Finding]:
+    """Find what would stop Triton from loading the engine in a file."""
+    engines = engines_in(file.path)
+    if not engines:
+        return
+    engine, release = engines[0], file.release
+    if any(group.kind == group.KIND_CPU for group in file.config.instance_group):
+        message = "the file holds a TensorRT engine, which cannot run on KIND_CPU"
+        yield error("instance-group", message, "Use KIND_GPU.")
+    command = file.manifest.rebuild_command(file.model) if file.manifest else "convert trt"
+    rebuild = f"Run, with the server's NGC_TAG: {command}"
+    if engine.rtx:
+        yield error("engine", "the engine is TensorRT-RTX's, which Triton does not load", rebuild)
+    elif release and (clash := _clash(engine, file.manifest, release)):
+        message = f"Triton {release} cannot load the engine ({engine}): {clash}"
+        yield error("engine", message, rebuild)
+
+
+def _clash(engine: EngineInfo, manifest: Manifest | None, release: Release) -> str | None:
+    tag = manifest.options.get("ngc_tag") if manifest else None
+    if tag:
+        return None if tag == release.tag else f"it was built in the image {tag}"
+    if engine.abi and release.engine_abi not in (None, engine.abi):
+        return f"that image has ABI {release.engine_abi}"
+    if (
+        engine.tensorrt
+        and release.tensorrt
+        and not engine.tensorrt.startswith(f"{release.tensorrt}.")
+    ):
+        return f"that image has TensorRT {release.tensorrt}"
+    return None

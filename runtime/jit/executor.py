@@ -1,47 +1,47 @@
-"""Runs a TorchScript file under a config, as NVIDIA's libtorch backend does.
-
-Values are tensors, or lists of str for TYPE_STRING, in the shapes that the model sees: Triton's
-core has applied the config's `reshape` before, and applies it again after.
-"""
+"""Running a TorchScript file under a config, as NVIDIA's libtorch backend does."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from triton_parity.core.errors import InputError, ModelError, last_line
+from triton_parity.core.errors import ModelError, last_line
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import libtorch_rules
 from triton_parity.core.triton.config import Config
+from triton_parity.core.triton.findings import Finding, error, warning
+from triton_parity.runtime.executor import ConfigMismatchError, Executor, TensorValue
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.jit.script_io import Script
 
-Value = torch.Tensor | list[str]
+
+def load(config: Config, path: Path, device: str) -> "TorchScriptExecutor":
+    """Load a file. Raises InputError wherever the backend fails the load."""
+    return TorchScriptExecutor(config, script_io.load(path, device), device)
 
 
-class Executor:
-    def __init__(
-        self, config: Config, model: Path | Script, device: str = "cpu", *, optimize: bool = True
-    ) -> None:
-        """Raises InputError where the backend fails the load."""
-        self.config, self.device = config, device
-        self.module = script_io.load(model, device) if isinstance(model, Path) else model
-        self.arguments = script_io.arguments(self.module)
-        problems = (
-            libtorch_rules.config_problems(config),
-            libtorch_rules.argument_problems(config, self.arguments),
-        )
-        for problem in (*problems[0], *problems[1]):
-            raise InputError(f"{problem.cause}.", problem.fix)
+def _as_errors(problems: Iterable[libtorch_rules.Problem]) -> list[Finding]:
+    return [error(each.rule, each.cause, each.fix) for each in problems]
+
+
+class TorchScriptExecutor(Executor):
+    def __init__(self, config: Config, module: Script, device: str = "cpu") -> None:
+        super().__init__(config, device)
+        self.module = module
+        self.arguments = script_io.arguments(module)
+        problems = [
+            *libtorch_rules.config_problems(config),
+            *libtorch_rules.argument_problems(config, self.arguments),
+        ]
+        if problems:
+            raise ConfigMismatchError(_as_errors(problems))
         self._unbound = next(libtorch_rules.binding_problems(config, self.arguments), None)
         self._inputs = libtorch_rules.input_positions(config, self.arguments)
         self._outputs = libtorch_rules.output_positions(config)
         self._inference_mode = libtorch_rules.flag(config, "INFERENCE_MODE", True)
-        self._optimize = optimize and not libtorch_rules.flag(
-            config, "DISABLE_OPTIMIZED_EXECUTION", False
-        )
+        self._may_optimize = not libtorch_rules.flag(config, "DISABLE_OPTIMIZED_EXECUTION", False)
         self._clean = (
             libtorch_rules.flag(config, "ENABLE_CACHE_CLEANING", False) and device != "cpu"
         )
@@ -65,7 +65,30 @@ class Executor:
             if key in given:
                 setter(libtorch_rules.flag(config, key, True))
 
-    def forward(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
+    def findings(self) -> Iterator[Finding]:
+        if self._unbound:
+            yield from _as_errors(libtorch_rules.binding_problems(self.config, self.arguments))
+            return
+        names = [argument.name for argument in self.arguments]
+        has_hidden_inputs = self.config.batch_input or self.config.HasField("sequence_batching")
+        if len(names) < 2 or has_hidden_inputs:
+            return
+        for tensor, position in zip(self.config.input, self._inputs, strict=True):
+            meant = tensor.name.partition("__")[0]
+            if meant in names and names[position] != meant:
+                yield warning(
+                    "input-order",
+                    f"input '{tensor.name}' is passed as forward()'s `{names[position]}`",
+                    "Names count only if all of them are argument names. Otherwise the __N ending "
+                    "decides, or else the order.",
+                )
+
+    @property
+    def in_training_mode(self) -> bool:
+        is_training = getattr(self.module, "training", False)
+        return is_training and "training" in str(self.module.inlined_graph)
+
+    def forward(self, inputs: Mapping[str, TensorValue]) -> dict[str, TensorValue]:
         """One forward pass. Every declared output is checked, asked for or not."""
         if self._unbound:
             raise ModelError(f"{self._unbound.cause}.", self._unbound.fix)
@@ -78,17 +101,17 @@ class Executor:
                 self._lock,
                 torch.inference_mode(self._inference_mode),
                 torch.no_grad(),
-                script_io.optimizing(self._optimize),
+                script_io.optimizing(self.optimize and self._may_optimize),
             ):
                 returned = self.module.forward(*arguments)
-        except Exception as error:  # Scripted `raise` statements arrive as other types.
-            raise ModelError(f"PyTorch execute failure: {last_line(error)}") from None
+        except Exception as failure:  # Scripted `raise` statements arrive as other types.
+            raise ModelError(f"PyTorch execute failure: {last_line(failure)}") from None
         finally:
             if self._clean:
                 torch.cuda.empty_cache()
         return self._name_outputs(list(returned) if isinstance(returned, tuple) else [returned])
 
-    def _name_outputs(self, returned: list[Value]) -> dict[str, Value]:
+    def _name_outputs(self, returned: list[TensorValue]) -> dict[str, TensorValue]:
         for value in returned:
             strings = isinstance(value, list) and all(isinstance(item, str) for item in value)
             if not strings and not isinstance(value, torch.Tensor):
@@ -121,43 +144,3 @@ class Executor:
                     "Return it with at least one dimension.",
                 )
         return outputs
-
-    def execute(
-        self, requests: Sequence[Mapping[str, Value]]
-    ) -> list[dict[str, Value] | ModelError]:
-        """A dynamic batch as one forward pass, with each output sliced back out by rows."""
-        if not self.config.max_batch_size:
-            return [self._try(request) for request in requests]
-        merged = requests[0] if len(requests) == 1 else _merge(requests)
-        outputs = self._try(merged)
-        if isinstance(outputs, ModelError):
-            return [outputs] * len(requests)
-        replies: list[dict[str, Value] | ModelError] = []
-        start = 0
-        for request in requests:
-            stop = start + len(next(iter(request.values())))
-            short = [(name, len(value)) for name, value in outputs.items() if len(value) < stop]
-            if short:
-                message = "output '{}' has {} rows, too few to share out over the batch."
-                hint = "Return one row for each sample, or set max_batch_size to 0."
-                replies.append(ModelError(message.format(*short[0]), hint))
-            else:
-                replies.append({name: value[start:stop] for name, value in outputs.items()})
-            start = stop
-        return replies
-
-    def _try(self, inputs: Mapping[str, Value]) -> dict[str, Value] | ModelError:
-        try:
-            return self.forward(inputs)
-        except ModelError as error:
-            return error
-
-
-def _merge(requests: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
-    merged: dict[str, Value] = {}
-    for name in requests[0]:
-        values = [request[name] for request in requests]
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        strings = [item for value in values if isinstance(value, list) for item in value]
-        merged[name] = torch.cat(tensors) if tensors else strings
-    return merged

@@ -203,3 +203,12 @@ def freeze(module: Script) -> Script:
     frozen = torch.jit._recursive.wrap_cpp_module(torch._C._freeze_module(module.eval()._c))
     follow_input_device(frozen)  # Folding constants can bake one in again.
     return frozen
+
+
+def optimize_frozen(graph: Graph) -> None:
+    """Fold BatchNorm, sums and products into the convolutions and linear layers before them."""
+    torch._C._jit_pass_optimize_frozen_graph(graph, True)
+
+
+def remove_dead_code(graph: Graph) -> None:
+    torch._C._jit_pass_dce(graph)

@@ -12,10 +12,13 @@ import torch
 
 from triton_parity.core import thread_warnings
 from triton_parity.core.errors import InputError, UnavailableError, first_line
+from triton_parity.core.precision import (
+    Precision,
+)
 from triton_parity.core.signature import Array
 from triton_parity.core.triton.libtorch_rules import Argument
 from triton_parity.runtime import unknown_user
-from triton_parity.runtime.formats import detect
+from triton_parity.runtime.formats import archives, detect
 
 Script = Any  # torch.jit.ScriptModule, nearly all of whose attributes are made at run time.
 ENGINE_CLASS = "torch.classes.tensorrt.Engine"
@@ -53,15 +56,20 @@ def identifier(word: str) -> str:
     return re.sub(r"\W|^(?=\d)", "_", word, flags=re.ASCII)
 
 
+def torch_type(precision: Precision) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, precision.dtype.name)
+    return dtype
+
+
 def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def load(path: Path, device: str = "cpu") -> Script:
     detect.require_torchscript(path)
-    if detect.code_mentions(path, ENGINE_CLASS):
+    if archives.code_mentions(path, ENGINE_CLASS):
         _load_engine_runtime(path, device)
-    if detect.uses_torchvision(path):
+    if archives.uses_torchvision(path):
         import torchvision  # noqa: F401
     try:
         with quiet():

@@ -10,7 +10,11 @@ from pathlib import Path
 import torch
 
 from triton_parity.core.errors import InputError, first_line, suggest
-from triton_parity.core.signature import FP16_MAX
+from triton_parity.core.precision import (
+    FP16,
+    FP32,
+    Precision,
+)
 from triton_parity.runtime.jit import graphs, script_io
 from triton_parity.runtime.jit.graphs import Graph, Node
 from triton_parity.runtime.jit.script_io import Script
@@ -58,7 +62,7 @@ def check_keep(module: Script, keep: Sequence[str], path: Path) -> None:
 
 
 def planned(
-    path: Path, keep: Sequence[str] = (), *, precision: str = "fp16", fold: bool = True
+    path: Path, keep: Sequence[str] = (), *, precision: Precision = FP16, fold: bool = True
 ) -> Script:
     """The model in `path`, frozen, with a module path and a precision on every operator."""
     module = script_io.load(path)
@@ -66,7 +70,7 @@ def planned(
     try:
         with script_io.quiet():
             graphs.inline_with_paths(module)
-            _assign(module.forward.graph, keep if precision == "fp16" else [""])
+            _assign(module.forward.graph, keep, precision)
             ran = {graphs.path_of(node) for node in graphs.walk(module.forward.graph)}
             frozen = graphs.freeze(module)
     except RuntimeError as error:
@@ -79,14 +83,14 @@ def planned(
                 "Name the module whose forward() does the work.",
             )
     graph = frozen.forward.graph
-    _fill_gaps(graph)
+    _fill_gaps(graph, precision)
     if fold and _can_fold(graph):
         torch._C._jit_pass_fold_frozen_conv_bn(graph)
     _clamp_masks(graph)
     return frozen
 
 
-def _assign(graph: Graph, keep: Sequence[str]) -> None:
+def _assign(graph: Graph, keep: Sequence[str], precision: Precision) -> None:
     """A model's own `.float()` holds for what is computed from it inside the same module, up to
     a convolution or matrix product whose other operand was not widened too. So does the FP32 of
     an FFT, whose squares would soon overflow."""
@@ -107,7 +111,7 @@ def _assign(graph: Graph, keep: Sequence[str]) -> None:
             kept = (
                 owners or _needs_fp32(node) or any(graphs.inside(path, module) for module in keep)
             )
-            node.s_(_PRECISION, "fp32" if kept else "fp16")
+            node.s_(_PRECISION, FP32.name if kept else precision.name)
 
 
 def _needs_fp32(node: Node) -> bool:
@@ -126,14 +130,14 @@ def _widens(node: Node) -> bool:
     return graphs.constant(named["dtype"]) in (_FLOAT32, _FLOAT64)
 
 
-def _fill_gaps(graph: Graph) -> None:
+def _fill_gaps(graph: Graph, precision: Precision) -> None:
     """Freezing rewrites a few nodes; each takes after the operator before it."""
     operators = [node for node in graphs.walk(graph) if graphs.operator(node)]
     last = next((node for node in operators if precision_of(node)), None)
     for node in operators:
         if precision_of(node) is None:
             graphs.set_path(node, (last and graphs.path_of(last)) or "")
-            node.s_(_PRECISION, (last and precision_of(last)) or "fp16")
+            node.s_(_PRECISION, (last and precision_of(last)) or precision.name)
         last = node
 
 
@@ -156,10 +160,10 @@ def _clamp_masks(graph: Graph) -> None:
             known = graphs.constant(value)
             clamped: torch.Tensor | float | None
             if isinstance(known, torch.Tensor) and known.is_floating_point():
-                huge = known.isfinite() & (known < -FP16_MAX)
+                huge = known.isfinite() & (known < -FP16.max)
                 clamped = known.masked_fill(huge, MASK_VALUE) if huge.any() else None
             else:
-                huge_scalar = isinstance(known, float) and -float("inf") < known < -FP16_MAX
+                huge_scalar = isinstance(known, float) and -float("inf") < known < -FP16.max
                 clamped = MASK_VALUE if huge_scalar else None
             if clamped is not None and _reaches_fp16(node):
                 with graph.insert_point_guard(node):
@@ -168,7 +172,7 @@ def _clamp_masks(graph: Graph) -> None:
 
 def _reaches_fp16(node: Node, depth: int = 6) -> bool:
     """A mask is often built in FP32, a few steps before the FP16 operator that uses it."""
-    if precision_of(node) == "fp16":
+    if precision_of(node) == FP16.name:
         return True
     if not depth or graphs.operator(node) in ("softmax", "log_softmax"):
         return False

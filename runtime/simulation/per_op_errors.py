@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triton_parity.core.precision import (
+    FP16,
+)
 from triton_parity.runtime.jit import graphs, script_io
 from triton_parity.runtime.simulation import cast_plan, simulate
-
-# Half of the smallest FP16 number: anything below it rounds to zero.
-_VANISHES = 2.0**-25
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Probe:
                 insert("aten::append", [copies, copy], lists[1])
             name = graphs.operator(node).strip("_")
             readings.append(
-                Reading(graphs.path_of(node) or "", name, cast_plan.precision_of(node) or "fp16")
+                Reading(graphs.path_of(node) or "", name, cast_plan.precision_of(node) or FP16.name)
             )
         if rounded:
             simulate.insert_rounding(graph)
@@ -86,7 +86,7 @@ def _update(reading: Reading, exact: Tensor, rounded: Tensor) -> None:
     sizes = exact.abs()
     reading.peak = max(reading.peak, float(sizes.max()))
     reading.values += int(sizes.count_nonzero())
-    reading.vanished += int(((sizes > 0) & (sizes < _VANISHES)).count_nonzero())
+    reading.vanished += int(((sizes > 0) & (sizes < FP16.underflow_limit)).count_nonzero())
     norm = torch.linalg.vector_norm
     error = float(
         norm(rounded - exact, dtype=torch.float64) / (float(norm(exact, dtype=torch.float64)) or 1)

@@ -10,6 +10,9 @@ from typing import Any
 
 import torch
 
+from triton_parity.core.precision import (
+    FP16,
+)
 from triton_parity.runtime.jit import graphs, memory_passes
 from triton_parity.runtime.jit.graphs import Graph, Value
 from triton_parity.runtime.jit.script_io import Script
@@ -59,7 +62,7 @@ def insert_rounding(graph: Graph) -> None:
             if name and node.inputsSize() and node.inputsAt(0).unique() in exact:
                 exact.update(value.unique() for value in node.outputs())
             continue
-        if cast_plan.precision_of(node) != "fp16":
+        if cast_plan.precision_of(node) != FP16.name:
             continue
         mutates = "!" in node.schema().partition(",")[0]
         settled = name in _EXACT and (not mutates or node.inputsAt(0).unique() in exact)

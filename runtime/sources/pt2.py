@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from triton_parity.core.errors import InputError, first_line
 from triton_parity.core.signature import TensorSpec
-from triton_parity.runtime.formats import detect
+from triton_parity.runtime.formats import archives
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.sources import weights
 from triton_parity.runtime.sources.hubs import Loaded
@@ -40,10 +40,10 @@ def load(path: Path, *, trusted: bool) -> Loaded:
 
 def _refuse_pickles(path: Path) -> None:
     """torch.export.load falls back on full unpickling without asking."""
-    for name, raw in detect.members(path, "_config.json"):
+    for name, raw in archives.members(path, "_config.json"):
         if re.search(rb'"use_pickle":\s*true', raw):
             raise weights.untrusted(path, f"{name} lists pickled objects")
-    for name, raw in detect.members(path, ".pt"):
+    for name, raw in archives.members(path, ".pt"):
         try:
             if raw:
                 torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)

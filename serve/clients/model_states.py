@@ -15,7 +15,7 @@ _LINK = re.compile(r"[\w/.-]*/triton-parity-\w+/models\b")
 
 
 @dataclass(frozen=True)
-class State:
+class ModelState:
     name: str
     version: str
     state: str
@@ -26,7 +26,9 @@ class State:
         return self.state == "UNAVAILABLE" and self.reason not in ("", "unloaded")
 
 
-def of(index: Iterable[Mapping[str, Any]], log: str = "", names: Iterable[str] = ()) -> list[State]:
+def of(
+    index: Iterable[Mapping[str, Any]], log: str = "", names: Iterable[str] = ()
+) -> list[ModelState]:
     """`names` are the repository's folders: Triton's index leaves out those with no version."""
     logged = server_log.failures(log)
     rows = list(index)
@@ -39,7 +41,7 @@ def of(index: Iterable[Mapping[str, Any]], log: str = "", names: Iterable[str] =
         if state in ("", "LOADING") and (name, version) in logged:
             state, reason = "UNAVAILABLE", _short(logged[name, version])
         if reason != "unloaded" and state != "UNLOADING":
-            found.append(State(name, version, state or "NOT LOADED", reason))
+            found.append(ModelState(name, version, state or "NOT LOADED", reason))
     return found
 
 
@@ -50,6 +52,6 @@ def _short(reason: str) -> str:
     return re.sub(r"^Internal: (\S*TritonModelException: )?", "", " ".join(reason.split()))
 
 
-def advice(state: State, artifact: Artifact | None) -> str:
+def advice(state: ModelState, artifact: Artifact | None) -> str:
     explained = tensorrt_engine.explain_load_failure(state.reason, artifact)
     return explained or f"Run: validate lint {artifact.folder.parent if artifact else ''}".strip()

@@ -164,7 +164,7 @@ class Server:
     def __init__(self, transport: Transport, wait: float, server_log: Callable[[], str]) -> None:
         self.transport, self._wait, self._log = transport, wait, server_log
 
-    def states(self) -> list[model_states.State]:
+    def states(self) -> list[model_states.ModelState]:
         try:
             index = retrying(self.transport.index)
         except UnavailableError:  # The index can be closed off while inference is open.
@@ -266,7 +266,7 @@ class Server:
 
 def _pinned(artifact: Artifact) -> list[int]:
     """The versions that the repository asks the server for today."""
-    current = Repository(artifact.folder.parent.parent).get(artifact.name)
+    current = artifact.repo.get(artifact.name)
     return [*current.config.version_policy.specific.versions, current.version]
 
 

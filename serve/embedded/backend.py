@@ -1,4 +1,4 @@
-"""The embedded server's `pytorch` backend. It runs inside Triton's Python stub.
+"""The embedded server's backend, for any format. It runs inside Triton's Python stub.
 
 Triton imports it twice for each model, so torch is imported only once an instance starts.
 """
@@ -11,7 +11,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 if TYPE_CHECKING:
-    from triton_parity.runtime.jit.executor import Value
+    from triton_parity.runtime.executor import TensorValue
 
 
 class TritonPythonModel:
@@ -21,13 +21,16 @@ class TritonPythonModel:
         from triton_parity.core.errors import ParityError
         from triton_parity.core.triton import config as configs
         from triton_parity.core.triton import libtorch_rules
-        from triton_parity.runtime.jit.executor import Executor
+        from triton_parity.runtime import formats
+        from triton_parity.runtime.local import load_executor
         from triton_parity.serve.embedded import instance_device
         from triton_parity.serve.embedded.cpu_share import CoreShare
 
         fields = json.loads(args["model_config"])
         config = json_format.ParseDict(fields, configs.new(), ignore_unknown_fields=True)
-        path = Path(pb_utils.get_model_dir(), config.default_model_filename or "model.pt")
+        file_format = formats.for_config(config, configs.backend(config))
+        default_name = file_format.filename if file_format else "model.pt"
+        path = Path(pb_utils.get_model_dir(), config.default_model_filename or default_name)
         try:
             if config.batch_input or config.HasField("sequence_batching"):
                 raise ParityError(
@@ -37,7 +40,7 @@ class TritonPythonModel:
             device = instance_device.select(
                 args["model_instance_kind"], int(args["model_instance_device_id"])
             )
-            self.executor = Executor(config, path, device)
+            self.executor = load_executor(config, path, device)
         except ParityError as error:
             raise pb_utils.TritonModelException(f"{error.message} {error.hint}") from None
         self.executor.apply_process_settings()
@@ -56,7 +59,7 @@ class TritonPythonModel:
             for reply in replies
         ]
 
-    def _value(self, tensor: Any) -> "Value":
+    def _value(self, tensor: Any) -> "TensorValue":
         import torch
 
         if tensor.name() in self.strings:
@@ -66,7 +69,7 @@ class TritonPythonModel:
         return torch.utils.dlpack.from_dlpack(tensor).to(self.executor.device)
 
 
-def _tensor(name: str, value: "Value") -> Any:
+def _tensor(name: str, value: "TensorValue") -> Any:
     if isinstance(value, list):
         _require_numpy_1()
         return pb_utils.Tensor(name, np.array([item.encode() for item in value], dtype=object))

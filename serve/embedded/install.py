@@ -21,6 +21,7 @@ from filelock import FileLock
 
 from triton_parity.core import files
 from triton_parity.core.errors import UnavailableError, last_line
+from triton_parity.runtime.formats import FORMATS
 from triton_parity.serve.embedded import install_check, stub_paths
 
 log = logging.getLogger(__name__)
@@ -175,7 +176,9 @@ def _ensure_environment(installation: Installation, sites: list[str]) -> None:
     backend = "from triton_parity.serve.backend import TritonPythonModel\n"
     _ensure_copy(Path(stub_paths.__file__), packages / "stub_paths.py")
     _ensure_text(packages / "user.pth", "\n".join(lines))
-    _ensure_text(folder / "backends" / "pytorch" / "model.py", backend)
+    for each in FORMATS:
+        if each.load:
+            _ensure_text(folder / "backends" / each.backend / "model.py", backend)
     # Copies, since Triton refuses links that lead out of its backend folder.
     python = folder / "backends" / "python"
     stub = installation.home / "python_backend_stubs" / PYTHON / "triton_python_backend_stub"

@@ -9,7 +9,7 @@ import torchvision
 import transformers
 
 from triton_parity import convert, validate
-from triton_parity.runtime.local import FileRunner, ModuleRunner
+from triton_parity.runtime.local import ModuleRunner, open_runner
 from triton_parity.runtime.sources import flatten_io, load
 from triton_parity.validate import Location
 
@@ -100,7 +100,7 @@ def test_native_half_passes_and_noisy_weights_fail(tmp_path, data, source):
         )
 
     candidates = [runner(half, torch.half), runner(noisy, torch.float)]
-    report = validate.compare(FileRunner(artifact), candidates, data=data(source))
+    report = validate.compare(open_runner(artifact), candidates, data=data(source))
     typical = [
         next(k for k in each.checks if k.name == "typical-error") for each in report.candidates
     ]

@@ -15,10 +15,10 @@ from helpers import TOOL, config
 
 from triton_parity import convert, validate
 from triton_parity.core import RefusedError
-from triton_parity.core.datasets.batches import Wanted
+from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.readers import open_data
 from triton_parity.core.repository.store import Repository
-from triton_parity.runtime.local import FileRunner
+from triton_parity.runtime.local import open_runner
 from triton_parity.serve import EmbeddedServer, Endpoint
 from triton_parity.serve.embedded.server import claim_port
 from triton_parity.validate import DataOptions, Location
@@ -79,7 +79,7 @@ def test_no_sound_model_fails_on_200_subsets(zoo, resnet, monkeypatch):
     repo, expected = zoo
     store = Repository(repo)
     batches = list(
-        open_data(resnet.data, Wanted(store.get("pt").signature, resnet.steps)).batches(64)
+        open_data(resnet.data, DataSpec(store.get("pt").signature, resnet.steps)).batches(64)
     )
     images, truth = (
         np.concatenate([b.inputs["input__0"] for b in batches]),
@@ -87,7 +87,7 @@ def test_no_sound_model_fails_on_200_subsets(zoo, resnet, monkeypatch):
     )
     order, runners = keys({"input__0": images}), []
     for name in ["pt", *(name for name, verdict in expected.items() if verdict == "pass")]:
-        real = FileRunner(store.get(name))
+        real = open_runner(store.get(name))
         answers = np.concatenate([real.run(batch.inputs)["output__0"] for batch in batches])
         identity = replace(real.identity, timed=False, sha256=None)
         runners.append(Stored(real.signature, identity, dict(zip(order, answers, strict=True))))

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from triton_parity import convert, validate
 from triton_parity.convert import QueuePolicy, ServingOptions, TimeoutAction
 from triton_parity.core import TensorSpec
-from triton_parity.core.datasets import batches
-from triton_parity.runtime.local import FileRunner
+from triton_parity.core.datasets import synthetic
+from triton_parity.runtime.local import open_runner
 from triton_parity.serve import EmbeddedServer, connect
 
 
@@ -96,9 +96,11 @@ def test_generated_configs_load_and_answer(real_server, tmp_path):
         with EmbeddedServer(tmp_path, models=[each.name for each in group]) as server:
             for artifact in group:
                 signature = artifact.signature
-                inputs = batches.random_inputs(signature.inputs, signature.batch_limit, at=(0.5, 1))
+                inputs = synthetic.random_inputs(
+                    signature.inputs, signature.batch_limit, at=(0.5, 1)
+                )
                 with connect(artifact.name, server.url, repo=tmp_path) as model:
                     served = model.run(inputs)
-                np.testing.assert_equal(served, FileRunner(artifact).run(inputs))
+                np.testing.assert_equal(served, open_runner(artifact).run(inputs))
                 for sent, answer in zip(inputs.values(), served.values(), strict=False):
                     np.testing.assert_array_equal(answer, sent, strict=True)

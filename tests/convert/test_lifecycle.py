@@ -8,7 +8,7 @@ from triton_parity import convert, validate
 from triton_parity.convert import ServingOptions
 from triton_parity.core import InputError, RefusedError
 from triton_parity.core.repository import results
-from triton_parity.core.repository.results import Profile, Speed, Subject
+from triton_parity.core.repository.results import Profile, Speed, VersionId
 from triton_parity.core.repository.store import Repository
 from triton_parity.serve import Endpoint
 from triton_parity.validate import Location, Strategy, profiling, selection
@@ -126,7 +126,7 @@ def test_select_counts_only_current_versions_that_passed(tmp_path):
     for name, (throughput, ms) in speeds.items():
         artifact = publish(tmp_path, 5 if name == "wrong" else 1, name=name)
         point = Speed(1, 1, throughput, ms, ms, ms, 0, 0, 0, stable=True, client_bound=False)
-        results.note(store, profiles=[Profile(Subject.of(artifact), (point,))])
+        results.note(store, profiles=[Profile(VersionId.of(artifact), (point,))])
     compare(tmp_path, *list(speeds)[1:])
 
     def winner(*strategy):

@@ -15,7 +15,7 @@ from torch import nn
 from triton_parity import convert, validate
 from triton_parity.core import InputError, ModelError, Signature, TensorSpec
 from triton_parity.core.repository.store import Repository
-from triton_parity.runtime.local import FileRunner, ModuleRunner
+from triton_parity.runtime.local import FileRunner, ModuleRunner, open_runner
 from triton_parity.validate import DataOptions, Identity, Location, Policy
 from triton_parity.validate.measure import output_kinds
 
@@ -40,7 +40,7 @@ class Altered:
 @pytest.fixture(scope="module")
 def judge(shapes):
     store = Repository(shapes.repo)
-    reference, twin = FileRunner(store.get("pt")), FileRunner(store.get("fp16"))
+    reference, twin = open_runner(store.get("pt")), open_runner(store.get("fp16"))
 
     def run(change, **options):
         candidate = change if hasattr(change, "run") else Altered(twin, change)
@@ -197,7 +197,7 @@ def test_each_kind_of_output_gets_the_checks_that_fit(tmp_path):
             }
 
     artifact = convert.trace(Many(), input_shape="6", max_batch_size=8, repo=tmp_path)
-    twin = FileRunner(convert.fp16(repo=tmp_path))
+    twin = open_runner(convert.fp16(repo=tmp_path))
 
     def verdict(name, change):
         runner = copy.copy(twin)
@@ -205,7 +205,7 @@ def test_each_kind_of_output_gets_the_checks_that_fit(tmp_path):
             (answer := twin.run(inputs)) | {name: change(answer[name]).astype(answer[name].dtype)}
         )
         (result,) = validate.compare(
-            FileRunner(artifact), [runner], location=Location(tmp_path)
+            open_runner(artifact), [runner], location=Location(tmp_path)
         ).candidates
         return failed(result), " ".join(result.causes)
 
@@ -279,9 +279,9 @@ def test_the_hop_from_the_eager_model_to_the_file(tmp_path):
 
 def test_the_hop_from_the_file_to_the_server(server, repo, shapes, cli, tmp_path):
     """Here `fp16` is sound on disk, while what answers for it is not."""
-    served = Altered(FileRunner(Repository(repo).get("fp16")), FAULTS["scaled"][0])
+    served = Altered(open_runner(Repository(repo).get("fp16")), FAULTS["scaled"][0])
     served.identity = replace(served.inner.identity, location=server.url)
-    location = Location(repo, server=validate.models.Endpoint(server.url))
+    location = Location(repo, server=validate.runners.Endpoint(server.url))
     (result,) = validate.compare("pt", [served], location=location).candidates
     assert [hop.step for hop in result.hops if hop.status != "ok"] == ["file -> served fp16:1"]
 
@@ -353,10 +353,10 @@ def test_the_cache_of_twins_changes_no_result(judge, tmp_path, monkeypatch):
 
 
 def test_masked_outputs_neither_hide_a_fault_nor_raise_an_alarm(tmp_path):
-    reference = FileRunner(
+    reference = open_runner(
         convert.trace(networks.Masks(), input_shape="6", max_batch_size=8, repo=tmp_path)
     )
-    twin = FileRunner(convert.fp16(repo=tmp_path))
+    twin = open_runner(convert.fp16(repo=tmp_path))
     changes = (lambda _, y: y, lambda _, y: y + 0.05, lambda _, y: np.maximum(y, -5))
     report = validate.compare(
         reference, [Altered(twin, each) for each in changes], location=Location(tmp_path)

@@ -8,6 +8,7 @@ from itertools import repeat
 
 import numpy as np
 
+from triton_parity.core import output_diff
 from triton_parity.core.datasets import batches
 from triton_parity.core.errors import ModelError, RequestTooLargeError
 from triton_parity.core.signature import Array, Arrays
@@ -111,7 +112,7 @@ class _Probe:
             problem = answer if isinstance(answer, str) else "the answer has another shape"
             return [(np.inf, f"in a batch of {size}, {problem}")] * size
         measure = metrics.largest if expected.dtype.kind == "f" else metrics.mean_square
-        gaps = measure(metrics.errors(expected, answer[output])).tolist()
+        gaps = measure(output_diff.errors(expected, answer[output])).tolist()
         return [(gap, f"row {row} of a batch of {size}") for row, gap in enumerate(gaps)]
 
 

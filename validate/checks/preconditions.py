@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from triton_parity.core import masks
-from triton_parity.core.datasets import batches
+from triton_parity.core import masks, output_diff
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.datasets.batches import Dataset
 from triton_parity.core.errors import ParityError, listing
 from triton_parity.runtime.runner import Identity, Runner, rows
@@ -48,11 +48,11 @@ def reference_varies(reference: Runner, found: Measurements) -> Check:
     varies = any(differs(name, spread) for name, spread in found.variation.items())
     if not varies:
         # The data may be one sample, or all of one class, so the reference is asked about others.
-        others = batches.random_inputs(reference.signature.inputs, 8)
+        others = synthetic.random_inputs(reference.signature.inputs, 8)
         try:
             varies = any(
                 answer.shape[1:] != first[name].shape[1:]
-                or differs(name, metrics.largest(metrics.errors(first[name][:1], answer)).max())
+                or differs(name, metrics.largest(output_diff.errors(first[name][:1], answer)).max())
                 for row in range(8)
                 for name, answer in reference.run(rows(others, [row])).items()
             )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from triton_parity.core import files
+from triton_parity.core import files, output_diff
 from triton_parity.core.errors import ParityError
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import Array
@@ -29,11 +29,11 @@ def locate(
     candidate = side.model.identity
 
     def local(artifact: Artifact | None) -> Answers | None:
-        from triton_parity.runtime.local import FileRunner
+        from triton_parity.runtime.local import open_runner
 
         with suppress(ParityError):
             if artifact and exhibits:
-                runner = match_tensors.pair(reference.signature, FileRunner(artifact))
+                runner = match_tensors.pair(reference.signature, open_runner(artifact))
                 return (
                     [runner.run(each.sample.inputs) for each in exhibits]
                     if runner.runnable
@@ -112,7 +112,7 @@ def _agree(ones: Answers, others: Answers, limits: Mapping[str, float]) -> bool:
             a, b = one[name], other[name]
             if a.shape != b.shape:
                 return False
-            error = metrics.errors(a, b)
+            error = output_diff.errors(a, b)
             if a.dtype.kind == "f":
                 error[(a == b) | ((a != a) & (b != b))] = 0
             gap = metrics.largest(error) if a.dtype.kind == "f" else metrics.mean_square(error)

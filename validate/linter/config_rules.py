@@ -10,15 +10,15 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import libtorch_rules
 from triton_parity.core.triton.config import Config, schema
 from triton_parity.core.triton.findings import Finding, error, warning
+from triton_parity.runtime import formats
+from triton_parity.runtime.formats.torchscript import TORCHSCRIPT
 
 _PAIRED_BACKENDS = {"pytorch", "tensorrt", "onnxruntime", "tensorflow"}
 _OTHER_RUNTIME = {"NUM_THREADS", "NUM_INTEROP_THREADS", "TORCH_COMPILE_OPTIONAL_PARAMETERS"}
 
 
 def is_libtorch(config: Config, backend: str) -> bool:
-    # The embedded server reports its own runtime beside a model.pt.
-    python = (config.default_model_filename or config.runtime).endswith(".py")
-    return backend == "pytorch" and config.platform != "torch_aoti" and not python
+    return formats.for_config(config, backend) is TORCHSCRIPT
 
 
 def check(config: Config, backend: str) -> Iterator[Finding]:

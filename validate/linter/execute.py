@@ -8,7 +8,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,19 +16,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from triton_parity.core import files
-from triton_parity.core.datasets import batches
+from triton_parity.core import files, output_diff
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, ModelError, UnavailableError
 from triton_parity.core.repository import manifest as manifests
 from triton_parity.core.signature import Array, TensorSpec, carry, fill, fits
 from triton_parity.core.triton import config as configs
-from triton_parity.core.triton import libtorch_rules
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding, error, warning
 from triton_parity.runtime import local
-from triton_parity.runtime.formats import detect, tensorrt_engine
+from triton_parity.runtime.executor import ConfigMismatchError, Executor
+from triton_parity.runtime.formats import archives, tensorrt_engine
 from triton_parity.runtime.jit import script_io
-from triton_parity.runtime.jit.executor import Executor
 
 _SIZES = (32, 8, 224, 4, 3, 2, 1, 16, 64, 128)
 _MAX_ELEMENTS = 1 << 25
@@ -43,21 +42,22 @@ Sizes = dict[str, list[int]]
 def check(config: Config, file: Path) -> Iterator[Finding]:
     device = local.device_for(config)
     try:
-        module = script_io.load(file, device)
-        arguments = script_io.arguments(module)
+        executor = local.load_executor(config, file, device)
+    except ConfigMismatchError as mismatch:
+        yield from mismatch.findings
+        return
     except UnavailableError as problem:
         yield warning("not-run", problem.message.rstrip("."), "Lint it on the GPU machine too.")
         return
     except InputError as problem:
         yield _load_failure(file, problem)
         return
-    problems = list(libtorch_rules.argument_problems(config, arguments))
-    problems = problems or list(libtorch_rules.binding_problems(config, arguments))
-    yield from (error(each.rule, each.cause, each.fix) for each in problems)
-    if problems or config.batch_input or config.HasField("sequence_batching"):
+    findings = list(executor.findings())
+    yield from findings
+    has_hidden_inputs = config.batch_input or config.HasField("sequence_batching")
+    if has_hidden_inputs or any(each.severity == "error" for each in findings):
         return
-    yield from _order(config, arguments)
-    executor = Executor(config, module, device, optimize=False)
+    executor.optimize = False
     yield from _answers(executor, _declared_sizes(config, file))
     for sample in (each for each in config.model_warmup if each.batch_size):
         sizes = {
@@ -78,7 +78,7 @@ def _load_failure(file: Path, problem: InputError) -> Finding:
     on this machine says nothing about the server."""
     message = problem.message.rstrip(".")
     try:
-        has_engine = detect.code_mentions(file, script_io.ENGINE_CLASS)
+        has_engine = archives.code_mentions(file, script_io.ENGINE_CLASS)
         built = tensorrt_engine.engines_in(file)
     except InputError:
         has_engine = False
@@ -131,23 +131,6 @@ def _variable_dims(tensor: Any) -> int:
     return list(configs.model_dims(tensor)).count(-1)
 
 
-def _order(config: Config, arguments: Sequence[libtorch_rules.Argument]) -> Iterator[Finding]:
-    known = [argument.name for argument in arguments]
-    if len(known) < 2:
-        return
-    for tensor, position in zip(
-        config.input, libtorch_rules.input_positions(config, arguments), strict=True
-    ):
-        meant = tensor.name.partition("__")[0]
-        if meant in known and known[position] != meant:
-            yield warning(
-                "input-order",
-                f"input '{tensor.name}' is passed as forward()'s `{known[position]}`",
-                "Names count only if all of them are argument names. Otherwise the __N ending "
-                "decides, or else the order.",
-            )
-
-
 def _inputs(
     config: Config, shapes: Mapping[str, tuple[int, ...]], seed: int, constant: int | None = None
 ) -> Tensors:
@@ -155,7 +138,7 @@ def _inputs(
     for at, tensor in enumerate(config.input):
         first, *rest = shapes[tensor.name]
         spec = TensorSpec(tensor.name, configs.type_name(tensor), tuple(rest))
-        array = batches.random_inputs([spec], first, seed * 100 + at)[tensor.name]
+        array = synthetic.random_inputs([spec], first, seed * 100 + at)[tensor.name]
         found[tensor.name] = (
             array if constant is None or spec.dtype == "BYTES" else np.full_like(array, constant)
         )
@@ -293,14 +276,10 @@ def _behaviour(executor: Executor, shapes: Mapping[str, tuple[int, ...]]) -> Ite
     def differs(one: Tensors | ModelError, other: Tensors | ModelError, rows: slice) -> bool:
         if isinstance(one, ModelError) or isinstance(other, ModelError):
             return False
-        pairs = [
-            (a[rows], other[n][rows])
-            for n, a in one.items()
-            if a.shape == other[n].shape and a.dtype.kind == "f"
-        ]
         return any(
-            np.nanmax(np.abs(a - b), initial=0) > 1e-3 * np.nanmax(np.abs(a), initial=0)
-            for a, b in pairs
+            output_diff.difference(values[rows], other[name][rows]).exceeds(relative_gap=1e-3)
+            for name, values in one.items()
+            if values.shape == other[name].shape and values.dtype.kind == "f"
         )
 
     if differs(first, again, slice(None)):
@@ -319,9 +298,7 @@ def _behaviour(executor: Executor, shapes: Mapping[str, tuple[int, ...]]) -> Ite
                 "Save the model in eval mode, or set max_batch_size to 0.",
             )
             return
-    if getattr(executor.module, "training", False) and "training" in str(
-        executor.module.inlined_graph
-    ):
+    if executor.in_training_mode:
         yield warning(
             "training-mode", "the file was saved in training mode", "Call eval() before saving."
         )

@@ -11,25 +11,23 @@ from triton_parity.core.triton import libtorch_rules
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding, error, warning
 from triton_parity.core.triton.releases import Release
-from triton_parity.runtime.formats import detect, tensorrt_engine
+from triton_parity.runtime.formats import detect
+from triton_parity.runtime.formats.format import Format, ModelFile
 
 
-def check_kind(file: Path, wanted: str) -> Iterator[Finding]:
+def check_format(path: Path, expected: Format) -> Iterator[Finding]:
+    """Report a file that does not have the format which its config calls for."""
     try:
-        kind = detect.kind_of(file)
+        kind = detect.kind_of(path)
     except InputError as problem:
         yield error("model-file", problem.message.rstrip("."), problem.hint)
         return
-    # A plan's magic number is undocumented, so an unknown one is given the benefit of the doubt.
-    if kind != wanted and (wanted, kind) != ("plan", "unknown"):
-        yield error(
-            "model-file",
-            f"{file.parent.name}/{file.name} is {detect.DESCRIPTIONS[kind]}, "
-            f"not {detect.DESCRIPTIONS[wanted]}",
-            "Make one with `convert trt --format plan`."
-            if wanted == "plan"
-            else "Run: convert trace file.py:Model --weights FILE",
-        )
+    if kind == expected.name or (kind == "unknown" and not expected.matches_all):
+        return
+    message = (
+        f"{path.parent.name}/{path.name} is {detect.DESCRIPTIONS[kind]}, not {expected.description}"
+    )
+    yield error("model-file", message, expected.how_to_make)
 
 
 def check_release(config: Config, release: Release | None) -> Iterator[Finding]:
@@ -49,65 +47,18 @@ def check_release(config: Config, release: Release | None) -> Iterator[Finding]:
         )
 
 
-def check_file(name: str, config: Config, file: Path, release: Release | None) -> Iterator[Finding]:
-    manifest = None
+def check_file(
+    name: str, config: Config, path: Path, file_format: Format, release: Release | None
+) -> Iterator[Finding]:
+    """Check a file against its manifest, and by its format's own rules."""
+    manifest_path = path.with_name(manifests.FILE)
     try:
-        built = tensorrt_engine.engines_in(file)
-        if file.with_name(manifests.FILE).exists():
-            manifest = Manifest.read(file.with_name(manifests.FILE))
+        manifest = Manifest.read(manifest_path) if manifest_path.exists() else None
+        findings = list(file_format.check(ModelFile(name, path, config, manifest, release)))
     except InputError as problem:
         yield warning("manifest", problem.message.rstrip("."), problem.hint)
         return
-    rebuild = (
-        "Run, with the server's NGC_TAG: "
-        f"{manifest.rebuild_command(name) if manifest else 'convert trt'}"
-    )
-    if manifest and manifest.sha256 != files.sha256(file):
-        message = f"{file.parent.name}/{file.name} has changed since it was published"
+    if manifest and manifest.sha256 != files.sha256(path):
+        message = f"{path.parent.name}/{path.name} has changed since it was published"
         yield warning("manifest", message, "Publish it again, as a new version.")
-    if built and any(group.kind == group.KIND_CPU for group in config.instance_group):
-        yield error(
-            "instance-group",
-            "the file holds a TensorRT engine, which cannot run on KIND_CPU",
-            "Use KIND_GPU.",
-        )
-    for engine in built[:1]:
-        if engine.rtx:
-            yield error(
-                "engine", "the engine is TensorRT-RTX's, which Triton does not load", rebuild
-            )
-        elif release and (clash := _clash(engine, manifest, release)):
-            yield error(
-                "engine", f"Triton {release} cannot load the engine ({engine}): {clash}", rebuild
-            )
-    version = manifest.libraries.get("torch", "").split(".")[:2] if manifest else []
-    newest = release.newest_torch if release else None
-    if (
-        newest
-        and not built
-        and all(map(str.isdecimal, version))
-        and tuple(map(int, version)) > newest
-    ):
-        yield warning(
-            "release",
-            f"torch {'.'.join(version)} saved the file, and Triton {release} has an older one, "
-            "which may lack an operator",
-            "Trace it in that release's PyTorch image, or serve it with a newer one.",
-        )
-
-
-def _clash(
-    engine: tensorrt_engine.Engine, manifest: Manifest | None, release: Release
-) -> str | None:
-    tag = manifest.options.get("ngc_tag") if manifest else None
-    if tag:
-        return None if tag == release.tag else f"it was built in the image {tag}"
-    if engine.abi and release.engine_abi not in (None, engine.abi):
-        return f"that image has ABI {release.engine_abi}"
-    if (
-        engine.tensorrt
-        and release.tensorrt
-        and not engine.tensorrt.startswith(f"{release.tensorrt}.")
-    ):
-        return f"that image has TensorRT {release.tensorrt}"
-    return None
+    yield from findings

@@ -16,6 +16,7 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding, error, warning
 from triton_parity.core.triton.releases import Release
+from triton_parity.runtime import formats
 from triton_parity.serve.clients.endpoint import Endpoint
 from triton_parity.serve.clients.served_model import open_server
 from triton_parity.validate.linter import config_rules, ensemble, folder_layout, model_file, syntax
@@ -161,11 +162,18 @@ def _without_config(folder: Path) -> Iterator[Finding]:
 def _check_files(
     model: _Model, backend: str, found: Iterable[Path], release: Release | None
 ) -> None:
-    torchscript = config_rules.is_libtorch(model.config, backend)
-    for file in found if torchscript or backend == "tensorrt" else ():
-        wrong = list(model_file.check_kind(file, "torchscript" if torchscript else "plan"))
-        model.findings += wrong or model_file.check_file(model.name, model.config, file, release)
-        model.runnable += [file] if torchscript and not wrong else []
+    file_format = formats.for_config(model.config, backend)
+    if file_format is None:
+        return
+    for path in found:
+        if wrong_format := list(model_file.check_format(path, file_format)):
+            model.findings += wrong_format
+            continue
+        model.findings += model_file.check_file(
+            model.name, model.config, path, file_format, release
+        )
+        if file_format.load:
+            model.runnable.append(path)
 
 
 def _collect(models: Sequence[_Model], *, run: bool) -> list[Finding]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from triton_parity.core import output_diff
 from triton_parity.core.datasets.batches import Batch, Dataset
 from triton_parity.core.errors import InputError, ModelError
 from triton_parity.core.signature import Array, Arrays, TensorSpec, fits, triton_type
@@ -149,7 +150,9 @@ def _add_reference(found: Measurements, batch: Batch, expected: Arrays) -> Array
         first = found.first_answers[0][name][:1]
         same_shape = first.shape[1:] == values.shape[1:]
         spread = (
-            float(metrics.largest(metrics.errors(first, values)).max()) if same_shape else np.inf
+            float(metrics.largest(output_diff.errors(first, values)).max())
+            if same_shape
+            else np.inf
         )
         found.variation[name] = max(found.variation.get(name, 0), spread)
     deciding = output_kinds.deciding_output(expected, found.kinds)

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from triton_parity.core import masks
+from triton_parity.core import masks, output_diff
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.signature import Array
 from triton_parity.validate.measure import output_kinds
@@ -41,15 +41,6 @@ class Worst(Generic[T]):
 
 def flat(values: Array) -> Array:
     return values.reshape(len(values), math.prod(values.shape[1:]))
-
-
-def errors(expected: Array, found: Array) -> Array:
-    """`found` less `expected`; for what is not a float, 1 where they differ."""
-    if expected.dtype.kind != "f" or found.dtype.kind not in "fiub":
-        return np.asarray(expected != found, "f4")
-    found = masks.excuse(expected, found)
-    with np.errstate(all="ignore"):
-        return np.asarray(np.subtract(found, expected, dtype=np.result_type(expected, found, "f4")))
 
 
 def largest(error: Array) -> Array:
@@ -112,7 +103,7 @@ class Tally:
     def add(
         self, batch: Batch, expected: Array, found: Array, exhibit: Callable[[int], Exhibit]
     ) -> None:
-        error = errors(expected, found)
+        error = output_diff.errors(expected, found)
         worst = largest(error)
         self.count += len(batch)
 

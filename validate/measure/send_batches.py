@@ -55,7 +55,7 @@ class Sweep:
         limit = max(runner.signature.batch_limit for runner in runners[1:])
         specs = [spec for runner in runners for spec in runner.signature.outputs]
         # A rare change in an integer output would be lost among the rest of the data.
-        plain = all(spec.dtype.startswith("FP") and -1 not in spec.shape for spec in specs)
+        plain = all(spec.is_float and -1 not in spec.shape for spec in specs)
         if not (plain and limit > 1 and affords_every_size(limit, count or 0)):
             return cls()
         return cls(limit, math.ceil(after / batch_size(runners)))

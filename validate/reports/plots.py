@@ -115,7 +115,7 @@ def diagnosis(found: "Diagnosis") -> bytes:
 def profiles(found: "Sequence[ModelProfile]") -> bytes:
     figure, (axes,) = _figure(8, 4.8)
     for at, each in enumerate(found):
-        twin = " (FP16 twin, no engine)" * each.model.description.startswith("FP16 twin")
+        note = " (simulated FP16, no engine)" if each.is_simulated else ""
         for number, size in enumerate(sorted({point.batch_size for point in each.points})):
             points = [point for point in each.points if point.batch_size == size]
             x, y = [p.p95_ms for p in points], [p.throughput for p in points]
@@ -124,7 +124,7 @@ def profiles(found: "Sequence[ModelProfile]") -> bytes:
                 y,
                 marker="osD^v"[number % 5],
                 color=f"C{at}",
-                label=f"{each.model.title}{twin}, batch {size}",
+                label=f"{each.model.title}{note}, batch {size}",
             )
             for point in points:
                 axes.annotate(

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from triton_parity.core import output_diff
 from triton_parity.core.datasets import preprocessing
 from triton_parity.core.errors import InputError
 from triton_parity.validate.measure import metrics, output_kinds
@@ -180,7 +181,7 @@ def _pictures(report: Report, candidate: CandidateResult) -> Iterator[dict[str, 
             image.thumbnail((224, 224))
             image.save(buffer, "PNG")
         gaps = (
-            metrics.largest(metrics.errors(exhibit.expected[n], a))[0]
+            metrics.largest(output_diff.errors(exhibit.expected[n], a))[0]
             for n, a in exhibit.found.items()
         )
         yield {

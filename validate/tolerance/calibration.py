@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from triton_parity.core import output_diff
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.errors import ParityError
 from triton_parity.core.repository.store import Artifact
@@ -104,7 +105,7 @@ def _same_model(recorded: tuple[Batch, dict[str, Array]], run: Rounded) -> bool:
         if values.shape != run.base[name].shape:
             return False
         if values.dtype.kind == "f":
-            drift = metrics.mean_square(metrics.errors(values, run.base[name])).sum()
+            drift = metrics.mean_square(output_diff.errors(values, run.base[name])).sum()
             if drift > estimate.CEILING**2 * metrics.mean_square(values).sum():
                 return False
     return True

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from triton_parity.core import output_diff
 from triton_parity.core.signature import Array
 from triton_parity.validate.measure import metrics, output_kinds
 from triton_parity.validate.measure.metrics import Tally
@@ -127,7 +128,7 @@ def _of_twin(tally: Tally, first: Sequence[TwinSample], worst: Sequence[TwinSamp
     def square(arrays: Sequence[Array]) -> float:
         return float(np.mean([metrics.mean_square(each)[0] for each in arrays])) if arrays else 0
 
-    drift = square([metrics.errors(each.expected, each.base) for each in first])
+    drift = square([output_diff.errors(each.expected, each.base) for each in first])
     if tally.kind == output_kinds.DISCRETE:
         share = square([each.error for each in first])
         return (

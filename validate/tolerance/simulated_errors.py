@@ -5,10 +5,10 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
+from triton_parity.core import output_diff
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.runtime.runner import Runner, run_all
-from triton_parity.validate.measure import metrics
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def twins_of(artifact: Artifact, keep: Sequence[str], *, beside_server: bool) ->
     Rounding the weights shifts every sample alike, so one twin alone can be lucky.
     """
     from triton_parity.runtime.jit import graphs, script_io
-    from triton_parity.runtime.local import FileRunner
+    from triton_parity.runtime.local import open_runner
     from triton_parity.runtime.simulation import simulate
 
     cores = script_io.sharing_cores if beside_server else nullcontext
@@ -37,8 +37,8 @@ def twins_of(artifact: Artifact, keep: Sequence[str], *, beside_server: bool) ->
         modules = [simulate.build(artifact.path, keep, fold=False)]
         if any(graphs.operator(n) == "batch_norm" for n in graphs.walk(modules[0].forward.graph)):
             modules.append(simulate.build(artifact.path, keep))
-        base: Runner = FileRunner(artifact, "cpu", script_io.load(artifact.path))
-        twins = [FileRunner(artifact, "cpu", module) for module in modules]
+        base: Runner = open_runner(artifact, "cpu", optimize=False)
+        twins = [open_runner(artifact, "cpu", instead=module, optimize=False) for module in modules]
 
     def rounding(inputs: Arrays) -> Rounded:
         with cores():
@@ -47,9 +47,9 @@ def twins_of(artifact: Artifact, keep: Sequence[str], *, beside_server: bool) ->
         for answer in answers:
             errors.append(
                 {
-                    name: metrics.errors(values, answer[name])
+                    name: output_diff.errors(values, answer[name])
                     if answer[name].shape == values.shape
-                    else metrics.errors(values, values) + float("inf")
+                    else output_diff.errors(values, values) + float("inf")
                     for name, values in expected.items()
                 }
             )

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from triton_parity import convert, validate
 from triton_parity.core import InputError, RefusedError
-from triton_parity.runtime.local import FileRunner
+from triton_parity.runtime.local import open_runner
 from triton_parity.runtime.sources import flatten_io
 
 
@@ -254,7 +254,7 @@ def test_a_recurrent_state_is_served_with_the_batch_first(tmp_path, layers, shap
     shapes = ["x=1..9,4", f"state.0={shape}", f"state.1={shape}"]
     artifact = convert.trace(model, input_shape=shapes, max_batch_size=limit, repo=tmp_path)
     x, (h, c) = torch.randn(count, 7, 4), torch.randn(2, count, layers, 5)
-    answer = FileRunner(artifact).run({"x": x.numpy(), "state_0": h.numpy(), "state_1": c.numpy()})
+    answer = open_runner(artifact).run({"x": x.numpy(), "state_0": h.numpy(), "state_1": c.numpy()})
     with torch.no_grad():
         y, state = model(x, (h.transpose(0, 1).contiguous(), c.transpose(0, 1).contiguous()))
     expected = [y, *(each.transpose(0, 1) for each in state)]

@@ -9,7 +9,7 @@ from helpers import NETWORKS
 
 from triton_parity import convert, validate
 from triton_parity.core import InputError, Preprocessing, RefusedError
-from triton_parity.runtime.local import FileRunner
+from triton_parity.runtime.local import open_runner
 from triton_parity.runtime.sources import flatten_io
 
 
@@ -78,7 +78,7 @@ def test_a_refusal_names_the_cause_and_the_line(tmp_path, name, cause):
 def test_what_only_batching_breaks_converts_unbatched(tmp_path, name):
     model = getattr(networks, name)().eval()
     x = torch.randn(1, 6)
-    answer = FileRunner(trace(model, tmp_path, max_batch_size=0)).run({"input__0": x.numpy()})
+    answer = open_runner(trace(model, tmp_path, max_batch_size=0)).run({"input__0": x.numpy()})
     np.testing.assert_allclose(answer["output__0"], model(x).detach().reshape(1, 3), atol=1e-6)
 
 
@@ -111,7 +111,7 @@ def test_variable_lengths_and_inputs_by_name(tmp_path):
         == "mask FP32 [1..20], tokens INT64 [1..20] -> embedding FP32 [8], weights FP32 [-1]"
     )
     tokens, mask = torch.randint(50, (3, 17)), torch.ones(3, 17)
-    answer = FileRunner(artifact).run({"tokens": tokens.numpy(), "mask": mask.numpy()})
+    answer = open_runner(artifact).run({"tokens": tokens.numpy(), "mask": mask.numpy()})
     np.testing.assert_allclose(
         answer["embedding"], model(tokens, mask)["embedding"].detach(), atol=1e-6
     )
@@ -120,7 +120,7 @@ def test_variable_lengths_and_inputs_by_name(tmp_path):
 
 
 def test_a_model_that_takes_one_dict(tmp_path):
-    runner = FileRunner(trace(networks.TakesDict(), tmp_path, input_shape=["b=2", "a=2"]))
+    runner = open_runner(trace(networks.TakesDict(), tmp_path, input_shape=["b=2", "a=2"]))
     assert runner.run({"a": np.full((1, 2), 9, "f4"), "b": np.ones((1, 2), "f4")})[
         "output__0"
     ].tolist() == [[7, 7]]
@@ -183,7 +183,7 @@ def test_embedded_preprocessing_takes_pixels(repo, shapes):
     artifact = convert.trace(shapes.model, embed_preprocessing=True, name="one", repo=repo)
     assert str(artifact.signature.inputs[0]) == "input__0 UINT8 [32, 32, 3]"
     x = (torch.tensor(shapes.images[:1]).permute(0, 3, 1, 2) / 255 - 0.3) / 0.25
-    answer = FileRunner(artifact).run({"input__0": shapes.images[:1]})["output__0"]
+    answer = open_runner(artifact).run({"input__0": shapes.images[:1]})["output__0"]
     np.testing.assert_allclose(answer, shapes.model(x).detach(), atol=1e-4)
     convert.fp16("one", name="half", repo=repo)
     options = validate.DataOptions(limit=50)

@@ -20,7 +20,7 @@ from triton_parity.convert.tensorrt import network as trt_network
 from triton_parity.convert.tensorrt import worker as trt_worker
 from triton_parity.convert.tensorrt.job import Job, Layer, Network
 from triton_parity.core import RefusedError, UnavailableError
-from triton_parity.core.datasets import batches
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.runtime.simulation import simulate
@@ -136,7 +136,7 @@ def test_the_exported_casts_compute_what_the_twin_does(tmp_path, model, shape, k
     assert "float16" in str(program.graph)
     for count, at in ((3, (0, 1)), (8, (1, 0.5))):
         x = torch.from_numpy(
-            batches.random_inputs(artifact.signature.inputs, count, at=at)["input__0"]
+            synthetic.random_inputs(artifact.signature.inputs, count, at=at)["input__0"]
         )
         torch.testing.assert_close(
             program.module()(x), simulate.build(artifact.path, keep)(x), atol=2e-3, rtol=2e-3

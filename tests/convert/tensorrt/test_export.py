@@ -13,7 +13,7 @@ from triton_parity.convert.tensorrt import export as trt_export
 from triton_parity.convert.tensorrt import shape_profile
 from triton_parity.convert.tensorrt.fx_graph import UnsupportedError
 from triton_parity.core import shape_syntax
-from triton_parity.core.datasets import batches
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.signature import Signature
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.simulation import simulate
@@ -32,7 +32,7 @@ def test_the_export_and_the_twin_equal_the_model_at_both_ends(tmp_path, name):
     # An engine has no guards either: it takes whatever its profile admits.
     variants = (program.module(check_guards=False), simulate.build(artifact.path))
     for count, at in ((1, (0,)), (signature.batch_limit, (1, 0.6))):
-        arrays = batches.random_inputs(signature.inputs, count, at=at)
+        arrays = synthetic.random_inputs(signature.inputs, count, at=at)
         inputs = [torch.from_numpy(array) for array in arrays.values()]
         expected = pytree.tree_leaves(model(*inputs))
         for variant in variants:

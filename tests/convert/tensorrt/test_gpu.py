@@ -7,7 +7,7 @@ import torch
 from triton_parity import convert, validate
 from triton_parity.convert import EngineOptions
 from triton_parity.core.repository.store import Repository
-from triton_parity.runtime.local import FileRunner, ModuleRunner
+from triton_parity.runtime.local import ModuleRunner, open_runner
 from triton_parity.validate import Location
 
 
@@ -33,7 +33,7 @@ def test_real_fp16_kernels_pass_and_noisy_weights_fail(shapes):
         for m in (sound, noisy)
     ]
     report = validate.compare(
-        FileRunner(artifact), runners, data=shapes.data, location=Location(shapes.repo)
+        open_runner(artifact), runners, data=shapes.data, location=Location(shapes.repo)
     )
     assert [each.verdict for each in report.candidates] == ["pass", "fail"]
 

@@ -18,12 +18,12 @@ from triton_parity import convert
 from triton_parity.core import InputError, Preprocessing, Signature, TensorSpec
 from triton_parity.core.datasets import batches as samples
 from triton_parity.core.datasets import csv_rows, images, labels
-from triton_parity.core.datasets.batches import Wanted
+from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.readers import open_data
 
 CLASSES = labels.read_labels("cifar10")
 STEPS = Preprocessing((0.4, 0.5, 0.6), (0.2, 0.25, 0.3))
-WANTED = Wanted(
+WANTED = DataSpec(
     Signature((TensorSpec("x", "FP32", (3, 32, 32)),), (TensorSpec("y", "FP32", (10,)),)),
     STEPS,
     CLASSES,
@@ -173,7 +173,7 @@ def test_several_inputs_go_by_name(tmp_path):
         TensorSpec("ids", "INT64", (-1,), ((1, 8),)),
         TensorSpec("mask", "FP32", (-1,), ((1, 8),)),
     )
-    wanted = Wanted(Signature(specs, ()))
+    wanted = DataSpec(Signature(specs, ()))
     batch = read(npz(mask=np.ones((3, 5), bool), ids=np.full((3, 5), 7, "i2"))(tmp_path), wanted)
     assert batch.inputs["ids"].dtype == np.int64 and (batch.inputs["ids"] == 7).all()
     for arrays, cause in (
@@ -314,7 +314,7 @@ def test_a_value_that_is_not_finite_is_blamed_on_the_data(tmp_path, cli, value, 
 
 
 def test_a_value_beyond_the_inputs_type_is_refused(tmp_path):
-    wanted = Wanted(Signature((TensorSpec("x", "FP16", (2,)),), ()))
+    wanted = DataSpec(Signature((TensorSpec("x", "FP16", (2,)),), ()))
     with pytest.raises(InputError, match="70000 overflows"):
         read(npz(x=np.array([[1.0, 7e4]]))(tmp_path), wanted)
 

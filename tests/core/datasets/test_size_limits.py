@@ -18,7 +18,7 @@ resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 from triton_parity.core import *
 from triton_parity.core import config, data, labels, samples
 path = Path(sys.argv[1])
-wanted = samples.Wanted(Signature((TensorSpec("x", "UINT8", (3, 32, 32)),), ()))
+wanted = samples.DataSpec(Signature((TensorSpec("x", "UINT8", (3, 32, 32)),), ()))
 try:
     {"labels": labels.read_labels, "config": config.read}.get(
         path.stem, lambda p: list(data.open_data(p, wanted).read())

@@ -15,7 +15,7 @@ from PIL import Image
 
 from triton_parity import convert, deploy, validate
 from triton_parity.core import InputError, Preprocessing, UnavailableError
-from triton_parity.core.datasets.batches import Wanted
+from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.readers import open_data
 from triton_parity.serve import EmbeddedServer, Endpoint, connect
 from triton_parity.validate import DataOptions, Location
@@ -148,7 +148,7 @@ def test_the_generated_preprocessing_is_the_manifests(real_server, tmp_path):
     with EmbeddedServer(tmp_path, models=[f"{name}_e_preprocess" for name in cases]) as server:
         for name, artifact in artifacts.items():
             expected = next(
-                open_data([image], Wanted(artifact.signature, cases[name][1])).read()
+                open_data([image], DataSpec(artifact.signature, cases[name][1])).read()
             ).inputs["input__0"]
             with connect(f"{name}_e_preprocess", server.url, repo=tmp_path) as step:
                 found = step.run({"image": np.array([buffer.getvalue()], object)})["pixels"]

@@ -76,7 +76,7 @@ def test_the_adapter_takes_the_best_variant_that_passed(repo):
     for name, throughput in (("pt", 10), ("fp16", 20)):
         point = results.Speed(1, 1, throughput, 1, 1, 1, 0, 0, 0, stable=True, client_bound=False)
         results.note(
-            store, profiles=[results.Profile(results.Subject.of(store.get(name)), (point,))]
+            store, profiles=[results.Profile(results.VersionId.of(store.get(name)), (point,))]
         )
     assert PyTritonAdapter(Package.load(repo=repo)).runner.artifact.name == "pt"
     validate.compare("pt", "fp16", location=validate.Location(repo, "local"))

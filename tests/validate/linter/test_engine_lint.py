@@ -13,7 +13,7 @@ from triton_parity import convert, validate
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.releases import Release
 from triton_parity.runtime.jit import script_io
-from triton_parity.runtime.jit.executor import Executor
+from triton_parity.runtime.jit.executor import TorchScriptExecutor
 from triton_parity.validate.linter import execute
 
 
@@ -135,12 +135,12 @@ def test_only_declared_sizes_are_sent(tmp_path, monkeypatch, batch):
     artifact = convert.trace(
         Patches(), input_shape="24..96/12,120..200/40", max_batch_size=batch, repo=tmp_path
     )
-    sent, forward = set(), Executor.forward
+    sent, forward = set(), TorchScriptExecutor.forward
 
     def noting(self, inputs):
         sent.add(tuple(inputs["input__0"].shape[1:]))
         return forward(self, inputs)
 
-    monkeypatch.setattr(Executor, "forward", noting)
+    monkeypatch.setattr(TorchScriptExecutor, "forward", noting)
     assert list(execute.check(artifact.config, artifact.path)) == []
     assert sent == {(24, 120), (48, 160)}

@@ -1,0 +1,120 @@
+"""How far two models' outputs are apart. Whatever decides that two outputs are equal starts here.
+
+Masks, such as -1e9 on padding, match each other whatever their value, and do not count toward an
+output's scale.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from triton_parity.core import masks
+from triton_parity.core.signature import Array
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The difference between an output and what was expected of it.
+
+    NaN or infinity matches the same value in the same place, and is otherwise infinitely far off.
+    If the shapes differ, every error is infinite.
+
+    Attributes:
+        same_shape: Whether the shapes are equal.
+        gap: The largest absolute error of a float output. For any other type, the fraction of
+            values that differ.
+        rms: The root mean square of the errors.
+        expected_peak: The largest magnitude among the expected values.
+        expected_rms: The root mean square of the expected values.
+    """
+
+    same_shape: bool
+    gap: float
+    rms: float
+    expected_peak: float = 0
+    expected_rms: float = 0
+
+    @property
+    def relative_rms(self) -> float:
+        """`rms` as a fraction of `expected_rms`, or `rms` itself if all zeros were expected."""
+        return self.rms / (self.expected_rms or 1)
+
+    def exceeds(
+        self,
+        *,
+        gap: float | None = None,
+        relative_gap: float | None = None,
+        relative_rms: float | None = None,
+    ) -> bool:
+        """Return whether the shapes differ, or any limit that is given is passed.
+
+        Args:
+            gap: The limit on `gap`.
+            relative_gap: The limit on `gap`, as a fraction of `expected_peak`.
+            relative_rms: The limit on `rms`, as a fraction of `expected_rms`.
+        """
+        if not self.same_shape:
+            return True
+        if gap is not None and self.gap > gap:
+            return True
+        if relative_gap is not None and self.gap > relative_gap * self.expected_peak:
+            return True
+        return relative_rms is not None and self.rms > relative_rms * self.expected_rms
+
+
+def difference(expected: Array, actual: Array) -> Difference:
+    """Measure how far `actual` is from `expected`."""
+    return pooled_difference([expected], [actual])
+
+
+def pooled_difference(expected: Sequence[Array], actual: Sequence[Array]) -> Difference:
+    """Measure one output over several batches, whose shapes may differ from each other."""
+    pairs = list(zip(expected, actual, strict=True))
+    if any(one.shape != other.shape for one, other in pairs):
+        return Difference(same_shape=False, gap=math.inf, rms=math.inf)
+    count = max(sum(one.size for one in expected), 1)
+    if any(one.dtype.kind != "f" for one in expected):
+        changed = sum(np.count_nonzero(one != other) for one, other in pairs) / count
+        return Difference(same_shape=True, gap=float(changed), rms=math.sqrt(changed))
+    sizes = [_error_sizes(one, other) for one, other in pairs]
+    values = [masks.unmasked(one) for one in expected]
+    return Difference(
+        same_shape=True,
+        gap=_peak(sizes),
+        rms=_rms(sizes, count),
+        expected_peak=_peak(values),
+        expected_rms=_rms(values, count),
+    )
+
+
+def errors(expected: Array, actual: Array) -> Array:
+    """Return `actual - expected` for each value. For outputs that are not floats, 1 marks a change.
+
+    The result is NaN or infinite wherever either side is.
+    """
+    if expected.dtype.kind != "f" or actual.dtype.kind not in "fiub":
+        return np.asarray(expected != actual, np.float32)
+    actual = masks.excuse(expected, actual)
+    dtype = np.result_type(expected, actual, np.float32)
+    with np.errstate(all="ignore"):
+        return np.asarray(np.subtract(actual, expected, dtype=dtype))
+
+
+def _error_sizes(expected: Array, actual: Array) -> Array:
+    sizes = np.abs(errors(expected, actual))
+    if np.isfinite(sizes).all():
+        return sizes
+    same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
+    return np.where(same, 0, np.where(np.isnan(sizes), np.inf, sizes))
+
+
+def _peak(arrays: Sequence[Array]) -> float:
+    return max((float(np.abs(each).max(initial=0)) for each in arrays), default=0.0)
+
+
+def _rms(arrays: Sequence[Array], count: int) -> float:
+    with np.errstate(over="ignore"):
+        total = sum(float(np.square(each, dtype=np.float64).sum()) for each in arrays)
+    return math.sqrt(total / count)

@@ -1,0 +1,77 @@
+"""The precisions that a model can compute in. To add one, define it and list it in PRECISIONS."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from triton_parity.core.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A floating-point precision, and how much error it explains.
+
+    Attributes:
+        name: Its name in flags, manifests and reports.
+        dtype: The type that holds its values. torch has a type of the same name.
+        noise_factor: Its rounding error as a multiple of FP16's. Tolerances are measured by
+            simulating FP16 on the reference, and are then multiplied by this.
+        tensorrt_type: TensorRT's name for the type, if `convert trt` builds engines in it.
+        is_stored: False for a mode of the GPU, which no file or manifest has.
+    """
+
+    name: str
+    dtype: np.dtype[Any]
+    noise_factor: float
+    tensorrt_type: str | None = None
+    is_stored: bool = True
+
+    @property
+    def max(self) -> float:
+        """The largest finite value."""
+        return float(ml_dtypes.finfo(self.dtype).max)
+
+    @property
+    def rounding_error(self) -> float:
+        """The largest relative change that one rounding to `dtype` makes."""
+        return float(ml_dtypes.finfo(self.dtype).eps) / 2
+
+    @property
+    def underflow_limit(self) -> float:
+        """Values of a smaller magnitude round to zero."""
+        return float(ml_dtypes.finfo(self.dtype).smallest_subnormal) / 2
+
+    def __str__(self) -> str:
+        return self.name.upper()
+
+
+# BF16 has 3 bits of mantissa fewer than FP16.
+BF16 = Precision("bf16", np.dtype(ml_dtypes.bfloat16), noise_factor=2.0**3)
+FP16 = Precision("fp16", np.dtype(np.float16), noise_factor=1.0, tensorrt_type="HALF")
+# TF32 holds FP32 values, and multiplies with FP16's 10 bits of mantissa.
+TF32 = Precision("tf32", np.dtype(np.float32), noise_factor=1.0, is_stored=False)
+# FP32 has 13 bits more than FP16. Only 9 are counted, because a real kernel rounds every step of
+# a sum, while the simulation rounds only the result.
+FP32 = Precision("fp32", np.dtype(np.float32), noise_factor=2.0**-9, tensorrt_type="FLOAT")
+
+# From the coarsest to the finest.
+PRECISIONS = (BF16, FP16, TF32, FP32)
+
+STORED_PRECISIONS = tuple(each for each in PRECISIONS if each.is_stored)
+ENGINE_PRECISIONS = tuple(each for each in PRECISIONS if each.tensorrt_type)
+
+
+def precision_named(name: str) -> Precision:
+    """Return the precision with this name, or raise InputError."""
+    for precision in PRECISIONS:
+        if precision.name == name:
+            return precision
+    known = [precision.name for precision in PRECISIONS]
+    raise InputError(f"There is no precision '{name}'.", suggest(name, known))
+
+
+def coarsest(*precisions: Precision) -> Precision:
+    """Return the precision that comes first in PRECISIONS."""
+    return min(precisions, key=PRECISIONS.index)

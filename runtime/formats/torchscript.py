@@ -1,0 +1,95 @@
+"""TorchScript: what `convert trace` publishes, and what Triton's libtorch backend loads."""
+
+import hashlib
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from triton_parity.core import files
+from triton_parity.core.triton import config as configs
+from triton_parity.core.triton import libtorch_rules
+from triton_parity.core.triton.config import Config
+from triton_parity.core.triton.findings import Finding, warning
+from triton_parity.runtime.formats import archives, tensorrt_engine
+from triton_parity.runtime.formats.format import Contents, Format, ModelFile
+
+if TYPE_CHECKING:
+    from triton_parity.runtime.executor import Executor
+
+
+def weights_digest(path: Path) -> str:
+    """Hash the tensors alone, since saving the same model twice gives different files."""
+    digests = []
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            if name.split("/")[-2:-1] in (["data"], ["constants"]):
+                with archive.open(name) as member:
+                    digest = hashlib.sha256()
+                    while block := member.read(files.MIB):
+                        digest.update(block)
+                digests.append(digest.digest())
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def _fits_config(config: Config) -> bool:
+    """The pytorch backend also loads AOTInductor packages and Python files."""
+    # The embedded server reports its own runtime beside a model.pt, so the file's name comes first.
+    is_python = (config.default_model_filename or config.runtime).endswith(".py")
+    return config.platform != "torch_aoti" and not is_python
+
+
+def _load(config: Config, path: Path, device: str) -> "Executor":
+    from triton_parity.runtime.jit import executor
+
+    return executor.load(config, path, device)
+
+
+def _check(file: ModelFile) -> Iterator[Finding]:
+    if tensorrt_engine.engines_in(file.path):
+        yield from tensorrt_engine.check(file)
+        return
+    if file.manifest is None or file.release is None or file.release.newest_torch is None:
+        return
+    version = file.manifest.libraries.get("torch", "").split(".")[:2]
+    if all(map(str.isdecimal, version)) and tuple(map(int, version)) > file.release.newest_torch:
+        yield warning(
+            "release",
+            f"torch {'.'.join(version)} saved the file, and Triton {file.release} has an older "
+            "one, which may lack an operator",
+            "Trace it in that release's PyTorch image, or serve it with a newer one.",
+        )
+
+
+def _describe(path: Path) -> Contents:
+    return Contents(_forward_signature(path), tuple(tensorrt_engine.engines_in(path)))
+
+
+def _forward_signature(file: Path) -> str | None:
+    """The pickle's first class is the model's, and its code lies in the archive as text."""
+    raw = dict(archives.members(file, "/data.pkl")).get("data.pkl", b"")
+    root = next((text for sort, text in archives.pickled_words(raw) if sort == "global"), "")
+    module, _, name = root.rpartition(".")
+    code = dict(archives.members(file, ".py")).get(f"code/{module.replace('.', '/')}.py", b"")
+    body = code.decode(errors="replace").partition(f"class {name}(")[2].partition("\nclass ")[0]
+    found = re.search(r"def forward\(self: [\w.]+,?(.*?):\n", body, re.DOTALL)
+    return f"{name}.forward({' '.join(found[1].split())}" if found else None
+
+
+TORCHSCRIPT = Format(
+    name="torchscript",
+    description="a TorchScript file",
+    backend="pytorch",
+    platform=configs.LIBTORCH,
+    filename="model.pt",
+    how_to_make="Run: convert trace file.py:Model --weights FILE",
+    matches=archives.is_torchscript,
+    fits_config=_fits_config,
+    load=_load,
+    check=_check,
+    describe=_describe,
+    weights_digest=weights_digest,
+    parameters=(*libtorch_rules.BOOLEAN_PARAMETERS, *libtorch_rules.INTEGER_PARAMETERS),
+    default_parameters={"INFERENCE_MODE": "true"},
+)
