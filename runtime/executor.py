@@ -26,6 +26,10 @@ class ConfigMismatchError(InputError):
         self.findings = findings
 
 
+class ForwardError(ModelError):
+    """The model's own code raised an error, as opposed to returning something unusable."""
+
+
 class Executor(ABC):
     """A format's `load` returns one of these. A subclass need only implement `forward`.
 

@@ -1,4 +1,4 @@
-"""Runners for files and modules in this process."""
+"""Runners in this process: `open_runner` for a published model, ModuleRunner for a module."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -121,35 +121,58 @@ class FileRunner:
         return exchange(self.executor.config, self.signature, inputs, self.answer)
 
     def answer(self, request: Mapping[str, Any], *, tensors: bool = False) -> dict[str, Any]:
-        """One request in Triton's shapes, with the reshaping that Triton's core does.
+        """Run one request in the config's shapes, applying its `reshape` as Triton's core does.
 
-        It takes arrays or tensors. With `tensors`, the outputs stay on the model's device.
+        Args:
+            request: Arrays or tensors, by input name.
+            tensors: Return tensors on the model's device, and not arrays.
         """
-        config, lead = self.executor.config, int(self.executor.config.max_batch_size > 0)
-        values = {}
-        for tensor in config.input:
-            given = request[tensor.name]
-            shape, dims = tuple(given.shape), tuple(tensor.dims)
-            if not fits(shape[lead:], dims):
-                raise InputError(
-                    f"'{tensor.name}' has the shape {list(shape)}, not {[-1] * lead + list(dims)}."
-                )
-            shape = shape[:lead] + carry(shape[lead:], dims, configs.model_dims(tensor))
-            values[tensor.name] = to_value(given.reshape(shape), self.executor.device)
+        config = self.executor.config
+        values = {
+            tensor.name: to_value(
+                _reshape_input(request[tensor.name], tensor, config), self.executor.device
+            )
+            for tensor in config.input
+        }
         (reply,) = self.executor.execute([values])
         if isinstance(reply, ModelError):
             raise _failure(self.identity, reply.message, reply.hint)
         outputs = {}
         for tensor in config.output:
-            value, dims = reply[tensor.name], tuple(tensor.dims)
-            array: Any = value if tensors and not isinstance(value, list) else to_array(value)
-            shape, inner = tuple(array.shape), configs.model_dims(tensor)
-            if tensor.HasField("reshape") and fits(shape[lead:], inner):
-                array = array.reshape(shape[:lead] + carry(shape[lead:], inner, dims))
-            elif tensor.HasField("reshape") and math.prod(shape[lead:]) == math.prod(dims):
-                array = array.reshape(shape[:lead] + dims)
-            outputs[tensor.name] = array
+            value = reply[tensor.name]
+            keep_tensor = tensors and isinstance(value, torch.Tensor)
+            outputs[tensor.name] = _reshape_output(
+                value if keep_tensor else to_array(value), tensor, config
+            )
         return outputs
+
+
+def _split_batch(
+    shape: tuple[int, ...], config: configs.Config
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return a shape's batch dimension, which is empty for an unbatched model, and the rest."""
+    return (shape[:1], shape[1:]) if config.max_batch_size else ((), shape)
+
+
+def _reshape_input(value: Any, tensor: Any, config: configs.Config) -> Any:
+    batch, sample = _split_batch(tuple(value.shape), config)
+    dims = tuple(tensor.dims)
+    if not fits(sample, dims):
+        declared = [-1, *dims] if config.max_batch_size else list(dims)
+        raise InputError(f"'{tensor.name}' has the shape {list(value.shape)}, not {declared}.")
+    return value.reshape(batch + carry(sample, dims, configs.model_dims(tensor)))
+
+
+def _reshape_output(value: Any, tensor: Any, config: configs.Config) -> Any:
+    if not tensor.HasField("reshape"):
+        return value
+    batch, sample = _split_batch(tuple(value.shape), config)
+    dims, model_dims = tuple(tensor.dims), configs.model_dims(tensor)
+    if fits(sample, model_dims):
+        return value.reshape(batch + carry(sample, model_dims, dims))
+    if math.prod(sample) == math.prod(dims):
+        return value.reshape(batch + dims)
+    return value
 
 
 class ModuleRunner:

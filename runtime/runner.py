@@ -1,14 +1,16 @@
-"""The one protocol: named arrays in, named arrays out. Nothing here imports torch."""
+"""The Runner protocol: named arrays in, named arrays out. Nothing here imports torch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
 
-from triton_parity.core.datasets.batches import join_arrays
+from triton_parity.core.datasets.batches import Dataset, join_arrays
+from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import InputError
-from triton_parity.core.repository.manifest import Manifest
+from triton_parity.core.repository.manifest import Manifest, Parent
 from triton_parity.core.repository.store import Artifact
-from triton_parity.core.signature import Array, Arrays, Signature, carry, fits
+from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec, carry, fits
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
 
@@ -16,11 +18,72 @@ IN_PROCESS = "in process"
 
 
 @dataclass(frozen=True)
-class Identity:
-    """What answered. `device` is cpu, gpu or unknown.
+class Provenance:
+    """What is known of how a model was made. The defaults stand for nothing known.
 
-    `artifact` is the local copy, where one is known to be the same model. `concurrency` is how many
-    calls it takes to keep the model busy. `timed` is false where timing a call would say nothing.
+    Attributes:
+        allows_tf32: False for an engine that was built to keep FP32 layers out of TF32.
+        gpu: The GPU that an engine was built on.
+    """
+
+    description: str = "no manifest"
+    precision: str | None = None
+    allows_tf32: bool = True
+    keep_fp32: tuple[str, ...] = ()
+    preprocessing: Preprocessing | None = None
+    labels: tuple[str, ...] = ()
+    weights_sha256: str | None = None
+    parent: Parent | None = None
+    libraries: Mapping[str, str] = field(default_factory=dict)
+    gpu: str | None = None
+
+    @classmethod
+    def of(cls, artifact: Artifact) -> "Provenance":
+        manifest = artifact.manifest
+        if manifest is None:
+            return cls(labels=artifact.labels)
+        return cls(
+            description=manifest.description,
+            precision=manifest.precision,
+            allows_tf32=manifest.options.get("tf32") is not False,
+            keep_fp32=manifest.keep_fp32,
+            preprocessing=manifest.preprocessing,
+            labels=manifest.labels,
+            weights_sha256=manifest.weights_sha256,
+            parent=manifest.parent,
+            libraries=manifest.libraries,
+            gpu=manifest.gpu,
+        )
+
+
+@dataclass(frozen=True)
+class SimulatedErrors:
+    """A model's FP32 outputs on some inputs, and the errors of each FP16 simulation of it."""
+
+    fp32_outputs: dict[str, Array]
+    errors: list[dict[str, Array]]
+
+
+Simulation = Callable[[Arrays], SimulatedErrors]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Which model a Runner stands for, and what else it offers. Only `name` is required.
+
+    Attributes:
+        name: The model's name in reports.
+        version: Its version, if it has one.
+        location: Where it runs: "in process", a server's URL, or a few words.
+        device: cpu, gpu or unknown.
+        sha256: The hash of the file that answers, if that is known.
+        artifact: The copy in a local repository, if it is known to be the same model.
+        concurrency: How many calls at once keep the model busy.
+        timed: False if the time that a call takes says nothing about the model.
+        stated_provenance: How the model was made, for a runner that has no `artifact`.
+        fixed_data: For a runner that can answer only certain samples, opens those, up to a limit.
+        stored_simulation: Gives simulated FP16 errors that were computed earlier.
+        confirm: Called after a run. Raises if the model was replaced while it ran.
     """
 
     name: str
@@ -31,30 +94,59 @@ class Identity:
     artifact: Artifact | None = None
     concurrency: int = 1
     timed: bool = True
+    stated_provenance: Provenance | None = field(default=None, compare=False, repr=False)
+    fixed_data: Callable[[int | None], Dataset] | None = field(
+        default=None, compare=False, repr=False
+    )
+    stored_simulation: Simulation | None = field(default=None, compare=False, repr=False)
+    confirm: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
 
     @property
     def manifest(self) -> Manifest | None:
         return self.artifact.manifest if self.artifact else None
 
+    @cached_property
+    def provenance(self) -> Provenance:
+        """What is known of how the model was made, wherever that knowledge comes from."""
+        if self.stated_provenance:
+            return self.stated_provenance
+        return Provenance.of(self.artifact) if self.artifact else Provenance()
+
     @property
     def is_eager(self) -> bool:
+        """Whether this is a Python module, and not a published version."""
         return self.location == IN_PROCESS and self.version is None
+
+    @property
+    def is_served(self) -> bool:
+        """Whether `location` is a server's URL."""
+        return "://" in self.location
 
     def __str__(self) -> str:
         return f"{self.name}:{self.version}" if self.version else self.name
 
 
 class Runner(Protocol):
-    """A model that can be asked. `run` may be called from several threads at once."""
+    """A model that can be run: a module, a file, a served model, an endpoint or a golden file."""
 
     @property
-    def signature(self) -> Signature: ...
+    def signature(self) -> Signature:
+        """The model's inputs and outputs, and its batch limit."""
 
     @property
-    def identity(self) -> Identity: ...
+    def identity(self) -> Identity:
+        """Which model this is."""
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
-        """Answer up to `signature.batch_limit` samples, which the first dimension counts."""
+        """Return the outputs by name. This may be called from several threads at once.
+
+        Args:
+            inputs: An array for each input. Its first dimension counts the samples, of which
+                there are `signature.batch_limit` at most.
+
+        Raises:
+            ModelError: The model failed on these inputs. `compare` reports a failed check.
+        """
 
 
 def count_samples(arrays: Arrays) -> int:
@@ -66,7 +158,7 @@ def rows(arrays: Arrays, which: slice | list[int]) -> dict[str, Array]:
 
 
 def run_all(runner: Runner, inputs: Arrays) -> dict[str, Array]:
-    """Answer any number of samples."""
+    """Run any number of samples, in as many calls as the batch limit needs."""
     step, total = runner.signature.batch_limit, count_samples(inputs)
     if total <= step:
         return runner.run(inputs)
@@ -77,35 +169,42 @@ def run_all(runner: Runner, inputs: Arrays) -> dict[str, Array]:
 def exchange(
     config: Config, signature: Signature, inputs: Arrays, send: Callable[[Arrays], Arrays]
 ) -> dict[str, Array]:
-    """Call `send` with the shapes of a Triton request, and give its reply a sample dimension.
+    """Run one request through `send`, which takes and returns arrays in the config's shapes.
 
-    An output whose shape is not the config's is handed on as it came, for the caller to judge.
+    A Runner's arrays always have a first dimension that counts samples; a config's may not. An
+    output whose shape is not the config's is passed on unchanged, for the caller to report.
     """
     count = count_samples(inputs)
     if count > signature.batch_limit:
         raise InputError(f"The model takes {signature.batch_limit} samples at most, not {count}.")
     tensors = {tensor.name: tensor for tensor in config.input}
-    request = {}
-    for spec in signature.inputs:
-        array, tensor = inputs[spec.name], tensors[spec.name]
-        if config.max_batch_size:
-            request[spec.name] = array if spec.shape else array.reshape(count, 1)
-        elif spec.batch_axis:
-            shape = carry(array.shape, configs.model_dims(tensor), tuple(tensor.dims))
-            request[spec.name] = array.reshape(shape)
-        else:
-            request[spec.name] = array[0]
-    reply = send(request)
-    outputs = {}
-    for spec, tensor in zip(signature.outputs, config.output, strict=True):
-        if spec.name not in reply:
-            continue
-        array, dims = reply[spec.name], tuple(tensor.dims)
-        if config.max_batch_size:
-            array = array[:, 0] if not spec.shape and array.shape[1:] == (1,) else array
-        elif spec.batch_axis and fits(array.shape, dims):
-            array = array.reshape(carry(array.shape, dims, configs.model_dims(tensor)))
-        elif array.shape[:1] != (1,) or not fits(array.shape[1:], spec.shape):
-            array = array[None]
-        outputs[spec.name] = array
-    return outputs
+    reply = send(
+        {
+            spec.name: _to_request(inputs[spec.name], spec, tensors[spec.name], config)
+            for spec in signature.inputs
+        }
+    )
+    return {
+        spec.name: _from_reply(reply[spec.name], spec, tensor, config)
+        for spec, tensor in zip(signature.outputs, config.output, strict=True)
+        if spec.name in reply
+    }
+
+
+def _to_request(array: Array, spec: TensorSpec, tensor: Any, config: Config) -> Array:
+    if config.max_batch_size:
+        return array if spec.shape else array.reshape(len(array), 1)
+    if spec.batch_axis:
+        return array.reshape(carry(array.shape, configs.model_dims(tensor), tuple(tensor.dims)))
+    return array[0]  # type: ignore[no-any-return]
+
+
+def _from_reply(array: Array, spec: TensorSpec, tensor: Any, config: Config) -> Array:
+    dims = tuple(tensor.dims)
+    if config.max_batch_size:
+        is_scalar_per_sample = not spec.shape and array.shape[1:] == (1,)
+        return array[:, 0] if is_scalar_per_sample else array
+    if spec.batch_axis and fits(array.shape, dims):
+        return array.reshape(carry(array.shape, dims, configs.model_dims(tensor)))
+    has_sample_axis = array.shape[:1] == (1,) and fits(array.shape[1:], spec.shape)
+    return array if has_sample_axis else array[None]

@@ -1,37 +1,29 @@
-"""`validate compare` and `validate record`."""
+"""`validate compare`, in five steps: measure, calibrate, resend, judge and explain."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from triton_parity.core import files
-from triton_parity.core.datasets import non_finite
-from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
-from triton_parity.core.datasets.readers import Data, open_data, require_data
-from triton_parity.core.errors import InputError, ModelError, suggest
-from triton_parity.core.repository import results
+from triton_parity.core.datasets.batches import Dataset, DataSpec
+from triton_parity.core.datasets.readers import Data, require_data
+from triton_parity.core.errors import InputError
 from triton_parity.core.repository.store import Repository
-from triton_parity.core.signature import Array
-from triton_parity.runtime.runner import Identity, Runner, rows
-from triton_parity.serve.clients.served_model import ServedModel
-from triton_parity.validate import golden
-from triton_parity.validate import runners as models
-from triton_parity.validate.checks import policy as policies
-from triton_parity.validate.checks import preconditions
-from triton_parity.validate.checks import verdict as judging
-from triton_parity.validate.checks.policy import Policy
-from triton_parity.validate.measure import (
-    data_pass,
-    match_tensors,
-    metrics,
-    output_kinds,
-    send_batches,
-)
-from triton_parity.validate.measure.data_pass import Measurements, Progress
-from triton_parity.validate.reports.report import DataInfo, Report
-from triton_parity.validate.runners import DataOptions, Location, Model
-from triton_parity.validate.tolerance.calibration import Calibration
+from triton_parity.runtime.runner import Runner
+from triton_parity.validate import model_data, recording, runners, save_verdicts
+from triton_parity.validate.checks import preconditions, warnings
+from triton_parity.validate.checks.policy import Policy, require_known_outputs
+from triton_parity.validate.checks.verdict import Observations, judge
+from triton_parity.validate.explain import causes, failing_stage, would_pass
+from triton_parity.validate.measure import constant_reference, data_pass, match_tensors, speedup
+from triton_parity.validate.measure.data_pass import CandidateRun, Progress, ReferenceRun
+from triton_parity.validate.measure.resend import Resent, resend
+from triton_parity.validate.model_data import DataOptions
+from triton_parity.validate.reports.report import CandidateResult, Check, DataInfo, Evidence, Report
+from triton_parity.validate.runners import Location, Model
+from triton_parity.validate.tolerance.calibration import Simulator, calibrate
+from triton_parity.validate.tolerance.limits import Tolerances
 
 
 def compare(
@@ -47,180 +39,195 @@ def compare(
     save_worst: files.StrPath | None = None,
     progress: Progress = data_pass.silent,
 ) -> Report:
-    """Hold each candidate against the reference. A mismatch is a result, never an exception.
+    """Check that each candidate is still the same model as the reference.
 
-    A model is `NAME`, `NAME:VERSION`, a golden file or a Runner. With `eager`, the reference is
-    built from the source that its manifest names. If a candidate fails, its worst samples go to
-    the golden file `save_worst`. Verdicts are noted in the repository for `promote` and `select`.
+    The verdicts are also saved in the repository, where `promote` and `select` read them.
+
+    Args:
+        reference: `NAME`, `NAME:VERSION`, the path of a golden file, or a Runner.
+        candidates: One model or several, each a `NAME`, a `NAME:VERSION` or a Runner.
+        data: A path, or an iterable of samples or batches. By default, random inputs.
+        data_options: How to read the data.
+        location: The repository, and where named models run. By default, on a running server.
+        policy: The precision and any tolerances to judge by.
+        eager: Build the reference from the Python source that its manifest names.
+        trust_pickle: With `eager`, allow weights whose loading can run code.
+        save_worst: A golden file to write the worst samples to, if a candidate fails.
+        progress: Called with the number of samples done, and their total if that is known.
+
+    Returns:
+        The report. A mismatch is a result, so check `report.passed`.
+
+    Raises:
+        InputError: An argument or a file is wrong.
+        UnavailableError: The comparison could not run, as when the server is down.
     """
     started = time.monotonic()
-    location, rules = location or Location(), policy or Policy()
-    listed = (
-        [candidates]
-        if isinstance(candidates, str) or not isinstance(candidates, Sequence)
-        else candidates
-    )
-    if not listed:
+    location = location or Location()
+    policy = policy or Policy()
+    if isinstance(candidates, str) or not isinstance(candidates, Sequence):
+        candidates = [candidates]
+    if not candidates:
         raise InputError("There is no candidate to compare.")
     require_data(data)
     if save_worst is not None:
         save_worst = files.as_path(save_worst, "file for the worst samples")
     repo = Repository(location.repo)
+
     with ExitStack() as stack:
         if eager:
-            source = models.open_eager(repo.get(str(reference)), trust_pickle=trust_pickle)
+            source = runners.open_eager(repo.get(str(reference)), trust_pickle=trust_pickle)
             reference = stack.enter_context(source)
-        runners = stack.enter_context(models.open_models([reference, *listed], location))
-        wanted = models.wanted_by(runners, data_options or DataOptions())
-        dataset = _dataset(runners[0], data, wanted)
-        _check_policy(rules, runners, dataset)
-        paired = [match_tensors.pair(runners[0].signature, runner) for runner in runners[1:]]
-        calibration = stack.enter_context(
-            closing(Calibration(runners[0], (p.identity for p in paired)))
+        models = stack.enter_context(runners.open_models([reference, *candidates], location))
+        data_spec = model_data.data_spec_for(models, data_options or DataOptions())
+        dataset = model_data.open_for_reference(models[0], data, data_spec)
+        _require_usable(models, dataset, policy)
+        identities = [model.identity for model in models[1:]]
+        simulator = stack.enter_context(closing(Simulator(models[0], identities)))
+
+        report, observations = _run_steps(
+            models, dataset, data_spec, policy, simulator, repo, progress
         )
-        found = data_pass.measure(
-            runners[0],
-            paired,
-            dataset,
-            classes=len(wanted.classes),
-            kinds=rules.output_kinds,
-            progress=progress,
-            on_first=calibration.start,
-        )
-        shared = [preconditions.reference_varies(runners[0], found)]
-        if rules.min_top1 is not None:
-            if found.accuracy.top1 is None:
-                raise InputError("--min-top1 needs labelled data, and a model that classifies.")
-            top1 = found.accuracy.top1
-            shared.append(
-                policies.bounded("reference-top1", None, top1, rules.min_top1, at_least=True)
-            )
-        judge = judging.Judge(runners[0], found, calibration, rules, wanted.classes, repo, shared)
-        verdicts = tuple(judge.verdict(side) for side in found.sides)
-        for runner in runners:
-            if isinstance(runner, ServedModel):
-                runner.confirm()
-        report = Report(
-            found.count,
-            judging.describe(runners[0], found.accuracy.top1),
-            verdicts,
-            DataInfo(dataset.description, found.sha256, dataset.generated, tuple(dataset.skipped)),
-            tuple(preconditions.run_warnings(found, dataset)),
-            dict(rules.tolerances),
-            classes=wanted.classes,
-            preprocessing=wanted.preprocessing,
-        )
+        for model in models:
+            model.identity.confirm()
         if save_worst and not report.passed:
-            header = _header(runners[0], wanted, replace(dataset, description="the worst samples"))
-            golden.write(save_worst, header, calibration.entries(_worst(report, found)))
-        _note_verdicts(report, runners, location)
+            failed = [
+                seen
+                for seen, result in zip(observations, report.candidates, strict=True)
+                if result.verdict == "fail"
+            ]
+            recording.save_worst(save_worst, models[0], failed, data_spec, dataset, simulator)
+        save_verdicts.save(report, models[0].identity, identities, location)
     return replace(report, seconds=round(time.monotonic() - started, 2))
 
 
-def _dataset(reference: Runner, data: Data | None, wanted: DataSpec) -> Dataset:
-    if not isinstance(reference, golden.Recording):
-        dataset = open_data(data, wanted, allow_non_finite=True)
-    elif data is not None:
-        raise InputError("A golden file brings its own inputs.", "Drop --data.")
-    elif wanted.limit is not None and wanted.limit < 1:
-        raise InputError(f"--limit must be at least 1, not {wanted.limit}.")
-    else:
-        dataset = reference.dataset(wanted.limit)
-    return non_finite.refuse_unless_handled(dataset, reference.run, reference.signature.batch_limit)
-
-
-def _check_policy(rules: Policy, runners: Sequence[Runner], dataset: Dataset) -> None:
-    if any(isinstance(runner, golden.Recording) for runner in runners[1:]):
+def _require_usable(models: Sequence[Runner], dataset: Dataset, policy: Policy) -> None:
+    if any(model.identity.fixed_data for model in models[1:]):
         raise InputError("A golden file can only be the reference.", "Name it first.")
-    if rules.require_data and dataset.generated:
+    if policy.require_data and dataset.generated:
         raise InputError(
             "--require-data was given, and these would be random inputs.", "Pass --data."
         )
-    output_kinds.check_kinds(rules.output_kinds, runners[0].signature)
-    names = [spec.name for spec in runners[0].signature.outputs]
-    for key in rules.tolerances:
-        if (output := key.rpartition(".")[0]) and output not in names:
-            raise InputError(f"The reference has no output '{output}'.", suggest(output, names))
+    require_known_outputs(policy, models[0].signature)
 
 
-def _worst(report: Report, found: Measurements) -> list[tuple[Batch, dict[str, Array]]]:
-    """A few ordinary samples go with the worst, for the limits and the batching checks."""
-    failed = [s for s, c in zip(found.sides, report.candidates, strict=True) if c.verdict == "fail"]
-    exhibits = [each for side in failed for each in side.worst]
-    kept = {each.sample.names: (each.sample, each.expected) for each in exhibits}
-    for batch, answer in zip(found.first, found.first_answers, strict=True):
-        for row in range(len(batch)):
-            if len(kept) < len(exhibits) + 4 * metrics.WORST:
-                kept.setdefault((batch.names[row],), (batch.take([row]), rows(answer, [row])))
-    return list(kept.values())
+def _run_steps(
+    models: Sequence[Runner],
+    dataset: Dataset,
+    data_spec: DataSpec,
+    policy: Policy,
+    simulator: Simulator,
+    repo: Repository,
+    progress: Progress,
+) -> tuple[Report, list[Observations]]:
+    reference = models[0]
+    candidates = [match_tensors.match(reference.signature, model) for model in models[1:]]
+
+    # 1. Measure, for all candidates at once.
+    reference_run, candidate_runs = data_pass.measure(
+        reference,
+        candidates,
+        dataset,
+        class_count=len(data_spec.classes),
+        kinds=policy.output_kinds,
+        progress=progress,
+        on_first_batches=simulator.start,
+    )
+    varies = constant_reference.reference_varies(reference, reference_run)
+    if policy.min_top1 is not None and reference_run.accuracy.top1 is None:
+        raise InputError("--min-top1 needs labelled data, and a model that classifies.")
+    weights = runners.weights_digest(reference.identity)
+
+    observations, results = [], []
+    for candidate, run in zip(candidates, candidate_runs, strict=True):
+        # 2. Calibrate.
+        tolerances = calibrate(simulator, reference_run, run, policy)
+        # 3. Resend.
+        resent = _resend(candidate, reference_run, run, tolerances)
+        ratio = None
+        if resent:
+            ratio = speedup.estimate(reference, candidate, reference_run.first_batches[0])
+        # 4. Judge.
+        seen = Observations(
+            reference=reference_run,
+            reference_varies=varies,
+            reference_weights=weights,
+            candidate=run,
+            tolerances=tolerances,
+            resent=resent,
+            classes=data_spec.classes,
+        )
+        checks = judge(seen, policy)
+        # 5. Explain.
+        results.append(_explain(reference, seen, checks, ratio, repo))
+        observations.append(seen)
+
+    report = Report(
+        samples=reference_run.sample_count,
+        reference=runners.describe(reference.identity, reference_run.accuracy.top1),
+        candidates=tuple(results),
+        data=DataInfo(
+            dataset.description,
+            reference_run.data_sha256,
+            generated=dataset.generated,
+            skipped=tuple(dataset.skipped),
+        ),
+        warnings=tuple(warnings.about_run(reference_run, dataset)),
+        tolerances=dict(policy.tolerances),
+        classes=data_spec.classes,
+        preprocessing=data_spec.preprocessing,
+    )
+    return report, observations
 
 
-def _header(reference: Runner, wanted: DataSpec, dataset: Dataset) -> golden.Header:
-    identity = reference.identity
-    return golden.Header(
-        identity.name,
-        identity.version,
-        identity.device,
-        identity.sha256,
-        models.weights_of(reference),
-        reference.signature,
-        wanted.preprocessing,
-        wanted.classes,
-        dataset.description,
-        dataset.generated,
+def _resend(
+    candidate: Runner, reference: ReferenceRun, run: CandidateRun, tolerances: Tolerances
+) -> Resent | None:
+    """Send samples again, unless the candidate has already broken its contract."""
+    if any(check.failed for check in preconditions.contract(reference, run)):
+        return None
+    # If some sample was too far off, any size could be the reason, so all are sent again.
+    agreed = all(
+        not stats.is_discrete and stats.largest_error.max() <= tolerances.outputs[name].per_sample
+        for name, stats in run.stats.items()
+    )
+    return resend(
+        candidate,
+        run.first_samples,
+        sample_count=reference.sample_count,
+        sizes_covered=run.sizes_answered if agreed else frozenset(),
     )
 
 
-def _speaks_for(reference: Identity, candidate: Identity) -> bool:
-    """Two versions of a model are meant to differ, and two variants can be wrong alike."""
-    parent = candidate.manifest.parent if candidate.manifest else None
-    if parent:
-        return parent.name == reference.name
-    return reference.name != candidate.name and not (
-        reference.manifest and reference.manifest.parent
+def _explain(
+    reference: Runner,
+    seen: Observations,
+    checks: tuple[Check, ...],
+    speedup_ratio: float | None,
+    repo: Repository,
+) -> CandidateResult:
+    """Put the checks into a result, with the causes and the stage of any failure."""
+    run, tolerances = seen.candidate, seen.tolerances
+    likely_causes = tuple(causes.recognise(reference, seen, checks))
+    outputs_differ = any(check.failed and check.output for check in checks)
+    stages = failing_stage.locate(reference.signature, seen, checks, repo) if outputs_differ else []
+    floats = run.float_stats
+    return CandidateResult(
+        **vars(runners.describe(run.identity, run.accuracy.top1)),
+        precision=tolerances.precision.name,
+        checks=checks,
+        limits={name: limits.noise.source for name, limits in tolerances.outputs.items()},
+        speedup=speedup_ratio,
+        warnings=tuple(warnings.about_candidate(seen.reference, run, tolerances, seen.resent)),
+        causes=likely_causes,
+        hops=tuple(stages),
+        would_pass=would_pass.tolerances_that_pass(checks),
+        evidence=Evidence(
+            worst=tuple(run.worst_samples or run.first_samples[:1]),
+            errors={name: stats.largest_error.values for name, stats in floats.items()},
+            kinds=seen.reference.kinds,
+            most_changed=tuple(
+                each for stats in floats.values() for each in stats.most_changed.items[:1]
+            ),
+        ),
     )
-
-
-def _note_verdicts(report: Report, runners: Sequence[Runner], location: Location) -> None:
-    reference = models.subject_of(runners[0], location)
-    for runner, candidate in zip(runners[1:], report.candidates, strict=True):
-        artifact, judged = runner.identity.artifact, models.subject_of(runner, location)
-        if artifact and judged and _speaks_for(runners[0].identity, runner.identity):
-            verdict = results.Verdict(
-                judged, reference, candidate.verdict, report.samples, report.data.generated
-            )
-            results.note(artifact.repo, verdicts=[verdict])
-
-
-def record(
-    model: Model = "pt",
-    *,
-    output: files.StrPath,
-    data: Data | None = None,
-    data_options: DataOptions | None = None,
-    location: Location | None = None,
-    progress: Progress = data_pass.silent,
-) -> int:
-    """Save inputs, the model's answers and its twins' errors. Returns the number of samples."""
-    output = files.as_path(output, "golden file")
-    require_data(data)
-    with models.open_models([model], location or Location()) as (runner,):
-        wanted = models.wanted_by([runner], data_options or DataOptions())
-        dataset = _dataset(runner, data, wanted)
-
-        def entries() -> Iterator[golden.Entry]:
-            done = 0
-            with closing(Calibration(runner, [runner.identity])) as calibration:
-                for batch, (get,) in send_batches.answers(dataset, [runner]):
-                    answer = get()
-                    for spec in runner.signature.outputs:
-                        if fault := data_pass.contract_fault(
-                            spec, answer.get(spec.name), len(batch)
-                        ):
-                            raise ModelError(f"{runner.identity} cannot be recorded: {fault}.")
-                    yield from calibration.entries([(batch, answer)])
-                    progress(done := done + len(batch), dataset.size)
-            if isinstance(runner, ServedModel):
-                runner.confirm()
-
-        return golden.write(output, _header(runner, wanted, dataset), entries())

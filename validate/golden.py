@@ -1,6 +1,7 @@
 """Golden files: inputs with the reference's answers, which stand in for the reference and the data.
 
 A zip of `golden.json` and, for each batch, a folder of `.npy` arrays. Nothing in it is pickled.
+In the file, `twin` is the word for a simulated FP16 model.
 """
 
 import functools
@@ -26,8 +27,8 @@ from triton_parity.core.repository.manifest import library_versions, now
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.signature import Array, Arrays, Signature
 from triton_parity.core.triton import wire
-from triton_parity.runtime.runner import Identity, count_samples, rows
-from triton_parity.validate.tolerance.simulated_errors import Rounded
+from triton_parity.runtime.runner import Identity, Provenance, SimulatedErrors, count_samples, rows
+from triton_parity.validate.tolerance.noise import NoSimulationError
 
 FORMAT_VERSION = 1
 HEADER = "golden.json"
@@ -35,26 +36,28 @@ SUFFIX = ".golden"
 _RECORD_AGAIN = "Make one with: validate record MODEL --data DATA --output FILE"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Header:
+    """The model and the data that were recorded. `generated` is true for random inputs."""
+
     name: str
-    version: str | None
-    device: str
-    sha256: str | None
-    weights_sha256: str | None
+    version: str | None = None
+    device: str = "unknown"
+    sha256: str | None = None
+    weights_sha256: str | None = None
     signature: Signature
-    preprocessing: Preprocessing | None
-    classes: tuple[str, ...]
-    data: str
+    preprocessing: Preprocessing | None = None
+    classes: tuple[str, ...] = ()
+    data: str = "recorded data"
     generated: bool
 
 
 @dataclass(frozen=True)
 class _Contents:
-    """The rest of `golden.json`: the size of each batch, and how many twins' errors it has."""
+    """The rest of `golden.json`: the size of each batch, and the number of simulations."""
 
     batches: tuple[int, ...]
-    twins: int
+    twins: int = 0
     libraries: dict[str, str] = field(default_factory=dict)
 
 
@@ -67,14 +70,14 @@ class _Samples:
 
 
 @dataclass(frozen=True)
-class Entry:
+class RecordedBatch:
     batch: Batch
     outputs: dict[str, Array]
-    twin_errors: list[dict[str, Array]]
+    simulated_errors: list[dict[str, Array]]
 
 
 def names_golden_file(model: object, repo: Repository) -> bool:
-    """Whether a model, as a command or `compare` is given it, is the path of a golden file."""
+    """Return whether a model argument is the path of a golden file, and not a model's name."""
     if not isinstance(model, str):
         return isinstance(model, os.PathLike)
     if "://" in model:
@@ -84,36 +87,43 @@ def names_golden_file(model: object, repo: Repository) -> bool:
     return Path(model).is_file() and not (repo.path / model).is_dir()
 
 
-def write(path: files.StrPath, header: Header, entries: Iterable[Entry]) -> int:
-    """Returns the number of samples. A failure leaves an earlier file as it was."""
-    sizes: list[int] = []
-    twins = 0
+def write(path: files.StrPath, header: Header, batches: Iterable[RecordedBatch]) -> int:
+    """Write a golden file, and return its number of samples. A failure keeps an earlier file."""
+    sizes, simulation_counts = [], []
     with (
         files.replacing(path) as temporary,
         zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
-        for number, entry in enumerate(entries):
-            groups = {"input": entry.batch.inputs, "output": entry.outputs}
-            groups |= {f"twin{at}": errors for at, errors in enumerate(entry.twin_errors)}
-            for group, named in groups.items():
-                specs = header.signature.inputs if group == "input" else header.signature.outputs
-                for at, spec in enumerate(specs):
-                    _write_array(archive, f"{number}/{group}-{at}", named[spec.name])
-            about = {"names": entry.batch.names, "labels": entry.batch.labels.tolist()}
-            archive.writestr(f"{number}/samples.json", json.dumps(about))
-            twins = min(twins, len(entry.twin_errors)) if sizes else len(entry.twin_errors)
-            sizes.append(len(entry.batch))
+        for number, recorded in enumerate(batches):
+            _write_batch(archive, number, recorded, header.signature)
+            sizes.append(len(recorded.batch))
+            simulation_counts.append(len(recorded.simulated_errors))
         if not sizes:
             raise InputError("The data hold no samples.")
         fields = {
             "format_version": FORMAT_VERSION,
             **asdict(header),
             "batches": sizes,
-            "twins": twins,
+            "twins": min(simulation_counts),
+            "libraries": library_versions(),
+            "created": now(),
         }
-        fields |= {"libraries": library_versions(), "created": now()}
         archive.writestr(HEADER, json.dumps(fields, indent=2))
     return sum(sizes)
+
+
+def _write_batch(
+    archive: zipfile.ZipFile, number: int, recorded: RecordedBatch, signature: Signature
+) -> None:
+    groups = {"input": recorded.batch.inputs, "output": recorded.outputs}
+    for index, errors in enumerate(recorded.simulated_errors):
+        groups[f"twin{index}"] = errors
+    for group, arrays in groups.items():
+        specs = signature.inputs if group == "input" else signature.outputs
+        for index, spec in enumerate(specs):
+            _write_array(archive, f"{number}/{group}-{index}", arrays[spec.name])
+    samples = {"names": recorded.batch.names, "labels": recorded.batch.labels.tolist()}
+    archive.writestr(f"{number}/samples.json", json.dumps(samples))
 
 
 def _write_array(archive: zipfile.ZipFile, name: str, array: Array) -> None:
@@ -124,7 +134,7 @@ def _write_array(archive: zipfile.ZipFile, name: str, array: Array) -> None:
         np.save(member, array, allow_pickle=False)
 
 
-def _keys(inputs: Arrays) -> list[bytes]:
+def _sample_hashes(inputs: Arrays) -> list[bytes]:
     digests = [hashlib.blake2b(digest_size=16) for _ in range(count_samples(inputs))]
     for name in sorted(inputs):
         for row, digest in enumerate(digests):
@@ -134,82 +144,108 @@ def _keys(inputs: Arrays) -> list[bytes]:
 
 
 class Recording:
-    """A Runner that answers for the samples that it holds, once they have been read."""
+    """A golden file as a Runner. It answers only for samples that `dataset` has already read."""
 
     def __init__(self, archive: zipfile.ZipFile, path: Path) -> None:
-        self._archive, self._path, self._lock = archive, path, threading.Lock()
-        self._places: dict[bytes, tuple[int, int]] = {}
-        self._entry = functools.lru_cache(8)(self._read_entry)
+        self._archive = archive
+        self._path = path
+        self._lock = threading.Lock()
+        # By a sample's hash, the number of its batch and its row.
+        self._index: dict[bytes, tuple[int, int]] = {}
+        self._batch = functools.lru_cache(8)(self._read_batch)
         fields = files.parse_versioned(archive.read(HEADER), path, FORMAT_VERSION)
         with stored_json.reading(path, _RECORD_AGAIN):
-            self.header = stored_json.convert(fields, Header)
-            contents = stored_json.convert(fields, _Contents)
-            stored_json.check_signature(self.header.signature)
-            stored_json.check_preprocessing(self.header.preprocessing)
+            header = self.header = stored_json.convert(fields, Header)
+            contents = self._contents = stored_json.convert(fields, _Contents)
+            stored_json.check_signature(header.signature)
+            stored_json.check_preprocessing(header.preprocessing)
             if min(contents.batches, default=0) < 1 or contents.twins < 0:
-                raise stored_json.DamageError("its counts of samples and twins are out of range")
-        self._sizes = contents.batches
-        self.twins = contents.twins
-        self.libraries = contents.libraries
-        self.signature = self.header.signature
-        own = self.header
+                raise stored_json.DamageError("`batches` or `twins` is out of range")
+        self.signature = header.signature
         self.identity = Identity(
-            own.name, own.version, f"recorded in {path}", own.device, own.sha256, timed=False
+            header.name,
+            header.version,
+            location=f"recorded in {path}",
+            device=header.device,
+            sha256=header.sha256,
+            timed=False,
+            stated_provenance=Provenance(
+                description="recorded answers",
+                preprocessing=header.preprocessing,
+                labels=header.classes,
+                weights_sha256=header.weights_sha256,
+                libraries=contents.libraries,
+            ),
+            fixed_data=self.dataset,
+            stored_simulation=self.simulated_errors,
         )
 
-    def _array(self, name: str) -> Array:
-        if f"{name}.strings" in self._archive.NameToInfo:
-            return wire.decode(self._archive.read(f"{name}.strings"))[1][""]
-        raw = self._archive.read(f"{name}.npy")
-        return npz.Column(io.BytesIO(raw), len(raw), f"{name} in {self._path}").all()
-
-    def _read_entry(self, number: int) -> Entry:
-        def group(name: str) -> dict[str, Array]:
-            specs = self.signature.inputs if name == "input" else self.signature.outputs
-            found = {
-                spec.name: self._array(f"{number}/{name}-{at}") for at, spec in enumerate(specs)
-            }
-            if any(len(array) != self._sizes[number] for array in found.values()):
-                raise ValueError(f"batch {number} has another size than the header says")
-            return found
-
-        with self._lock, _reading(self._path):
-            raw = self._archive.read(f"{number}/samples.json")
-            about = stored_json.convert(json.loads(raw), _Samples)
-            if not len(about.names) == len(about.labels) == self._sizes[number]:
-                raise ValueError(f"batch {number} lacks a name or a label for each sample")
-            batch = Batch(group("input"), about.names, np.array(about.labels, np.int64))
-            return Entry(batch, group("output"), [group(f"twin{at}") for at in range(self.twins)])
-
     def dataset(self, limit: int | None) -> Dataset:
-        size = min(sum(self._sizes), limit or sum(self._sizes))
+        """Return the recorded inputs, or the first `limit` of them."""
+        total = sum(self._contents.batches)
+        size = min(total, limit or total)
 
         def read() -> Iterator[Batch]:
             left = size
-            for number in range(len(self._sizes)):
-                batch = self._entry(number).batch
-                self._places |= {key: (number, row) for row, key in enumerate(_keys(batch.inputs))}
+            for number in range(len(self._contents.batches)):
+                batch = self._batch(number).batch
+                for row, key in enumerate(_sample_hashes(batch.inputs)):
+                    self._index[key] = (number, row)
                 yield batch.take(range(min(left, len(batch))))
-                if (left := left - len(batch)) <= 0:
+                left -= len(batch)
+                if left <= 0:
                     return
 
         return Dataset(f"{self.header.data}, from {self._path}", size, read, self.header.generated)
 
-    def _find(self, inputs: Arrays, twin: int | None) -> dict[str, Array]:
-        parts = []
-        for key in _keys(inputs):
-            if key not in self._places:
-                raise UnavailableError(f"{self._path} holds no answer for that input.")
-            number, row = self._places[key]
-            entry = self._entry(number)
-            parts.append(rows(entry.outputs if twin is None else entry.twin_errors[twin], [row]))
-        return join_arrays(parts)
-
     def run(self, inputs: Arrays) -> dict[str, Array]:
-        return self._find(inputs, None)
+        return join_arrays([rows(each.outputs, [row]) for each, row in self._look_up(inputs)])
 
-    def rounding(self, inputs: Arrays) -> Rounded:
-        return Rounded(self.run(inputs), [self._find(inputs, at) for at in range(self.twins)])
+    def simulated_errors(self, inputs: Arrays) -> SimulatedErrors:
+        if not self._contents.twins:
+            raise NoSimulationError("the golden file holds no simulated FP16 errors")
+        places = list(self._look_up(inputs))
+        errors = [
+            join_arrays([rows(each.simulated_errors[index], [row]) for each, row in places])
+            for index in range(self._contents.twins)
+        ]
+        return SimulatedErrors(self.run(inputs), errors)
+
+    def _look_up(self, inputs: Arrays) -> Iterator[tuple[RecordedBatch, int]]:
+        for key in _sample_hashes(inputs):
+            if key not in self._index:
+                raise UnavailableError(f"{self._path} holds no answer for that input.")
+            number, row = self._index[key]
+            yield self._batch(number), row
+
+    def _read_batch(self, number: int) -> RecordedBatch:
+        with self._lock, _reading(self._path):
+            raw = self._archive.read(f"{number}/samples.json")
+            samples = stored_json.convert(json.loads(raw), _Samples)
+            if not len(samples.names) == len(samples.labels) == self._contents.batches[number]:
+                raise ValueError(f"batch {number} lacks a name or a label for each sample")
+            inputs = self._read_group(number, "input")
+            return RecordedBatch(
+                Batch(inputs, samples.names, np.array(samples.labels, np.int64)),
+                self._read_group(number, "output"),
+                [self._read_group(number, f"twin{index}") for index in range(self._contents.twins)],
+            )
+
+    def _read_group(self, number: int, group: str) -> dict[str, Array]:
+        specs = self.signature.inputs if group == "input" else self.signature.outputs
+        arrays = {
+            spec.name: self._read_array(f"{number}/{group}-{index}")
+            for index, spec in enumerate(specs)
+        }
+        if any(len(array) != self._contents.batches[number] for array in arrays.values()):
+            raise ValueError(f"batch {number} has another size than the header says")
+        return arrays
+
+    def _read_array(self, name: str) -> Array:
+        if f"{name}.strings" in self._archive.NameToInfo:
+            return wire.decode(self._archive.read(f"{name}.strings"))[1][""]
+        raw = self._archive.read(f"{name}.npy")
+        return npz.Column(io.BytesIO(raw), len(raw), f"{name} in {self._path}").all()
 
 
 @contextmanager
@@ -218,7 +254,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except (*npz.DAMAGE, KeyError, AttributeError, OverflowError) as error:
         raise InputError(
-            f"{path} is no golden file, or is damaged: {first_line(error)}",
+            f"{path} is not a golden file, or is damaged: {first_line(error)}",
             _RECORD_AGAIN,
         ) from None
 

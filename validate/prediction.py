@@ -7,14 +7,17 @@ import numpy as np
 from triton_parity.core import files
 from triton_parity.core.datasets.readers import open_data, require_data
 from triton_parity.core.errors import InputError, ModelError, listing
+from triton_parity.core.signature import Arrays
+from triton_parity.runtime.runner import Runner
 from triton_parity.validate import runners
 from triton_parity.validate.measure import output_kinds
-from triton_parity.validate.runners import DataOptions, Location, Model
+from triton_parity.validate.model_data import DataOptions, data_spec_for
+from triton_parity.validate.runners import Location, Model
 
 
 @dataclass(frozen=True)
 class Guess:
-    """An ensemble that returns labels gives no `index`."""
+    """One class and its probability. `index` is None if the model returns only class names."""
 
     index: int | None
     label: str
@@ -23,7 +26,7 @@ class Guess:
 
 @dataclass(frozen=True)
 class Prediction:
-    """`model` is the name and version that answered. `guesses` begin with the likeliest."""
+    """The `NAME:VERSION` that answered, what it is, and its guesses from the likeliest down."""
 
     model: str
     description: str | None
@@ -38,38 +41,51 @@ def predict(
     data_options: DataOptions | None = None,
     location: Location | None = None,
 ) -> Prediction:
+    """Classify one image.
+
+    Args:
+        model: `NAME`, `NAME:VERSION` or a Runner.
+        image: An image file, or any data file that holds one sample.
+        top: How many classes to return.
+        data_options: Preprocessing and class names to use in place of the manifest's.
+        location: The repository, and where a named model runs.
+    """
     require_data(image)
     if top < 1:
         raise InputError(f"--top must be at least 1, not {top}.")
     with runners.open_models([model], location or Location()) as (runner,):
-        wanted = replace(runners.wanted_by([runner], data_options or DataOptions()), labelled=False)
-        dataset = open_data(image, wanted)
+        data_spec = replace(data_spec_for([runner], data_options or DataOptions()), labelled=False)
+        dataset = open_data(image, data_spec)
         if dataset.size != 1:
             raise InputError(f"{image} holds {dataset.size} samples, and predict takes one.")
         answer = runner.run(next(dataset.read()).inputs)
     if {"labels", "scores"} <= answer.keys() and answer["labels"].dtype.hasobject:
-        ranked = zip(answer["labels"][0, :top], answer["scores"][0], strict=False)
-        named = (
-            Guess(None, label.decode(errors="replace"), float(score)) for label, score in ranked
-        )
-        return Prediction(str(runner.identity), None, tuple(named))
-    kinds = output_kinds.kinds_of(runner.signature, answer, len(wanted.classes), {})
-    name = next((name for name, kind in kinds.items() if kind in output_kinds.CLASSES), None)
-    if name is None:
-        raise InputError(
-            f"{runner.identity} is no classifier: it returns {listing(runner.signature.outputs)}."
-        )
-    if not np.isfinite(answer[name]).all():
+        return Prediction(str(runner.identity), None, _guesses_of_ensemble(answer, top))
+    manifest = runner.identity.manifest
+    guesses = _guesses_from_scores(runner, answer, data_spec.classes, top)
+    return Prediction(str(runner.identity), manifest.description if manifest else None, guesses)
+
+
+def _guesses_of_ensemble(answer: Arrays, top: int) -> tuple[Guess, ...]:
+    """Read the ranked names and scores that a model from `deploy ensemble` returns."""
+    ranked = zip(answer["labels"][0, :top], answer["scores"][0], strict=False)
+    return tuple(Guess(None, name.decode(errors="replace"), float(score)) for name, score in ranked)
+
+
+def _guesses_from_scores(
+    runner: Runner, answer: Arrays, classes: tuple[str, ...], top: int
+) -> tuple[Guess, ...]:
+    kinds = output_kinds.kinds_of(runner.signature, answer, len(classes), given={})
+    output = next((name for name, kind in kinds.items() if kind in output_kinds.CLASSES), None)
+    if output is None:
+        outputs = listing(runner.signature.outputs)
+        raise InputError(f"{runner.identity} is not a classifier: it returns {outputs}.")
+    if not np.isfinite(answer[output]).all():
         raise ModelError(
             f"{runner.identity} answered with NaN or infinity.", "Run: validate diagnose"
         )
-    chances = output_kinds.probabilities(answer[name], kinds[name])[0]
-    names = wanted.classes if len(wanted.classes) == len(chances) else ()
-    guesses = (
-        Guess(int(at), names[at] if names else f"class {at}", float(chances[at]))
-        for at in np.argsort(-chances, kind="stable")[:top]
-    )
-    manifest = runner.identity.manifest
-    return Prediction(
-        str(runner.identity), manifest.description if manifest else None, tuple(guesses)
-    )
+    probabilities = output_kinds.probabilities(answer[output], kinds[output])[0]
+    if len(classes) != len(probabilities):
+        classes = tuple(f"class {index}" for index in range(len(probabilities)))
+    ranked = np.argsort(-probabilities, kind="stable")[:top]
+    return tuple(Guess(int(index), classes[index], float(probabilities[index])) for index in ranked)

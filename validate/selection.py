@@ -1,22 +1,24 @@
 """`validate select`: the fastest of the variants that are still the same model."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError, RefusedError
-from triton_parity.core.repository import results
-from triton_parity.core.repository import store as repository
+from triton_parity.core.repository import results, store
 from triton_parity.core.repository.results import Results, VersionId
 from triton_parity.core.repository.store import Artifact, Repository
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """By `throughput`, by `latency`, or by `both`: the most throughput for each unit of latency.
+    """What counts as fastest.
 
-    With a budget, only the measurements whose p99 is within it count.
+    Attributes:
+        by: `throughput`, `latency`, or `both`, which is throughput divided by latency.
+        latency_budget_ms: If given, only measurements whose p99 latency is within it count.
     """
 
     by: Literal["throughput", "latency", "both"] = "both"
@@ -29,19 +31,27 @@ class Strategy:
             raise InputError("The latency budget must be above 0.")
 
     def __str__(self) -> str:
-        return self.by + (
-            f" within {self.latency_budget_ms:g} ms" if self.latency_budget_ms else ""
-        )
+        if self.latency_budget_ms:
+            return f"{self.by} within {self.latency_budget_ms:g} ms"
+        return self.by
 
 
 @dataclass(frozen=True)
 class Contender:
-    """Its best throughput and its least median latency, or why it cannot win."""
+    """One model that `select` considered.
+
+    Attributes:
+        throughput: Its best throughput, in samples a second.
+        latency_ms: Its lowest median latency.
+        excluded: Why it cannot be chosen, if it cannot.
+        over_budget: Whether the latency budget is that reason.
+    """
 
     artifact: Artifact
     throughput: float | None = None
     latency_ms: float | None = None
     excluded: str | None = None
+    over_budget: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,92 +61,108 @@ class Selection:
     contenders: tuple[Contender, ...]
 
 
-def why_not(artifact: Artifact, reference: Artifact, noted: Results) -> str | None:
-    """Why a model does not count as the reference's equal, if it does not."""
+def select(
+    reference: str = "pt",
+    *,
+    strategy: Strategy | None = None,
+    repo: files.StrPath = store.DEFAULT,
+) -> Selection:
+    """Choose the fastest of a model and those that passed against it, and save that for `deploy`.
+
+    It uses the verdicts and profiles that `compare` and `profile` saved, and runs no model.
+
+    Args:
+        reference: `NAME` or `NAME:VERSION`.
+        strategy: What counts as fastest.
+        repo: The model repository.
+
+    Raises:
+        RefusedError: No model is within the latency budget.
+        InputError: No model has both a verdict and a profile.
+    """
+    repository = Repository(repo)
+    strategy = strategy or Strategy()
+    original = repository.get(reference)
+    considered = contenders(original, strategy)
+    winner = best(considered, strategy)
+    choice = results.Choice(VersionId.of(original), VersionId.of(winner), str(strategy))
+    with repository.locked():
+        results.merge(repository, choices=[choice])
+    return Selection(winner, strategy, tuple(considered))
+
+
+def contenders(reference: Artifact, strategy: Strategy) -> list[Contender]:
+    """Return the reference, its variants, and any other model that was compared with it."""
+    saved = results.read(reference.repo)
+    names = {variant.name for variant in reference.repo.variants_of(reference.name)}
+    for verdict in saved.verdicts:
+        if verdict.reference and verdict.reference.name == reference.name:
+            names.add(verdict.subject.name)
+    names.discard(reference.name)
+    others = [artifact for artifact in reference.repo.current() if artifact.name in names]
+    return [_contender(each, reference, saved, strategy) for each in (reference, *others)]
+
+
+def _contender(
+    artifact: Artifact, reference: Artifact, saved: Results, strategy: Strategy
+) -> Contender:
+    profile = saved.profile(VersionId.of(artifact))
+    budget = strategy.latency_budget_ms or math.inf
+    points = [point for point in profile.points if point.p99_ms <= budget] if profile else []
+    excluded = _why_not_equivalent(artifact, reference, saved)
+    over_budget = excluded is None and profile is not None and not points
+    if over_budget:
+        excluded = "no measurement is within the budget"
+    elif excluded is None and profile is None:
+        excluded = "this version has no profile"
+    return Contender(
+        artifact,
+        throughput=max((point.throughput for point in points), default=None),
+        latency_ms=min((point.p50_ms for point in points), default=None),
+        excluded=excluded,
+        over_budget=over_budget,
+    )
+
+
+def _why_not_equivalent(artifact: Artifact, reference: Artifact, saved: Results) -> str | None:
     if artifact.folder == reference.folder:
         return None
-    verdict = noted.verdict(VersionId.of(artifact))
+    verdict = saved.verdict(VersionId.of(artifact))
     if verdict is None or verdict.reference != VersionId.of(reference):
         return f"this version was not compared with {reference}"
     return None if verdict.verdict == "pass" else "it failed `compare`"
 
 
-def contenders(reference: Artifact, strategy: Strategy) -> list[Contender]:
-    store = reference.repo
-    noted = results.read(store)
-    compared = {
-        v.subject.name for v in noted.verdicts if v.reference and v.reference.name == reference.name
-    }
-    compared |= {each.name for each in store.variants_of(reference.name)}
-    found = []
-    for artifact in [
-        reference,
-        *(a for a in store.current() if a.name in compared - {reference.name}),
-    ]:
-        profile, budget = noted.profile(VersionId.of(artifact)), strategy.latency_budget_ms
-        points = [
-            p for p in (profile.points if profile else ()) if budget is None or p.p99_ms <= budget
-        ]
-        unmeasured = (
-            "no measurement is within the budget" if profile else "this version has no profile"
-        )
-        found.append(
-            Contender(
-                artifact,
-                max((point.throughput for point in points), default=None),
-                min((point.p50_ms for point in points), default=None),
-                why_not(artifact, reference, noted) or (None if points else unmeasured),
-            )
-        )
-    return found
+def best(considered: Sequence[Contender], strategy: Strategy) -> Artifact:
+    """Return the fastest contender that is not excluded, or raise with each one's reason."""
+    eligible = [each for each in considered if each.excluded is None]
+    if eligible:
+        return max(eligible, key=lambda each: _score(each, strategy)).artifact
+    reasons = "".join(f"\n  {each.artifact}: {each.excluded}" for each in considered)
+    message = f"No model can be chosen:{reasons}"
+    if any(each.over_budget for each in considered):
+        raise RefusedError(message, "Raise the budget, or profile smaller batches.")
+    names = " ".join(each.artifact.name for each in considered)
+    raise InputError(message, f"Run `validate compare {names}` and `validate profile {names}`.")
 
 
-def best(field: Sequence[Contender], strategy: Strategy) -> Artifact:
-    def score(each: Contender) -> float:
-        throughput, latency = each.throughput or 0, each.latency_ms or float("inf")
-        return {"throughput": throughput, "latency": 1 / latency, "both": throughput / latency}[
-            strategy.by
-        ]
-
-    eligible = [each for each in field if each.excluded is None]
-    if not eligible:
-        reasons = "".join(f"\n  {each.artifact}: {each.excluded}" for each in field)
-        names = " ".join(each.artifact.name for each in field)
-        if any(each.excluded and "budget" in each.excluded for each in field):
-            raise RefusedError(
-                f"No model can be chosen:{reasons}", "Raise the budget, or profile smaller batches."
-            )
-        raise InputError(
-            f"No model can be chosen:{reasons}",
-            f"Run `validate compare {names}` and `validate profile {names}`.",
-        )
-    return max(eligible, key=score).artifact
-
-
-def select(
-    reference: str = "pt",
-    *,
-    strategy: Strategy | None = None,
-    repo: files.StrPath = repository.DEFAULT,
-) -> Selection:
-    """Choose among a reference and its variants, and note the choice for `deploy`."""
-    store, strategy = Repository(repo), strategy or Strategy()
-    base = store.get(reference)
-    field = contenders(base, strategy)
-    winner = best(field, strategy)
-    with store.locked():
-        results.merge(
-            store, choices=[results.Choice(VersionId.of(base), VersionId.of(winner), str(strategy))]
-        )
-    return Selection(winner, strategy, tuple(field))
+def _score(contender: Contender, strategy: Strategy) -> float:
+    throughput = contender.throughput or 0
+    latency = contender.latency_ms or math.inf
+    if strategy.by == "throughput":
+        return throughput
+    if strategy.by == "latency":
+        return 1 / latency
+    return throughput / latency
 
 
 def chosen(reference: Artifact) -> Artifact | None:
-    """What `select` chose for this reference, if that still holds."""
-    store = reference.repo
-    noted = results.read(store)
-    for choice in (each for each in noted.choices if each.reference == VersionId.of(reference)):
-        artifact = store.find(choice.subject.name)
+    """Return what `select` chose for this reference, if that version is served and passes."""
+    saved = results.read(reference.repo)
+    for choice in saved.choices:
+        if choice.reference != VersionId.of(reference):
+            continue
+        artifact = reference.repo.find(choice.subject.name)
         if artifact and VersionId.of(artifact) == choice.subject:
-            return None if why_not(artifact, reference, noted) else artifact
+            return None if _why_not_equivalent(artifact, reference, saved) else artifact
     return None

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError
-from triton_parity.runtime.formats import FORMATS, archives
+from triton_parity.runtime import formats
+from triton_parity.runtime.formats import archives
 
-# The formats, and then the other files that people pass where a model is expected.
-DESCRIPTIONS = {
-    **{each.name: each.description for each in FORMATS},
+# Files that people pass where a model is expected, and that have none of our formats.
+OTHER_KINDS = {
     "export": "a torch.export program",
     "aoti": "an AOTInductor package",
     "checkpoint": "a torch.save file (a state dict, a checkpoint or a pickled module)",
@@ -23,9 +23,9 @@ DESCRIPTIONS = {
 
 
 def kind_of(path: Path) -> str:
-    """Return the key of DESCRIPTIONS that fits the file."""
+    """Return the name of the file's format, or else a key of OTHER_KINDS."""
     path = files.require_file(path, "model file")
-    for each in FORMATS:
+    for each in formats.FORMATS:
         if each.matches(path):
             return each.name
     if archives.is_zip(path):
@@ -38,6 +38,12 @@ def kind_of(path: Path) -> str:
     if head.startswith(b"version https://git-lfs"):
         return "lfs"
     return "unknown" if head else "empty"
+
+
+def description(kind: str) -> str:
+    """Return the words for a kind of file, to follow "it is"."""
+    file_format = formats.named(kind)
+    return file_format.description if file_format else OTHER_KINDS[kind]
 
 
 def _kind_of_zip(path: Path) -> str:
@@ -56,7 +62,7 @@ def require_torchscript(path: Path) -> None:
     kind = kind_of(path)
     if kind != "torchscript":
         hint = "Make one with: convert trace file.py:Model --weights FILE"
-        raise InputError(f"{path} is not TorchScript: it is {DESCRIPTIONS[kind]}.", hint)
+        raise InputError(f"{path} is not TorchScript: it is {description(kind)}.", hint)
 
 
 def safetensors_names(path: Path) -> list[str]:

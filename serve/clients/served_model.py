@@ -112,6 +112,7 @@ class ServedModel:
             sha256=manifest.sha256 if manifest else digests[-1] if len(digests) == 1 else None,
             artifact=local,
             concurrency=2 if config.max_batch_size > 1 else 4,
+            confirm=self.confirm,
         )
 
     def run(self, inputs: Arrays) -> dict[str, Array]:

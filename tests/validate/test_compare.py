@@ -9,20 +9,26 @@ import networks
 import numpy as np
 import pytest
 import torch
-from helpers import NETWORKS, config, failed, put
+from helpers import NETWORKS, ROOT, config, failed, put
 from torch import nn
 
 from triton_parity import convert, validate
-from triton_parity.core import InputError, ModelError, Signature, TensorSpec
+from triton_parity.core import InputError, ModelError, Signature, TensorSpec, UnavailableError
+from triton_parity.core.precision import BF16
 from triton_parity.core.repository.store import Repository
+from triton_parity.core.triton import wire
 from triton_parity.runtime.local import FileRunner, ModuleRunner, open_runner
+from triton_parity.runtime.runner import Provenance
+from triton_parity.serve import Endpoint
 from triton_parity.validate import DataOptions, Identity, Location, Policy
+from triton_parity.validate.checks import verdict
 from triton_parity.validate.measure import output_kinds
+from triton_parity.validate.tolerance import cache
 
 
 @dataclass
 class Altered:
-    """A sound twin, with `change(inputs, outputs)` applied to its answers."""
+    """A sound simulated FP16 model, with `change(inputs, outputs)` applied to its answers."""
 
     inner: FileRunner
     change: object
@@ -40,10 +46,10 @@ class Altered:
 @pytest.fixture(scope="module")
 def judge(shapes):
     store = Repository(shapes.repo)
-    reference, twin = open_runner(store.get("pt")), open_runner(store.get("fp16"))
+    reference, simulated = open_runner(store.get("pt")), open_runner(store.get("fp16"))
 
     def run(change, **options):
-        candidate = change if hasattr(change, "run") else Altered(twin, change)
+        candidate = change if hasattr(change, "run") else Altered(simulated, change)
         options = {"data": shapes.data, "location": Location(shapes.repo)} | options
         return validate.compare(reference, [candidate], **options).candidates[0]
 
@@ -60,6 +66,16 @@ def remembering():
     def change(_, y):
         last.append(y)
         return y + 0.05 * last[-2][:1]
+
+    return change
+
+
+def wrong_when_repeated():
+    last = [None]
+
+    def change(x, y):
+        before, last[0] = last[0], x.tobytes()
+        return y + (len(y) == 5 and before == last[0])
 
     return change
 
@@ -100,18 +116,22 @@ FAULTS = {
     "classes swapped": (lambda _, y: y[:, [1, 0, 2, 3, 4, 5]], "accuracy-drop", "disc holds ring"),
     "softmax": (lambda _, y: output_kinds.softmax(y), "softmax-distance", "Softmax inside"),
     "eight bits": (lambda _, y: np.round(y * 12) / 12, "typical-error", "coarser precision"),
-    "clamped": (lambda _, y: np.minimum(y, np.float32(7)), "worst-error", ""),
+    "clamped": (lambda _, y: np.minimum(y, np.float32(7)), "worst-error", "a clamp"),
     "all NaN": (lambda _, y: y * np.nan, "finite", "Overflow"),
     "rows rolled": (lambda _, y: np.roll(y, 1, 0), "alone", "Rows mixed"),
     "wrong alone": (lambda _, y: y + (len(y) == 1), "alone", "changes with its batch"),
     "wrong at 11": (lambda _, y: y + (len(y) == 11), "batch-sizes", "changes with its batch"),
-    "last row": (lambda _, y: y * (np.arange(len(y)) != 15)[:, None], "positions", "batch"),
-    "state": (remembering(), "repeated", "state"),
-    "order of sizes": (stale_rows(), "batch-sizes", "batch"),
-    "race": (racing(), "concurrent", "batch"),
-    "an error at 13": (fails_when_large, "batch-sizes", ""),
-    "a row short": (lambda _, y: y[:1], "contract", ""),
-    "a class short": (lambda _, y: y[:, :5], "contract", ""),
+    "last row": (
+        lambda _, y: y * (np.arange(len(y)) != 15)[:, None],
+        "positions",
+        "changes with its batch",
+    ),
+    "state": (remembering(), "repeated", "changes with its batch or from call to call"),
+    "state in repeats": (wrong_when_repeated(), "repeated", "the model keeps state between calls"),
+    "order of sizes": (stale_rows(), "batch-sizes", "changes with its batch"),
+    "race": (racing(), "concurrent", "changes with its batch"),
+    "an error at 13": (fails_when_large, "batch-sizes", "a size baked in"),
+    "BF16": (lambda _, y: y.astype(BF16.dtype), "typical-error", "it computes in BF16"),
 }
 
 
@@ -119,8 +139,54 @@ FAULTS = {
 def test_a_fault_fails_its_check_and_gets_its_cause(judge, fault):
     change, check, cause = FAULTS[fault]
     result = judge(change)
-    assert result.verdict == "fail" and check in failed(result)
+    assert result.verdict == "fail"
+    assert check in failed(result)
     assert cause in " ".join(result.causes)
+
+
+@pytest.mark.parametrize(
+    ("change", "shape"), [(lambda _, y: y[:1], "[1, 6]"), (lambda _, y: y[:, :5], "[16, 5]")]
+)
+def test_a_missing_row_or_class_breaks_the_contract(judge, change, shape):
+    result = judge(change)
+    assert failed(result) == {"contract"}
+    assert result.checks[0].detail == f"it returned {shape}, and the reference [16, 6]"
+
+
+def test_the_judge_runs_no_model_and_gives_the_same_checks_again(judge, monkeypatch):
+    calls = []
+
+    def recording_judge(*arguments):
+        calls.append(arguments)
+        return verdict.judge(*arguments)
+
+    monkeypatch.setattr("triton_parity.validate.comparison.judge", recording_judge)
+    result = judge(FAULTS["scaled"][0])
+    monkeypatch.delattr(FileRunner, "run")
+    assert verdict.judge(*copy.deepcopy(calls[0])) == result.checks
+
+
+def test_a_runner_of_any_class_can_state_its_provenance_and_confirm_itself(judge, shapes):
+    def replaced():
+        raise UnavailableError("it was replaced")
+
+    runner = Altered(open_runner(Repository(shapes.repo).get("pt")), lambda _, y: y)
+    stated = Provenance(description="ours", precision="fp32")
+    runner.identity = Identity("own", "1", stated_provenance=stated)
+    result = judge(runner, data_options=DataOptions(40))
+    assert (result.description, result.precision, result.verdict) == ("ours", "fp32", "pass")
+    runner.identity = replace(runner.identity, confirm=replaced)
+    with pytest.raises(UnavailableError, match="it was replaced"):
+        judge(runner, data_options=DataOptions(40))
+
+
+def test_a_bf16_output_passes_against_itself():
+    def through_the_wire(x):
+        raw = x.numpy().astype(BF16.dtype).tobytes()
+        return torch.from_numpy(wire.decode_tensor("y", "BF16", x.shape, raw))
+
+    model = function(through_the_wire, [TensorSpec("y", "BF16", (6,))])
+    assert failed(validate.compare(model, [model]).candidates[0]) == set()
 
 
 @pytest.mark.parametrize("damage", [0.2, np.inf])
@@ -137,7 +203,8 @@ def test_native_half_passes_on_any_amount_of_data(judge, shapes, limit):
         lambda x: half(x.half()).float(), Repository(shapes.repo).get("pt").signature, "half"
     )
     result = judge(runner, data_options=DataOptions(limit))
-    assert failed(result) == set() and "twin" in result.limits["output__0"]
+    assert failed(result) == set()
+    assert result.limits["output__0"].startswith("simulating FP16 on")
 
 
 def test_fp16_noise_fails_a_candidate_that_claims_fp32(judge):
@@ -166,14 +233,15 @@ def function(body, outputs, name="f"):
     return ModuleRunner(body, Signature((TensorSpec("x", "FP32", (6,)),), tuple(outputs), 8), name)
 
 
-def test_without_a_twin_a_rule_gives_the_limits_and_says_so():
+def test_without_a_model_file_the_defaults_apply_and_it_says_so():
     spec = [TensorSpec("y", "FP32", (6,))]
     candidates = [
         function(lambda x: x.half().float(), spec),
         function(lambda x: (x * 32).round() / 32, spec),
     ]
     sound, coarse = validate.compare(function(lambda x: x, spec), candidates).candidates
-    assert (sound.verdict, coarse.verdict) == ("pass", "fail") and "a rule" in sound.limits["y"]
+    assert (sound.verdict, coarse.verdict) == ("pass", "fail")
+    assert sound.limits["y"].startswith("defaults for the precision")
 
 
 def test_a_constant_reference_never_passes():
@@ -197,23 +265,24 @@ def test_each_kind_of_output_gets_the_checks_that_fit(tmp_path):
             }
 
     artifact = convert.trace(Many(), input_shape="6", max_batch_size=8, repo=tmp_path)
-    twin = open_runner(convert.fp16(repo=tmp_path))
+    simulated = open_runner(convert.fp16(repo=tmp_path))
 
-    def verdict(name, change):
-        runner = copy.copy(twin)
+    def outcome(name, change):
+        runner = copy.copy(simulated)
         runner.run = lambda inputs: (
-            (answer := twin.run(inputs)) | {name: change(answer[name]).astype(answer[name].dtype)}
+            (answer := simulated.run(inputs))
+            | {name: change(answer[name]).astype(answer[name].dtype)}
         )
         (result,) = validate.compare(
             open_runner(artifact), [runner], location=Location(tmp_path)
         ).candidates
         return failed(result), " ".join(result.causes)
 
-    assert verdict("best", lambda y: y)[0] == set()
-    assert "changed-values" in verdict("best", lambda y: (y + 1) % 3)[0]
-    assert "cosine-distance" in verdict("embedding", lambda y: y + 0.01)[0]
-    assert verdict("values", lambda y: y * [1, 1.1])[0] == {"column-error"}
-    assert "Softmax twice" in verdict("chances", output_kinds.softmax)[1]
+    assert outcome("best", lambda y: y)[0] == set()
+    assert "changed-values" in outcome("best", lambda y: (y + 1) % 3)[0]
+    assert "cosine-distance" in outcome("embedding", lambda y: y + 0.01)[0]
+    assert outcome("values", lambda y: y * [1, 1.1])[0] == {"column-error"}
+    assert "Softmax twice" in outcome("chances", output_kinds.softmax)[1]
 
 
 def test_names_and_batch_limits_may_differ(repo, shapes):
@@ -262,7 +331,7 @@ def test_doubts_are_warnings_and_ci_can_insist(repo, shapes, cli, tmp_path):
         assert done.code == 1 and warning in done.out
 
 
-def test_the_hop_from_the_eager_model_to_the_file(tmp_path):
+def test_the_stage_from_the_eager_model_to_the_file(tmp_path):
     torch.save(networks.Plain().state_dict(), tmp_path / "w.pt")
     options = {"input_shape": "6", "weights": tmp_path / "w.pt", "repo": tmp_path / "m"}
     artifact, location = (
@@ -277,13 +346,15 @@ def test_the_hop_from_the_eager_model_to_the_file(tmp_path):
         assert (result.hops[0].step, result.hops[0].status) == ("eager -> traced file", "broken")
 
 
-def test_the_hop_from_the_file_to_the_server(server, repo, shapes, cli, tmp_path):
+def test_the_stage_from_the_file_to_the_server(server, repo, shapes, cli, tmp_path):
     """Here `fp16` is sound on disk, while what answers for it is not."""
     served = Altered(open_runner(Repository(repo).get("fp16")), FAULTS["scaled"][0])
     served.identity = replace(served.inner.identity, location=server.url)
-    location = Location(repo, server=validate.runners.Endpoint(server.url))
+    location = Location(repo, server=Endpoint(server.url))
     (result,) = validate.compare("pt", [served], location=location).candidates
-    assert [hop.step for hop in result.hops if hop.status != "ok"] == ["file -> served fp16:1"]
+    assert [stage.step for stage in result.hops if stage.status != "ok"] == [
+        "file -> served fp16:1"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -338,28 +409,39 @@ def test_a_server_whose_files_we_cannot_read(server, shapes, cli, tmp_path):
     )
     assert "--mean" in cli(*base).err
     done = cli(*base, "--mean", "0.3", "--std", "0.25")
-    assert done.code == 0 and "a rule" in done.out
+    assert done.code == 0 and "model file is not available locally" in " ".join(done.out.split())
 
 
-def test_the_cache_of_twins_changes_no_result(judge, tmp_path, monkeypatch):
+def test_the_cache_of_simulated_errors_changes_no_result(judge, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_PARITY_CACHE", str(tmp_path))
     first = judge(lambda _, y: y).checks
     with monkeypatch.context() as patch:
-        patch.delattr("triton_parity.validate.tolerance.simulated_errors.twins_of")
+        patch.delattr("triton_parity.validate.tolerance.simulated_errors.build_simulation")
         assert judge(lambda _, y: y).checks == first
     for entry in (tmp_path / "twins").iterdir():
         entry.write_bytes(b"PK damaged")
     assert judge(lambda _, y: y).checks == first
 
 
+def test_the_cache_key_covers_the_code_that_computes_the_errors():
+    hashed = {path.relative_to(ROOT).as_posix() for path in cache.source_files()}
+    assert hashed >= {
+        "core/masks.py",
+        "core/output_diff.py",
+        "runtime/jit/memory_passes.py",
+        "runtime/simulation/simulate.py",
+        "validate/tolerance/simulated_errors.py",
+    }
+
+
 def test_masked_outputs_neither_hide_a_fault_nor_raise_an_alarm(tmp_path):
     reference = open_runner(
         convert.trace(networks.Masks(), input_shape="6", max_batch_size=8, repo=tmp_path)
     )
-    twin = open_runner(convert.fp16(repo=tmp_path))
+    simulated = open_runner(convert.fp16(repo=tmp_path))
     changes = (lambda _, y: y, lambda _, y: y + 0.05, lambda _, y: np.maximum(y, -5))
     report = validate.compare(
-        reference, [Altered(twin, each) for each in changes], location=Location(tmp_path)
+        reference, [Altered(simulated, each) for each in changes], location=Location(tmp_path)
     )
     assert [each.verdict for each in report.candidates] == ["pass", "fail", "fail"]
 

@@ -1,1 +1,1 @@
-"""Turning measurements and tolerances into checks, and checks into a verdict."""
+"""Step 4 of `compare`, judge: from measurements to checks. Nothing here runs a model."""

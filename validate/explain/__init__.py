@@ -1,1 +1,1 @@
-"""Explaining a failed comparison: its likely cause, and the stage that introduced it."""
+"""Step 5 of `compare`, explain: a failure's likely cause, and the stage that introduced it."""

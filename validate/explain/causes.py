@@ -1,148 +1,193 @@
-"""Naming a recognisable cause for a failure."""
+"""Recognising the likely cause of a failure, such as an overflow or permuted classes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from triton_parity.core.datasets import batches, preprocessing
 from triton_parity.core.errors import ParityError, listing
+from triton_parity.core.precision import FP16, STORED_PRECISIONS
 from triton_parity.core.signature import Array
-from triton_parity.runtime.runner import Runner, rows, run_all
+from triton_parity.runtime.runner import Runner, run_all
+from triton_parity.validate.checks.verdict import Observations
 from triton_parity.validate.measure import metrics, output_kinds
-from triton_parity.validate.measure.data_pass import Side
-from triton_parity.validate.reports.report import Check, Exhibit
-from triton_parity.validate.tolerance.estimate import Noise
+from triton_parity.validate.measure.data_pass import CandidateRun
+from triton_parity.validate.measure.metrics import ErrorStats
+from triton_parity.validate.measure.resend import Pattern
+from triton_parity.validate.reports.report import Check, SampleResult
+from triton_parity.validate.tolerance.limits import OutputLimits
 
-_BATCHING = {"alone", "batch-sizes", "positions", "concurrent"}
+# A cause is accepted if undoing it leaves less than this fraction of the error.
+_MAX_LEFT_OVER = 0.2
+# Looking for a permutation takes time in the square of the number of classes.
+_MAX_CLASSES = 4096
 
 
-def _explains(before: Array, after: Array) -> bool:
-    """Whether an explanation leaves a small part of the error."""
-    return bool(np.linalg.norm(after) < 0.2 * np.linalg.norm(before))
-
-
-def recognise(
-    reference: Runner,
-    side: Side,
-    checks: Sequence[Check],
-    noises: Mapping[str, Noise],
-    classes: Sequence[str],
-) -> Iterator[str]:
-    for name, tally in side.tallies.items():
+def recognise(reference: Runner, seen: Observations, checks: Sequence[Check]) -> Iterator[str]:
+    """Yield at most one cause for each float output that failed."""
+    candidate = seen.candidate
+    for name, stats in candidate.float_stats.items():
         failed = {check.name for check in checks if check.failed and check.output == name}
-        if not failed or tally.kind == output_kinds.DISCRETE:
+        if not failed:
             continue
-        pool = [
-            e for e in side.first if name in e.found and e.sample.form == side.first[0].sample.form
-        ]
-        pool = [e for e in pool if e.found[name].shape == pool[0].found[name].shape]
-        cause = _structural(side, name, failed, noises[name])
-        if cause is None and pool:
-            cause = _in_values(pool, name, tally.kind, classes) or _in_inputs(reference, pool, name)
-        if cause := cause or _by_spread(side, name, checks, noises[name]):
-            yield f"{name}: {cause}" if len(side.tallies) > 1 else cause
+        limits = seen.tolerances.outputs[name]
+        samples = _samples_of_one_shape(candidate, name)
+        cause = _from_failed_checks(candidate, stats, limits, failed)
+        if cause is None and samples:
+            cause = _from_values(samples, name, stats.kind, seen.classes)
+            cause = cause or _reversed_channels(reference, samples[:4], name)
+        cause = cause or _from_error_spread(stats, limits)
+        if cause:
+            yield f"{name}: {cause}" if len(candidate.stats) > 1 else cause
 
 
-def _structural(side: Side, name: str, failed: set[str], noise: Noise) -> str | None:
-    tally = side.tallies[name]
-    manifest = side.model.identity.manifest
-    diagnose = (
-        "Run: validate diagnose "
-        f"{manifest.parent.name if manifest and manifest.parent else 'REFERENCE'}"
-    )
-    if tally.series("broken reference").any():
+def _samples_of_one_shape(candidate: CandidateRun, name: str) -> list[SampleResult]:
+    form = candidate.first_samples[0].sample.form if candidate.first_samples else None
+    same_input = [
+        each for each in candidate.first_samples if name in each.actual and each.sample.form == form
+    ]
+    return [
+        each for each in same_input if each.actual[name].shape == same_input[0].actual[name].shape
+    ]
+
+
+def _stacked(samples: Sequence[SampleResult], name: str) -> tuple[Array, Array]:
+    expected = np.concatenate([each.expected[name] for each in samples])
+    return expected, np.concatenate([each.actual[name] for each in samples])
+
+
+def _explains(error: Array, left_over: Array) -> bool:
+    return bool(np.linalg.norm(left_over) < _MAX_LEFT_OVER * np.linalg.norm(error))
+
+
+def _from_failed_checks(
+    candidate: CandidateRun, stats: ErrorStats, limits: OutputLimits, failed: set[str]
+) -> str | None:
+    parent = candidate.identity.provenance.parent
+    diagnose = f"Run: validate diagnose {parent.name if parent else 'REFERENCE'}"
+    if stats.reference_not_finite.count():
         return "The reference itself gives NaN or infinity. Check the data and its weights."
-    if broken := int(tally.series("broken").sum()):
+    if stats.not_finite.count():
         return (
-            f"Overflow: NaN or infinity on {broken} sample(s), as when a value passes 65504. "
-            f"{diagnose}"
+            f"Overflow: NaN or infinity on {stats.not_finite.count()} sample(s), as when a value "
+            f"passes {FP16.max:.0f}. {diagnose}"
         )
-    if (
-        "repeated" in failed
-        and not tally.borrowed
-        and not failed >= _BATCHING - {"positions", "batch-sizes"}
-    ):
-        return "The same request gets different answers: the model keeps state between calls."
-    if tally.borrowed and failed & _BATCHING:
-        return "Rows mixed: some samples get the answer of another row of their batch."
-    if failed & (_BATCHING | {"repeated"}):
+    if patterns := {pattern for pattern in Pattern if pattern.value in failed}:
+        return _batching_cause(patterns, has_mixed_rows=stats.mixed_batches > 0)
+    if limits.noise.simulation_broke:
         return (
-            "A sample's answer changes with its batch or from call to call: rows mixed, BatchNorm "
-            "or dropout left in training mode, state kept between calls, or a size baked in."
-        )
-    if noise.twin_broke:
-        return (
-            "Overflow, underflow or amplified rounding: the reference's own FP16 twin breaks on "
-            f"these data too. {diagnose}"
+            "Overflow, underflow or amplified rounding: the reference also breaks on these data "
+            f"in simulated FP16. {diagnose}"
         )
     return None
 
 
-def _in_values(pool: Sequence[Exhibit], name: str, kind: str, classes: Sequence[str]) -> str | None:
-    expected, found = (
-        metrics.flat(np.concatenate([getattr(each, side)[name] for each in pool])).astype("f8")
-        for side in ("expected", "found")
+def _batching_cause(failed: set[Pattern], *, has_mixed_rows: bool) -> str:
+    # Failing even alone and with other clients too, it could be any of the causes at the end.
+    fails_everywhere = {Pattern.ALONE, Pattern.CONCURRENT} <= failed
+    if Pattern.REPEATED in failed and not has_mixed_rows and not fails_everywhere:
+        return "The same request gets different answers: the model keeps state between calls."
+    if has_mixed_rows and failed != {Pattern.REPEATED}:
+        return "Rows mixed: some samples get the answer of another row of their batch."
+    return (
+        "A sample's answer changes with its batch or from call to call: rows mixed, BatchNorm "
+        "or dropout left in training mode, state kept between calls, or a size baked in."
     )
-    error = found - expected
-    if _explains(error, found - output_kinds.softmax(expected)):
-        if kind == "probabilities":
+
+
+def _from_values(
+    samples: Sequence[SampleResult], name: str, kind: str, classes: Sequence[str]
+) -> str | None:
+    expected, actual = (metrics.flat(each).astype("f8") for each in _stacked(samples, name))
+    return (
+        _softmax(expected, actual, kind)
+        or _scaled(expected, actual)
+        or _permuted(expected, actual, classes)
+        or _shifted(expected, actual)
+        or _coarser_precision(actual)
+    )
+
+
+def _softmax(expected: Array, actual: Array, kind: str) -> str | None:
+    expects_probabilities = kind == output_kinds.PROBABILITIES
+    error = actual - expected
+    if _explains(error, actual - output_kinds.softmax(expected)):
+        if expects_probabilities:
             return "Softmax twice: the reference already returns probabilities."
         return "Softmax inside: it returns probabilities, so a client would apply softmax twice."
-    if kind == "probabilities" and _explains(error, output_kinds.softmax(found) - expected):
+    if expects_probabilities and _explains(error, output_kinds.softmax(actual) - expected):
         return "Softmax missing: it returns logits where the reference returns probabilities."
-    factor = float((expected * found).sum() / max((expected**2).sum(), 1e-300))
-    if _explains(error, found - factor * expected):
+    return None
+
+
+def _scaled(expected: Array, actual: Array) -> str | None:
+    factor = float((expected * actual).sum() / max((expected**2).sum(), metrics.TINY))
+    if _explains(actual - expected, actual - factor * expected):
         return f"Outputs scaled by {factor:.4g}."
-    if 1 < expected.shape[1] <= 4096 and len(pool) > 1:
-        source = (np.square(expected).sum(0)[None] - 2 * found.T @ expected).argmin(1)
-        if len(set(source)) == len(source) and _explains(error, found - expected[:, source]):
-            names = classes if len(classes) == len(source) else range(len(source))
-            moved = [f"{names[at]} holds {names[to]}" for at, to in enumerate(source) if at != to]
-            return f"Classes permuted: {listing(moved, 4)}."
-    if len(pool) > 3 and _explains(error, error - error.mean(0)):
+    return None
+
+
+def _permuted(expected: Array, actual: Array, classes: Sequence[str]) -> str | None:
+    count = expected.shape[1]
+    if not 1 < count <= _MAX_CLASSES or len(expected) < 2:
+        return None
+    # For each of the candidate's columns, the nearest of the reference's.
+    nearest = (np.square(expected).sum(0)[None] - 2 * actual.T @ expected).argmin(1)
+    if len(set(nearest)) < count or not _explains(actual - expected, actual - expected[:, nearest]):
+        return None
+    names = classes if len(classes) == count else range(count)
+    moved = [f"{names[own]} holds {names[held]}" for own, held in enumerate(nearest) if own != held]
+    return f"Classes permuted: {listing(moved, 4)}."
+
+
+def _shifted(expected: Array, actual: Array) -> str | None:
+    error = actual - expected
+    if len(expected) > 3 and _explains(error, error - error.mean(0)):
         return "Outputs shifted by a constant, as by a bias that was lost or added twice."
-    if (found.astype("f4").view("u4") & 0xFFFF == 0).all() and found.any():
-        return (
-            "Every output is a BF16 number: it computes in BF16, "
-            "which is 8 times coarser than FP16."
-        )
     return None
 
 
-def _in_inputs(reference: Runner, pool: Sequence[Exhibit], name: str) -> str | None:
-    batch = batches.join([each.sample for each in pool[:4]])
-    expected, found = (
-        np.concatenate([getattr(e, s)[name] for e in pool[:4]]) for s in ("expected", "found")
-    )
-    for key, array in batch.inputs.items():
-        order = preprocessing.layout(array.shape[1:])
-        if order in ("CHW", "HWC"):
-            with suppress(ParityError):
-                flipped = {
-                    **rows(batch.inputs, slice(None)),
-                    key: np.flip(array, order.index("C") + 1),
-                }
-                answer = run_all(reference, flipped)[name]
-                if answer.shape == found.shape and _explains(found - expected, found - answer):
-                    return "Channels reversed: it answers as the reference does for BGR."
+def _coarser_precision(actual: Array) -> str | None:
+    values = actual.astype(np.float32)
+    for precision in STORED_PRECISIONS:
+        if precision.noise_factor <= FP16.noise_factor or not values.any():
+            continue
+        if np.array_equal(values.astype(precision.dtype).astype(np.float32), values):
+            return (
+                f"Every output is a {precision} number: it computes in {precision}, "
+                f"which is {precision.noise_factor:g} times coarser than FP16."
+            )
     return None
 
 
-def _by_spread(side: Side, name: str, checks: Sequence[Check], noise: Noise) -> str | None:
-    tally = side.tallies[name]
-    limits = {check.name: check.limit or 0 for check in checks if check.output == name}
-    far = int((tally.series("worst") > limits["worst-error"]).sum())
-    usual = float(np.sqrt(np.median(tally.series("square"))))
-    if far and usual <= limits["typical-error"]:
+def _reversed_channels(reference: Runner, samples: Sequence[SampleResult], name: str) -> str | None:
+    inputs = batches.join([each.sample for each in samples]).inputs
+    expected, actual = _stacked(samples, name)
+    for key, array in inputs.items():
+        layout = preprocessing.layout(array.shape[1:])
+        if layout not in ("CHW", "HWC"):
+            continue
+        as_bgr = {**inputs, key: np.flip(array, layout.index("C") + 1)}
+        with suppress(ParityError):
+            answer = run_all(reference, as_bgr)[name]
+            if answer.shape == actual.shape and _explains(actual - expected, actual - answer):
+                return "Channels reversed: it answers as the reference does for BGR."
+    return None
+
+
+def _from_error_spread(stats: ErrorStats, limits: OutputLimits) -> str | None:
+    far_off = int((stats.largest_error.values > limits.per_sample).sum())
+    median_error = float(np.sqrt(np.median(stats.squared_error.values)))
+    if far_off and median_error <= limits.typical_error:
         return (
-            f"Only {far} of {tally.count} samples are far off: an overflow, "
+            f"Only {far_off} of {stats.count} samples are far off: an overflow, "
             "a clamp or a branch that depends on the data."
         )
-    if usual > limits["typical-error"] and noise.typical:
+    if median_error > limits.typical_error and limits.noise.typical:
         return (
-            f"Most samples are off, by {usual / noise.typical:.3g} times the noise of "
-            "the precision: other weights, other preprocessing inside the model, or a coarser "
+            f"Most samples are off, by {median_error / limits.noise.typical:.3g} times the noise "
+            "of the precision: other weights, other preprocessing inside the model, or a coarser "
             "precision."
         )
     return None

@@ -1,121 +1,127 @@
-"""Which step broke it: eager to traced file, file to variant, or file to served."""
+"""Finding the stage that introduced a failure: tracing, making the variant, or serving."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from triton_parity.core import files, output_diff
 from triton_parity.core.errors import ParityError
 from triton_parity.core.repository.store import Artifact, Repository
-from triton_parity.core.signature import Array
-from triton_parity.runtime.runner import Identity, Runner
-from triton_parity.validate.measure import match_tensors, metrics
-from triton_parity.validate.measure.data_pass import Side
-from triton_parity.validate.reports.report import Check, Hop
+from triton_parity.core.signature import Array, Signature
+from triton_parity.runtime.runner import Identity
+from triton_parity.validate.checks.verdict import Observations
+from triton_parity.validate.measure import match_tensors
+from triton_parity.validate.measure.resend import Pattern
+from triton_parity.validate.reports.report import Check, SampleResult, Stage
+from triton_parity.validate.tolerance.limits import Tolerances
 
+# One answer for each sample.
 Answers = Sequence[dict[str, Array]]
-_FILE, _VARIANT = "eager -> traced file", "file -> variant"
+
+_TRACING = "eager -> traced file"
+_VARIANT = "file -> variant"
+# A model that fails one of these does so wherever it runs. A race may be the server's doing.
+_UNSTEADY_CHECKS = {pattern.value for pattern in Pattern if pattern is not Pattern.CONCURRENT}
+_SERVER_DIFFERS = "the server answers differently from the file: a stale version, or another config"
 
 
 def locate(
-    reference: Runner,
-    side: Side,
-    checks: Sequence[Check],
-    limits: Mapping[str, float],
-    repo: Repository,
-) -> list[Hop]:
-    """Runs the local files on the worst samples, and sees where the answers part."""
-    exhibits = side.worst[:4] + side.first[:2]
-    expected, found = [each.expected for each in exhibits], [each.found for each in exhibits]
-    candidate = side.model.identity
+    signature: Signature, seen: Observations, checks: Sequence[Check], repo: Repository
+) -> list[Stage]:
+    """Run the local files on the worst samples, and report between which two the answers change.
 
-    def local(artifact: Artifact | None) -> Answers | None:
-        from triton_parity.runtime.local import open_runner
-
-        with suppress(ParityError):
-            if artifact and exhibits:
-                runner = match_tensors.pair(reference.signature, open_runner(artifact))
-                return (
-                    [runner.run(each.sample.inputs) for each in exhibits]
-                    if runner.runnable
-                    else None
-                )
-        return None
-
-    def hop(step: str, one: Answers | None, other: Answers | None, broken: str) -> Hop:
-        if one is None or other is None:
-            return Hop(step, "not checked", "a file is not at hand, or cannot run here")
-        return Hop(step, "ok") if _agree(one, other, limits) else Hop(step, "broken", broken)
-
-    eager = reference.identity.is_eager
-    variant_file = _artifact(candidate, repo)
-    parent = variant_file.manifest.parent if variant_file and variant_file.manifest else None
-    base_file = _artifact(reference.identity, repo)
-    if eager or base_file is None:
-        base_file = (
-            repo.find(f"{parent.name}:{parent.version}")
-            if parent
-            else variant_file
-            if eager
-            else None
-        )
-    if base_file is None and variant_file is None:
+    `signature` is the reference's.
+    """
+    reference, candidate = seen.reference.identity, seen.candidate.identity
+    variant_file = _local_copy(candidate, repo)
+    traced_file = _traced_file(reference, variant_file, repo)
+    if traced_file is None and variant_file is None:
         return []
-    base, variant = local(base_file), local(variant_file)
-    hops = [
-        hop(_FILE, expected, base, f"{base_file} is not the eager model")
-        if eager
-        else _audited(base_file)
-    ]
-    unsteady = any(
-        c.failed for c in checks if c.name in ("alone", "batch-sizes", "positions", "repeated")
-    )
-    if base_file is None or variant_file is None or base_file.folder != variant_file.folder:
-        hops.append(
-            hop(
-                _VARIANT,
-                base,
-                variant,
-                f"the file of {variant_file} departs from that of {base_file}",
-            )
-        )
-        if unsteady and variant is not None:
-            hops[-1] = Hop(
-                _VARIANT, "broken", f"{candidate} answers by how it is batched or called"
-            )
-    stale = "the server answers unlike the file: a stale version, or another config"
-    for identity, on_disk, served in (
-        (reference.identity, base, expected),
-        (candidate, variant, found),
-    ):
-        if "://" in identity.location and not (unsteady and identity is candidate):
-            hops.append(hop(f"file -> served {identity}", on_disk, served, stale))
-    return hops
+    samples = seen.candidate.worst_samples[:4] + seen.candidate.first_samples[:2]
+    expected = [each.expected for each in samples]
+    traced = _run_locally(traced_file, signature, samples)
+    variant = _run_locally(variant_file, signature, samples)
+    is_unsteady = any(check.failed and check.name in _UNSTEADY_CHECKS for check in checks)
+
+    def stage(step: str, before: Answers | None, after: Answers | None, detail: str) -> Stage:
+        return _compare_stage(step, before, after, seen.tolerances, detail)
+
+    if reference.is_eager:
+        stages = [stage(_TRACING, expected, traced, f"{traced_file} differs from the eager model")]
+    else:
+        stages = [_tracing_by_manifest(traced_file)]
+
+    if not _same_version(traced_file, variant_file):
+        if is_unsteady and variant is not None:
+            detail = f"{candidate}'s answers depend on how it is batched or called"
+            stages.append(Stage(_VARIANT, "broken", detail))
+        else:
+            detail = f"the files of {variant_file} and {traced_file} give different answers"
+            stages.append(stage(_VARIANT, traced, variant, detail))
+
+    if reference.is_served:
+        stages.append(stage(f"file -> served {reference}", traced, expected, _SERVER_DIFFERS))
+    if candidate.is_served and not is_unsteady:
+        actual = [each.actual for each in samples]
+        stages.append(stage(f"file -> served {candidate}", variant, actual, _SERVER_DIFFERS))
+    return stages
 
 
-def _artifact(identity: Identity, repo: Repository) -> Artifact | None:
+def _same_version(first: Artifact | None, second: Artifact | None) -> bool:
+    return first is not None and second is not None and first.folder == second.folder
+
+
+def _local_copy(identity: Identity, repo: Repository) -> Artifact | None:
     with suppress(ParityError):
         return identity.artifact or repo.find(identity.name)
     return None
 
 
-def _audited(artifact: Artifact | None) -> Hop:
+def _traced_file(
+    reference: Identity, variant: Artifact | None, repo: Repository
+) -> Artifact | None:
+    """Return the reference's own file, or else the file that the variant was made from."""
+    own = None if reference.is_eager else _local_copy(reference, repo)
+    if own:
+        return own
+    if variant and variant.manifest and variant.manifest.parent:
+        parent = variant.manifest.parent
+        return repo.find(f"{parent.name}:{parent.version}")
+    return variant if reference.is_eager else None
+
+
+def _run_locally(
+    artifact: Artifact | None, signature: Signature, samples: Sequence[SampleResult]
+) -> Answers | None:
+    """Return the file's answers, or None if it is missing or cannot run here."""
+    if artifact is None or not samples:
+        return None
+    from triton_parity.runtime.local import open_runner
+
+    with suppress(ParityError):
+        runner = match_tensors.match(signature, open_runner(artifact))
+        if runner.runnable:
+            return [runner.run(each.sample.inputs) for each in samples]
+    return None
+
+
+def _compare_stage(
+    step: str, before: Answers | None, after: Answers | None, tolerances: Tolerances, detail: str
+) -> Stage:
+    if before is None or after is None:
+        return Stage(step, "not checked", "a file is not available locally, or cannot run here")
+    for expected, actual in zip(before, after, strict=True):
+        for name in expected.keys() & actual.keys() & tolerances.outputs.keys():
+            difference = output_diff.difference(expected[name], actual[name])
+            if difference.exceeds(gap=tolerances.outputs[name].per_sample):
+                return Stage(step, "broken", detail)
+    return Stage(step, "ok")
+
+
+def _tracing_by_manifest(artifact: Artifact | None) -> Stage:
+    """Without the eager model, rely on the audit that ran when the file was published."""
     if artifact is None or artifact.manifest is None or not artifact.path.is_file():
-        return Hop(_FILE, "not checked", "the source is not known")
+        return Stage(_TRACING, "not checked", "the source is not known")
     if artifact.manifest.sha256 != files.sha256(artifact.path):
-        return Hop(_FILE, "broken", f"{artifact.path} has changed since it was audited")
-    return Hop(_FILE, "ok", "audited when it was published, and unchanged; --eager runs the source")
-
-
-def _agree(ones: Answers, others: Answers, limits: Mapping[str, float]) -> bool:
-    for one, other in zip(ones, others, strict=True):
-        for name in one.keys() & other.keys() & limits.keys():
-            a, b = one[name], other[name]
-            if a.shape != b.shape:
-                return False
-            error = output_diff.errors(a, b)
-            if a.dtype.kind == "f":
-                error[(a == b) | ((a != a) & (b != b))] = 0
-            gap = metrics.largest(error) if a.dtype.kind == "f" else metrics.mean_square(error)
-            if gap.max() > limits[name]:
-                return False
-    return True
+        return Stage(_TRACING, "broken", f"{artifact.path} has changed since it was audited")
+    detail = "audited when it was published, and unchanged; --eager runs the source"
+    return Stage(_TRACING, "ok", detail)

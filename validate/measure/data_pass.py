@@ -1,4 +1,4 @@
-"""The one pass over the data: all models get the same tensors, and differences are tallied."""
+"""Step 1 of `compare`, measure: send the data through every model, and total the errors."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -12,195 +12,257 @@ from triton_parity.core.datasets.batches import Batch, Dataset
 from triton_parity.core.errors import InputError, ModelError
 from triton_parity.core.signature import Array, Arrays, TensorSpec, fits, triton_type
 from triton_parity.core.triton import wire
-from triton_parity.runtime.runner import Runner, rows
+from triton_parity.runtime.runner import Identity, Runner, rows
 from triton_parity.validate.measure import metrics, output_kinds, send_batches
-from triton_parity.validate.measure.match_tensors import Paired
-from triton_parity.validate.measure.metrics import Accuracy, Tally
-from triton_parity.validate.reports.report import Exhibit
+from triton_parity.validate.measure.match_tensors import MatchedRunner
+from triton_parity.validate.measure.metrics import Accuracy, ErrorStats
+from triton_parity.validate.reports.report import SampleResult
 
+# Called with the number of samples done, and their total if that is known.
 Progress = Callable[[int, int | None], None]
 
-# The first samples are kept, for the twin and for the batching checks. Large ones cost more to
-# run and average over more values, so fewer are needed.
-KEPT_MOST, KEPT_LEAST, KEPT_BYTES = 128, 32, 4 << 20
+# The first samples are kept, to simulate FP16 on and to send again. Large samples cost more to
+# run and average over more values, so fewer of them are kept.
+_MAX_KEPT = 128
+_MIN_KEPT = 32
+_KEPT_BYTES = 4 << 20
 
 
 def silent(_done: int, _total: int | None) -> None:
-    """The Progress that shows nothing."""
+    """A Progress that shows nothing."""
 
 
 @dataclass
-class Side:
-    """What has been seen of one candidate."""
+class CandidateRun:
+    """What the pass over the data showed of one candidate.
 
-    model: Paired
-    tallies: dict[str, Tally] = field(default_factory=dict)
+    Attributes:
+        mismatches: How its signature differs from the reference's.
+        stats: The errors of each output that could be compared.
+        first_samples: Its results on the kept samples.
+        contract_faults: By output, the first way in which an answer broke its declaration.
+        error: The error that ended its run early, if one did.
+        sizes_answered: The batch sizes that it answered during the sweep.
+    """
+
+    identity: Identity
+    mismatches: tuple[str, ...]
+    stats: dict[str, ErrorStats] = field(default_factory=dict)
     accuracy: Accuracy = field(default_factory=Accuracy)
-    first: list[Exhibit] = field(default_factory=list)
-    faults: dict[str, str] = field(default_factory=dict)
+    first_samples: list[SampleResult] = field(default_factory=list)
+    contract_faults: dict[str, str] = field(default_factory=dict)
     error: str | None = None
-    # The batch sizes at which it has answered in the sweep.
-    swept: set[int] = field(default_factory=set)
+    sizes_answered: frozenset[int] = frozenset()
 
     @property
-    def worst(self) -> list[Exhibit]:
-        kept = [e for t in self.tallies.values() for w in t.exhibits.values() for e in w.items]
-        return list({each.sample.names: each for each in kept}.values())
+    def float_stats(self) -> dict[str, ErrorStats]:
+        return {name: stats for name, stats in self.stats.items() if not stats.is_discrete}
+
+    @property
+    def worst_samples(self) -> list[SampleResult]:
+        """The worst samples of all outputs, each once."""
+        results = [each for stats in self.stats.values() for each in stats.worst_samples]
+        return list({each.sample.names: each for each in results}.values())
 
 
 @dataclass
-class Measurements:
-    sides: list[Side]
-    count: int = 0
+class ReferenceRun:
+    """What the pass over the data showed of the reference.
+
+    Attributes:
+        kinds: Each output's kind.
+        first_batches: The kept samples.
+        first_answers: Its answer to each of `first_batches`.
+        variation: By output, how far any answer lies from the first.
+    """
+
+    identity: Identity
+    sample_count: int = 0
+    data_sha256: str = ""
     kinds: dict[str, str] = field(default_factory=dict)
     accuracy: Accuracy = field(default_factory=Accuracy)
-    classes: int | None = None
-    first: list[Batch] = field(default_factory=list)
+    class_count: int | None = None
+    first_batches: list[Batch] = field(default_factory=list)
     first_answers: list[dict[str, Array]] = field(default_factory=list)
-    faults: dict[str, str] = field(default_factory=dict)
-    sha256: str = ""
-    # For each output, how far any answer lies from the first.
+    contract_faults: dict[str, str] = field(default_factory=dict)
     variation: dict[str, float] = field(default_factory=dict)
 
 
 def contract_fault(spec: TensorSpec, array: Array | None, count: int) -> str | None:
-    """How an answer departs from what the model's config declares."""
+    """Describe how an answer for `count` samples departs from its declaration, if it does."""
     if array is None:
         return f"'{spec.name}' is missing from the reply"
-    if not fits(array.shape, (count, *spec.shape)) or triton_type(array.dtype) != spec.dtype:
-        return (
-            f"for {count} sample(s) it returned {triton_type(array.dtype)} {list(array.shape)}, "
-            f"and declares {spec} for each"
-        )
-    return None
+    dtype = triton_type(array.dtype)
+    # The wire format's decoder widens BF16 to FP32.
+    has_declared_type = dtype == spec.dtype or (spec.dtype, dtype) == ("BF16", "FP32")
+    if has_declared_type and fits(array.shape, (count, *spec.shape)):
+        return None
+    return (
+        f"for {count} sample(s) it returned {dtype} {list(array.shape)}, "
+        f"and declares {spec} for each"
+    )
 
 
 def measure(
     reference: Runner,
-    candidates: Sequence[Paired],
+    candidates: Sequence[MatchedRunner],
     dataset: Dataset,
     *,
-    classes: int,
+    class_count: int,
     kinds: Mapping[str, str],
     progress: Progress,
-    on_first: Callable[[list[Batch]], None],
-) -> Measurements:
-    """`on_first` is called once, as soon as the kept samples are known."""
+    on_first_batches: Callable[[list[Batch]], None],
+) -> tuple[ReferenceRun, list[CandidateRun]]:
+    """Send the same tensors to every model, once, and total each candidate's errors.
+
+    Args:
+        class_count: The number of class names, or 0 if there are none.
+        kinds: The output kinds that the user stated.
+        on_first_batches: Called once, as soon as the kept samples are known, so that work on them
+            can overlap the rest of the pass.
+    """
     runners: list[Runner] = [reference, *candidates]
-    sweep = send_batches.Sweep.plan(runners, dataset.size, after=KEPT_MOST)
-    found = Measurements([Side(c, swept=sweep.answered[at]) for at, c in enumerate(candidates, 1)])
+    sweep = send_batches.SizeSweep.plan(runners, dataset.size, after=_MAX_KEPT)
+    reference_run = ReferenceRun(reference.identity)
+    runs = [CandidateRun(each.identity, each.mismatches) for each in candidates]
     digests = {spec.name: hashlib.sha256() for spec in reference.signature.inputs}
-    room: int | None = None
+    left_to_keep = 0
 
-    def active(at: int) -> bool:
-        return not at or (found.sides[at - 1].model.runnable and not found.sides[at - 1].error)
+    def is_active(index: int) -> bool:
+        return index == 0 or (candidates[index - 1].runnable and not runs[index - 1].error)
 
-    with closing(send_batches.answers(dataset, runners, active, sweep)) as answers:
-        for batch, getters in answers:
-            expected = _reference_answer(found, reference, batch, getters[0]())
-            if room is None:
-                found.kinds = output_kinds.kinds_of(reference.signature, expected, classes, kinds)
-                room = max(
-                    KEPT_LEAST, min(KEPT_MOST, KEPT_BYTES * len(batch) // max(batch.nbytes, 1))
+    with closing(send_batches.answers(dataset, runners, is_active, sweep)) as answers:
+        for batch, pending in answers:
+            expected = pending[0]()
+            _check_reference(reference_run, reference, batch, expected)
+            if not reference_run.sample_count:
+                reference_run.kinds = output_kinds.kinds_of(
+                    reference.signature, expected, class_count, kinds
                 )
-            keep = range(min(room, len(batch)))
-            if keep:
-                found.first.append(batch.take(keep))
-                found.first_answers.append(rows(expected, list(keep)))
-                room -= len(keep)
-                if not room:
-                    on_first(found.first)
+                left_to_keep = _samples_to_keep(batch)
+            kept = range(min(left_to_keep, len(batch)))
+            if kept:
+                reference_run.first_batches.append(batch.take(kept))
+                reference_run.first_answers.append(rows(expected, list(kept)))
+                left_to_keep -= len(kept)
+                if not left_to_keep:
+                    on_first_batches(reference_run.first_batches)
             for name, digest in digests.items():
                 digest.update(wire.as_buffer(batch.inputs[name]))
-            decided = _add_reference(found, batch, expected)
-            for at, side in enumerate(found.sides, 1):
-                try:
-                    if active(at):
-                        _add_candidate(side, found, batch, expected, getters[at](), decided, keep)
-                except ModelError as error:
-                    side.error = (
-                        f"from {batch.names[0]} on, in a batch of {len(batch)}: {error.message}"
-                    )
-            found.count += len(batch)
-            progress(found.count, dataset.size)
-    if not found.count:
+
+            answered = _add_reference(reference_run, batch, expected, kept)
+            for index, run in enumerate(runs, 1):
+                if is_active(index):
+                    _add_candidate(run, candidates[index - 1], pending[index], answered)
+            progress(reference_run.sample_count, dataset.size)
+
+    if not reference_run.sample_count:
         raise InputError("The data hold no samples.")
-    if room:
-        on_first(found.first)
-    found.sha256 = hashlib.sha256(b"".join(d.digest() for d in digests.values())).hexdigest()
-    return found
+    if left_to_keep:
+        on_first_batches(reference_run.first_batches)
+    joined = b"".join(digest.digest() for digest in digests.values())
+    reference_run.data_sha256 = hashlib.sha256(joined).hexdigest()
+    for index, run in enumerate(runs, 1):
+        run.sizes_answered = frozenset(sweep.sizes_answered[index])
+    return reference_run, runs
 
 
-def _reference_answer(
-    found: Measurements, reference: Runner, batch: Batch, answer: dict[str, Array]
-) -> dict[str, Array]:
+def _samples_to_keep(first: Batch) -> int:
+    fit_in_budget = _KEPT_BYTES * len(first) // max(first.nbytes, 1)
+    return max(_MIN_KEPT, min(_MAX_KEPT, fit_in_budget))
+
+
+@dataclass(frozen=True)
+class _AnsweredBatch:
+    """A batch with the reference's answer. `decisions` come from the output named `deciding`."""
+
+    batch: Batch
+    expected: Arrays
+    kinds: Mapping[str, str]
+    kept_rows: range
+    deciding: str | None = None
+    decisions: Array | None = None
+
+
+def _check_reference(run: ReferenceRun, reference: Runner, batch: Batch, answer: Arrays) -> None:
+    """Record a broken declaration, and raise if the answer lacks an output or a row."""
     for spec in reference.signature.outputs:
-        if fault := contract_fault(spec, answer.get(spec.name), len(batch)):
-            if spec.name not in answer or answer[spec.name].shape[:1] != (len(batch),):
-                raise ModelError(
-                    f"The reference {reference.identity} cannot be used: {fault}.",
-                    "Run: validate lint",
-                )
-            found.faults.setdefault(spec.name, f"the reference: {fault}")
-    return answer
+        fault = contract_fault(spec, answer.get(spec.name), len(batch))
+        if fault is None:
+            continue
+        if spec.name not in answer or answer[spec.name].shape[:1] != (len(batch),):
+            raise ModelError(
+                f"The reference {reference.identity} cannot be used: {fault}.", "Run: validate lint"
+            )
+        run.contract_faults.setdefault(spec.name, f"the reference: {fault}")
 
 
-def _add_reference(found: Measurements, batch: Batch, expected: Arrays) -> Array | None:
+def _add_reference(
+    run: ReferenceRun, batch: Batch, expected: Arrays, kept: range
+) -> _AnsweredBatch:
+    run.sample_count += len(batch)
     for name, values in expected.items():
-        first = found.first_answers[0][name][:1]
-        same_shape = first.shape[1:] == values.shape[1:]
-        spread = (
-            float(metrics.largest(output_diff.errors(first, values)).max())
-            if same_shape
-            else np.inf
-        )
-        found.variation[name] = max(found.variation.get(name, 0), spread)
-    deciding = output_kinds.deciding_output(expected, found.kinds)
+        first = run.first_answers[0][name][:1]
+        spread = np.inf
+        if first.shape[1:] == values.shape[1:]:
+            spread = float(metrics.largest(output_diff.errors(first, values)).max())
+        run.variation[name] = max(run.variation.get(name, 0), spread)
+
+    deciding = output_kinds.deciding_output(expected, run.kinds)
     if deciding is None:
-        return None
-    if found.kinds[deciding] in output_kinds.CLASSES:
-        found.classes = expected[deciding].shape[1]
-        if batch.labels.max() >= expected[deciding].shape[1]:
+        return _AnsweredBatch(batch, expected, run.kinds, kept)
+    if run.kinds[deciding] in output_kinds.CLASSES:
+        run.class_count = expected[deciding].shape[1]
+        if batch.labels.max() >= run.class_count:
             raise InputError(
                 f"{batch.names[int(batch.labels.argmax())]} has the label {batch.labels.max()}, "
-                f"and the model has {found.classes} classes, counted from 0.",
+                f"and the model has {run.class_count} classes, counted from 0.",
                 "Check that these are this model's data. For a regression, pass --output-kind.",
             )
-    decided = output_kinds.decisions(expected[deciding])
-    found.accuracy.add(batch.labels, decided)
-    return decided
+    decisions = output_kinds.decisions(expected[deciding])
+    run.accuracy.add(batch.labels, decisions)
+    return _AnsweredBatch(batch, expected, run.kinds, kept, deciding, decisions)
 
 
 def _add_candidate(
-    side: Side,
-    found: Measurements,
-    batch: Batch,
-    expected: Arrays,
-    answer: Arrays,
-    decided: Array | None,
-    keep: range,
+    run: CandidateRun,
+    candidate: MatchedRunner,
+    pending: send_batches.PendingAnswer,
+    answered: _AnsweredBatch,
 ) -> None:
-    usable = {}
-    for name, spec in side.model.outputs.items():
-        array = answer.get(name)
-        fault = contract_fault(spec, array, len(batch))
-        if array is not None and array.shape != expected[name].shape:
-            fault = (
-                f"it returned {list(array.shape)}, and the reference {list(expected[name].shape)}"
-            )
-        elif array is not None and array.dtype.hasobject == expected[name].dtype.hasobject:
-            usable[name] = array
+    batch, expected = answered.batch, answered.expected
+    try:
+        answer = pending()
+    except ModelError as error:
+        run.error = f"from {batch.names[0]} on, in a batch of {len(batch)}: {error.message}"
+        return
+    actual = _comparable_outputs(run, candidate, answer, answered)
+
+    def result_of(row: int) -> SampleResult:
+        return SampleResult(batch.take([row]), rows(expected, [row]), rows(actual, [row]))
+
+    run.first_samples += map(result_of, answered.kept_rows)
+    for name, values in actual.items():
+        if name not in run.stats:
+            run.stats[name] = ErrorStats(answered.kinds[name])
+        run.stats[name].add(batch, expected[name], values, result_of)
+    deciding = answered.deciding
+    if deciding in actual and actual[deciding].dtype.kind == expected[deciding].dtype.kind:
+        run.accuracy.add(batch.labels, output_kinds.decisions(actual[deciding]), answered.decisions)
+
+
+def _comparable_outputs(
+    run: CandidateRun, candidate: MatchedRunner, answer: Arrays, answered: _AnsweredBatch
+) -> dict[str, Array]:
+    """Return the outputs that can be compared with the reference's, and record any fault."""
+    comparable = {}
+    for name, spec in candidate.outputs.items():
+        actual, expected = answer.get(name), answered.expected[name]
+        fault = contract_fault(spec, actual, len(answered.batch))
+        if actual is not None and actual.shape != expected.shape:
+            fault = f"it returned {list(actual.shape)}, and the reference {list(expected.shape)}"
+        elif actual is not None and actual.dtype.hasobject == expected.dtype.hasobject:
+            comparable[name] = actual
         if fault:
-            side.faults.setdefault(name, fault)
-
-    def exhibit(row: int) -> Exhibit:
-        return Exhibit(batch.take([row]), rows(expected, [row]), rows(usable, [row]))
-
-    side.first += map(exhibit, keep)
-    for name, array in usable.items():
-        side.tallies.setdefault(name, Tally(found.kinds[name])).add(
-            batch, expected[name], array, exhibit
-        )
-    deciding = output_kinds.deciding_output(expected, found.kinds)
-    if deciding in usable and usable[deciding].dtype.kind == expected[deciding].dtype.kind:
-        side.accuracy.add(batch.labels, output_kinds.decisions(usable[deciding]), decided)
+            run.contract_faults.setdefault(name, fault)
+    return comparable

@@ -1,4 +1,4 @@
-"""Lining a candidate's tensors up with the reference's, whatever they are called."""
+"""Matching a candidate's inputs and outputs to the reference's, whatever they are called."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,72 +7,92 @@ from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec
 from triton_parity.core.triton import libtorch_rules
 from triton_parity.runtime.runner import Identity, Runner
 
+# The reference's tensor, and the candidate's.
+Pair = tuple[TensorSpec, TensorSpec]
+
+
+@dataclass(frozen=True)
+class MatchedRunner:
+    """A candidate that takes and returns arrays under the reference's names.
+
+    Attributes:
+        input_names: The candidate's name for each input, by the reference's.
+        outputs: The candidate's declaration of each output, by the reference's name.
+        mismatches: How its signature differs from the reference's.
+        runnable: False if its inputs differ, so that it cannot be sent the reference's data.
+    """
+
+    runner: Runner
+    input_names: dict[str, str]
+    outputs: dict[str, TensorSpec]
+    mismatches: tuple[str, ...]
+    runnable: bool
+
+    @property
+    def signature(self) -> Signature:
+        return self.runner.signature
+
+    @property
+    def identity(self) -> Identity:
+        return self.runner.identity
+
+    def run(self, inputs: Arrays) -> dict[str, Array]:
+        answer = self.runner.run({own: inputs[name] for name, own in self.input_names.items()})
+        return {name: answer[own.name] for name, own in self.outputs.items() if own.name in answer}
+
+
+def match(reference: Signature, candidate: Runner) -> MatchedRunner:
+    """Match the tensors by name, and those that are left by position."""
+    signature = candidate.signature
+    inputs = _pairs(reference.inputs, signature.inputs)
+    outputs = _pairs(reference.outputs, signature.outputs)
+
+    input_mismatches = _mismatches("input", inputs)
+    if len(signature.inputs) != len(reference.inputs):
+        input_mismatches.append(
+            f"{len(signature.inputs)} inputs against the reference's {len(reference.inputs)}"
+        )
+    output_mismatches = _mismatches("output", outputs)
+    if len(outputs) < len(reference.outputs):
+        output_mismatches.append(
+            f"{len(signature.outputs)} outputs against the reference's {len(reference.outputs)}"
+        )
+    return MatchedRunner(
+        candidate,
+        input_names={expected.name: actual.name for expected, actual in inputs},
+        outputs={expected.name: actual for expected, actual in outputs},
+        mismatches=(*input_mismatches, *output_mismatches),
+        runnable=not input_mismatches,
+    )
+
+
+def _pairs(reference: Sequence[TensorSpec], candidate: Sequence[TensorSpec]) -> list[Pair]:
+    unmatched = {spec.name: spec for spec in candidate}
+    by_name, left_over = [], []
+    for spec in reference:
+        if spec.name in unmatched:
+            by_name.append((spec, unmatched.pop(spec.name)))
+        else:
+            left_over.append(spec)
+    by_position = zip(_in_order(left_over), _in_order(list(unmatched.values())), strict=False)
+    return [*by_name, *by_position]
+
 
 def _in_order(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    """Sort by the names' `__N` endings, if all have one."""
     positions = libtorch_rules.indexes([spec.name for spec in specs]) or range(len(specs))
     return [spec for _, spec in sorted(zip(positions, specs, strict=True), key=lambda p: p[0])]
 
 
-def _pairs(
-    ours: Sequence[TensorSpec], theirs: Sequence[TensorSpec]
-) -> list[tuple[TensorSpec, TensorSpec]]:
-    """By name where the names are the same, and the rest by position."""
-    named = {spec.name: spec for spec in theirs}
-    shared = [(spec, named.pop(spec.name)) for spec in ours if spec.name in named]
-    rest = [spec for spec in ours if all(spec is not one for one, _ in shared)]
-    return shared + list(zip(_in_order(rest), _in_order(list(named.values())), strict=False))
+def _mismatches(side: str, pairs: Sequence[Pair]) -> list[str]:
+    return [
+        f"{side} {actual} against the reference's {expected}"
+        for expected, actual in pairs
+        if expected.dtype != actual.dtype or not _shapes_agree(expected.shape, actual.shape)
+    ]
 
 
-def _compatible(one: TensorSpec, other: TensorSpec) -> bool:
-    return len(one.shape) == len(other.shape) and all(
-        a == b or -1 in (a, b) for a, b in zip(one.shape, other.shape, strict=True)
-    )
-
-
-@dataclass(frozen=True)
-class Paired:
-    """A candidate that is asked, and answers, in the reference's names."""
-
-    runner: Runner
-    signature: Signature
-    identity: Identity
-    inputs: dict[str, str]
-    outputs: dict[str, TensorSpec]
-    problems: tuple[str, ...]
-    runnable: bool
-
-    def run(self, inputs: Arrays) -> dict[str, Array]:
-        answer = self.runner.run({theirs: inputs[ours] for ours, theirs in self.inputs.items()})
-        return {
-            ours: answer[spec.name] for ours, spec in self.outputs.items() if spec.name in answer
-        }
-
-
-def pair(reference: Signature, candidate: Runner) -> Paired:
-    own = candidate.signature
-    inputs, outputs = _pairs(reference.inputs, own.inputs), _pairs(reference.outputs, own.outputs)
-
-    def clashes(side: str, pairs: Sequence[tuple[TensorSpec, TensorSpec]]) -> list[str]:
-        return [
-            f"{side} {theirs} against the reference's {ours}"
-            for ours, theirs in pairs
-            if ours.dtype != theirs.dtype or not _compatible(ours, theirs)
-        ]
-
-    blocking = clashes("input", inputs)
-    if len(own.inputs) != len(reference.inputs):
-        blocking.append(f"{len(own.inputs)} inputs against the reference's {len(reference.inputs)}")
-    problems = blocking + clashes("output", outputs)
-    if len(outputs) < len(reference.outputs):
-        problems.append(
-            f"{len(own.outputs)} outputs against the reference's {len(reference.outputs)}"
-        )
-    return Paired(
-        candidate,
-        own,
-        candidate.identity,
-        {ours.name: theirs.name for ours, theirs in inputs},
-        {ours.name: theirs for ours, theirs in outputs},
-        tuple(problems),
-        runnable=not blocking,
-    )
+def _shapes_agree(first: Sequence[int], second: Sequence[int]) -> bool:
+    if len(first) != len(second):
+        return False
+    return all(a == b or -1 in (a, b) for a, b in zip(first, second, strict=True))

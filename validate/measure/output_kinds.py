@@ -1,4 +1,4 @@
-"""What kind of thing an output is, which decides the checks that fit it."""
+"""Recognising an output as logits, an embedding and so on. Its kind decides its checks."""
 
 import re
 from collections.abc import Mapping
@@ -8,9 +8,17 @@ import numpy as np
 from triton_parity.core.errors import InputError, suggest
 from triton_parity.core.signature import Array, Arrays, Signature
 
-KINDS = ("logits", "probabilities", "embedding", "values")
-CLASSES = ("logits", "probabilities")
+LOGITS = "logits"
+PROBABILITIES = "probabilities"
+EMBEDDING = "embedding"
+VALUES = "values"
+# Integers, booleans and strings. This one follows from the type, so a user cannot choose it.
 DISCRETE = "discrete"
+
+KINDS = (LOGITS, PROBABILITIES, EMBEDDING, VALUES)
+CLASSES = (LOGITS, PROBABILITIES)
+# The decision on a sample whose scores are not finite. It equals no label, not even NO_LABEL.
+_NO_DECISION = -2
 
 
 def softmax(logits: Array) -> Array:
@@ -20,8 +28,8 @@ def softmax(logits: Array) -> Array:
 
 
 def probabilities(values: Array, kind: str) -> Array:
-    """Softmax is applied once: here, or in the model."""
-    return values if kind == "probabilities" else softmax(values)
+    """Return class probabilities, applying softmax unless the model already has."""
+    return values if kind == PROBABILITIES else softmax(values)
 
 
 def check_kinds(given: Mapping[str, str], signature: Signature) -> None:
@@ -34,42 +42,57 @@ def check_kinds(given: Mapping[str, str], signature: Signature) -> None:
 
 
 def kinds_of(
-    signature: Signature, outputs: Arrays, classes: int, given: Mapping[str, str]
+    signature: Signature, outputs: Arrays, class_count: int, given: Mapping[str, str]
 ) -> dict[str, str]:
-    """From the first answers, the outputs' names, and the number of class names (0 if none)."""
+    """Work out each output's kind.
+
+    Args:
+        signature: The model's signature.
+        outputs: Its answer to the first batch.
+        class_count: The number of class names, or 0 if there are none.
+        given: The kinds that the user stated, by output name.
+    """
+    # Configs often write -1 for a fixed number of classes. With fixed inputs, assume that they did.
+    inputs_vary = any(-1 in spec.shape for spec in signature.inputs)
+    varying = {spec.name for spec in signature.outputs if inputs_vary and -1 in spec.shape}
     kinds: dict[str, str] = {}
-    varying = {spec.name for spec in signature.outputs if -1 in spec.shape}
     for name, values in outputs.items():
-        # Foreign configs often write -1 for a number of classes that is fixed.
-        fixed = name not in varying or not any(-1 in spec.shape for spec in signature.inputs)
-        vector = values.ndim == 2 and values.shape[1] > 1 and fixed
+        is_vector = values.ndim == 2 and values.shape[1] > 1 and name not in varying
         if values.dtype.kind != "f":
-            kind = DISCRETE
+            kinds[name] = DISCRETE
+        elif not is_vector:
+            kinds[name] = VALUES
         elif name in given:
-            kind = given[name] if vector else "values"
-        elif not vector:
-            kind = "values"
-        elif values.min() >= 0 and np.allclose(values.sum(1, dtype="f8"), 1, atol=5e-3):
-            kind = "probabilities"
-        elif re.search("embed|feat|hidden|pool", name, re.IGNORECASE):
-            kind = "embedding"
-        elif values.shape[1] == classes or "logit" in name.lower():
-            kind = "logits"
+            kinds[name] = given[name]
         else:
-            first = not kinds and not classes and not re.search("box|reg|coord|value", name, re.I)
-            kind = "logits" if first else "values"
-        kinds[name] = kind
+            kinds[name] = _guess_vector_kind(name, values, class_count, is_first=not kinds)
     return kinds
 
 
+def _guess_vector_kind(name: str, values: Array, class_count: int, *, is_first: bool) -> str:
+    if values.min() >= 0 and np.allclose(values.sum(1, dtype="f8"), 1, atol=5e-3):
+        return PROBABILITIES
+    if re.search("embed|feat|hidden|pool", name, re.IGNORECASE):
+        return EMBEDDING
+    if values.shape[1] == class_count or "logit" in name.lower():
+        return LOGITS
+    is_named_as_regression = re.search("box|reg|coord|value", name, re.IGNORECASE)
+    return LOGITS if is_first and not class_count and not is_named_as_regression else VALUES
+
+
 def deciding_output(outputs: Arrays, kinds: Mapping[str, str]) -> str | None:
-    """The output that is held against the labels."""
-    ranked = [name for name, kind in kinds.items() if kind in CLASSES]
-    indexes = [n for n, v in outputs.items() if v.dtype.kind in "iu" and v.shape[1:] in ((), (1,))]
-    return next(iter(ranked + indexes), None)
+    """Return the output to compare with the labels: class scores, or else a class index."""
+    for name, kind in kinds.items():
+        if kind in CLASSES:
+            return name
+    for name, values in outputs.items():
+        if values.dtype.kind in "iu" and values.shape[1:] in ((), (1,)):
+            return name
+    return None
 
 
 def decisions(values: Array) -> Array:
+    """Return the class that each sample's scores, or its index, stand for."""
     if values.dtype.kind != "f":
         return values.reshape(-1)
-    return np.asarray(np.where(np.isfinite(values).all(1), values.argmax(1), -2))
+    return np.asarray(np.where(np.isfinite(values).all(1), values.argmax(1), _NO_DECISION))

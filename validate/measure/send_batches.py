@@ -4,8 +4,6 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import chain, repeat
 
 from triton_parity.core.datasets.batches import Batch, Dataset, join_arrays
@@ -15,111 +13,125 @@ from triton_parity.runtime.runner import IN_PROCESS, Runner, count_samples, rows
 from triton_parity.serve.clients.request_pool import request_pools
 
 Answer = dict[str, Array]
+# Waits for a runner's answer to one batch, and returns it or raises the runner's error.
+PendingAnswer = Callable[[], Answer]
 
 # Larger batches fall out of a CPU's cache. The batching checks try the model's largest.
-BATCH = 32
-_IN_FLIGHT_BYTES = 64 << 20
-_EVERY_SIZE = 2.5
+USUAL_BATCH_SIZE = 32
+_MAX_BYTES_IN_FLIGHT = 64 << 20
+_BATCHES_AHEAD = 8
+# Every batch size is tried if that takes at most this many times the data's samples.
+_EVERY_SIZE_BUDGET = 2.5
 
 
 def batch_size(runners: Sequence[Runner]) -> int:
-    """Unbatched models whose outputs vary in shape cannot have their answers joined."""
+    """Return the number of samples to read at a time."""
     signatures = [runner.signature for runner in runners]
-    if any(-1 in spec.shape for s in signatures if not s.max_batch_size for spec in s.outputs):
+    # An unbatched model gets a request for each sample. Answers of varying shape cannot be joined.
+    unbatched = [signature for signature in signatures if not signature.max_batch_size]
+    if any(-1 in spec.shape for signature in unbatched for spec in signature.outputs):
         return 1
     limit = max(signature.batch_limit for signature in signatures)
-    return min(limit, BATCH) if limit > 1 else BATCH
+    return min(limit, USUAL_BATCH_SIZE) if limit > 1 else USUAL_BATCH_SIZE
 
 
-def affords_every_size(limit: int, count: int) -> bool:
-    """Whether one batch of each size up to `limit` is little work beside `count` samples."""
-    return limit * (limit + 1) / 2 <= _EVERY_SIZE * count
+def affords_every_size(limit: int, sample_count: int) -> bool:
+    """Return whether one batch of each size up to `limit` is cheap compared with the data."""
+    return limit * (limit + 1) / 2 <= _EVERY_SIZE_BUDGET * sample_count
 
 
-@dataclass(frozen=True)
-class Sweep:
-    """Lets the data's own samples try every batch size, which spares a run of their own.
+class SizeSweep:
+    """Tries every batch size during the pass over the data, which saves sending them afterwards.
 
-    From batch number `start` on, batches hold `limit` samples. Candidates with that limit get
-    each in two requests, cut one row further every time. The reference keeps its usual size, so a
-    fault that both have at one size still shows. `answered` has the sizes by runner.
+    From batch number `start` on, batches hold `limit` samples, and a candidate with that limit gets
+    each as two requests: limit + 0, then (limit - 1) + 1, and so on. The reference keeps its usual
+    size, so a fault that both models have at one size still shows.
+
+    Attributes:
+        numbers: The numbers of the batches that are split. Empty if there is no sweep.
+        sizes_answered: By a runner's index, the sizes that it has answered.
     """
 
-    limit: int = 0
-    start: int = 0
-    answered: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
+    def __init__(self, limit: int = 0, start: int = 0) -> None:
+        self.limit = limit
+        self.numbers = range(start, start + limit // 2 + 1) if limit else range(0)
+        self.sizes_answered: dict[int, set[int]] = defaultdict(set)
 
     @classmethod
-    def plan(cls, runners: Sequence[Runner], count: int | None, *, after: int) -> "Sweep":
-        """For a reference and its candidates, once `after` samples have gone as usual."""
+    def plan(cls, runners: Sequence[Runner], count: int | None, *, after: int) -> "SizeSweep":
+        """Plan for a reference and its candidates, starting after the first `after` samples."""
         limit = max(runner.signature.batch_limit for runner in runners[1:])
         specs = [spec for runner in runners for spec in runner.signature.outputs]
-        # A rare change in an integer output would be lost among the rest of the data.
-        plain = all(spec.is_float and -1 not in spec.shape for spec in specs)
-        if not (plain and limit > 1 and affords_every_size(limit, count or 0)):
-            return cls()
-        return cls(limit, math.ceil(after / batch_size(runners)))
-
-    @property
-    def numbers(self) -> range:
-        return range(self.start, self.start + self.limit // 2 + bool(self.limit))
+        # Integer outputs are judged by the fraction that changes, where one bad size would be lost.
+        all_fixed_floats = all(spec.is_float and -1 not in spec.shape for spec in specs)
+        if all_fixed_floats and limit > 1 and affords_every_size(limit, count or 0):
+            return cls(limit, start=math.ceil(after / batch_size(runners)))
+        return cls()
 
     def batch_sizes(self, usual: int) -> Iterator[int]:
         swept = repeat(self.limit, len(self.numbers))
-        return chain(repeat(usual, self.start), swept, repeat(usual))
+        return chain(repeat(usual, self.numbers.start), swept, repeat(usual))
 
-    def ask(self, at: int, runner: Runner, inputs: Arrays, number: int) -> list[Answer] | None:
-        """None if a request fails or comes back short. The batching checks then try its size."""
+    def send(self, index: int, runner: Runner, inputs: Arrays, number: int) -> list[Answer] | None:
+        """Send a batch as two requests.
+
+        Returns None if one fails or lacks rows. Its size is then left to the batching checks.
+        """
         count = count_samples(inputs)
-        cut = max(count - (number - self.start), 0)
-        parts = [rows(inputs, slice(a, b)) for a, b in ((0, cut), (cut, count)) if a < b]
-        sizes = list(map(count_samples, parts))
-        with suppress(ModelError, RequestTooLargeError):
-            found = list(map(runner.run, parts))
-            if all(
-                array.shape[:1] == (size,)
-                for size, answer in zip(sizes, found, strict=True)
-                for array in answer.values()
-            ):
-                self.answered[at].update(sizes)
-                return found
-        return None
+        cut = max(count - (number - self.numbers.start), 0)
+        spans = [(start, stop) for start, stop in ((0, cut), (cut, count)) if start < stop]
+        try:
+            answers = [runner.run(rows(inputs, slice(*span))) for span in spans]
+        except (ModelError, RequestTooLargeError):
+            return None
+        sizes = [stop - start for start, stop in spans]
+        for size, answer in zip(sizes, answers, strict=True):
+            if any(array.shape[:1] != (size,) for array in answer.values()):
+                return None
+        self.sizes_answered[index].update(sizes)
+        return answers
 
 
-class _Lane:
-    """One runner's requests."""
+class _Sender:
+    """Submits one runner's requests. The runner at index 0 is the reference."""
 
     def __init__(
-        self, at: int, runner: Runner, pool: ThreadPoolExecutor, usual: int, sweep: Sweep
+        self, index: int, runner: Runner, pool: ThreadPoolExecutor, usual: int, sweep: SizeSweep
     ) -> None:
-        self._at, self._runner, self._pool, self._sweep = at, runner, pool, sweep
-        self._step = min(runner.signature.batch_limit, usual)
-        self._swept = sweep.numbers if at and runner.signature.batch_limit == sweep.limit else ()
-        self._last: list[Future[list[Answer]]] = []
+        self._index = index
+        self._runner = runner
+        self._pool = pool
+        self._sweep = sweep
+        self._request_size = min(runner.signature.batch_limit, usual)
+        takes_part = index > 0 and runner.signature.batch_limit == sweep.limit
+        self._swept = sweep.numbers if takes_part else range(0)
+        self._in_flight: list[Future[list[Answer]]] = []
 
-    def ask(self, number: int, batch: Batch) -> Callable[[], Answer]:
-        step = self._step  # The pool's threads may lower it meanwhile.
-        parts = [rows(batch.inputs, slice(at, at + step)) for at in range(0, len(batch), step)]
-        # A dynamic batcher would merge requests that are in flight together into other sizes.
-        before = self._last if number in self._swept or number - 1 in self._swept else []
+    def submit(self, number: int, batch: Batch) -> PendingAnswer:
+        size = self._request_size  # Read once, since the pool's threads may lower it.
+        requests = [rows(batch.inputs, slice(i, i + size)) for i in range(0, len(batch), size)]
+        # A swept request goes alone, or a dynamic batcher would merge it into another size.
+        goes_alone = number in self._swept or number - 1 in self._swept
+        wait_for = self._in_flight if goes_alone else []
 
-        def usual(*requests: Arrays) -> list[Answer]:
-            wait(before)
-            return [answer for request in requests for answer in self._send(request)]
+        def send_usual(*parts: Arrays) -> list[Answer]:
+            wait(wait_for)
+            return [answer for part in parts for answer in self._send(part)]
 
-        def swept() -> list[Answer]:
-            wait(before)
-            return self._sweep.ask(self._at, self._runner, batch.inputs, number) or usual(*parts)
+        def send_swept() -> list[Answer]:
+            wait(wait_for)
+            answers = self._sweep.send(self._index, self._runner, batch.inputs, number)
+            return answers or send_usual(*requests)
 
-        futures = self._last = (
-            [self._pool.submit(swept)]
-            if number in self._swept
-            else [self._pool.submit(usual, part) for part in parts]
-        )
+        if number in self._swept:
+            futures = [self._pool.submit(send_swept)]
+        else:
+            futures = [self._pool.submit(send_usual, request) for request in requests]
+        self._in_flight = futures
         return lambda: _join([answer for future in futures for answer in future.result()])
 
     def _send(self, request: Arrays) -> list[Answer]:
-        """Halve a request that is too large for the server, and keep later ones that small."""
+        """Send a request. If it is too large for the server, halve it, and all later ones too."""
         count = count_samples(request)
         try:
             return [self._runner.run(request)]
@@ -127,7 +139,7 @@ class _Lane:
             if count == 1:
                 raise
         half = math.ceil(count / 2)
-        self._step = min(self._step, half)
+        self._request_size = min(self._request_size, half)
         first, second = rows(request, slice(half)), rows(request, slice(half, None))
         return self._send(first) + self._send(second)
 
@@ -141,31 +153,40 @@ def _join(parts: Sequence[Answer]) -> Answer:
         raise ModelError("Its outputs differ in shape between requests of one shape.") from None
 
 
+def _empty_answer() -> Answer:
+    return {}
+
+
 def answers(
     dataset: Dataset,
     runners: Sequence[Runner],
-    active: Callable[[int], bool] = lambda _: True,
-    sweep: Sweep | None = None,
-) -> Generator[tuple[Batch, list[Callable[[], Answer]]], None, None]:
-    """Each batch in order, with a way to get each runner's answer. A few are asked ahead.
+    is_active: Callable[[int], bool] = lambda _index: True,
+    sweep: SizeSweep | None = None,
+) -> Generator[tuple[Batch, list[PendingAnswer]], None, None]:
+    """Yield each batch in order, with each runner's pending answer. A few batches are sent ahead.
 
-    Requests that are still in flight when the generator ends are aborted.
+    A runner for whose index `is_active` is false is sent nothing, and its answer is empty. Requests
+    that are still in flight when the generator is closed are aborted.
     """
-    usual, sweep = batch_size(runners), sweep or Sweep()
-    with request_pools(1, *(r.identity.concurrency for r in runners)) as (shared, *own):
-        # Models in this process take turns: each can use every core.
-        pools = [
-            shared if runner.identity.location == IN_PROCESS else pool
-            for runner, pool in zip(runners, own, strict=True)
-        ]
-        lanes = [_Lane(at, runner, pools[at], usual, sweep) for at, runner in enumerate(runners)]
-        ahead = 8 + max(runner.identity.concurrency for runner in runners)
-        waiting: deque[tuple[Batch, list[Callable[[], Answer]]]] = deque()
+    usual = batch_size(runners)
+    sweep = sweep or SizeSweep()
+    concurrency = [runner.identity.concurrency for runner in runners]
+    with request_pools(1, *concurrency) as (in_process_pool, *own_pools):
+        senders = []
+        for index, runner in enumerate(runners):
+            # Models in this process take turns on one thread, since each can use every core.
+            is_local = runner.identity.location == IN_PROCESS
+            pool = in_process_pool if is_local else own_pools[index]
+            senders.append(_Sender(index, runner, pool, usual, sweep))
+
+        waiting: deque[tuple[Batch, list[PendingAnswer]]] = deque()
         for number, batch in enumerate(dataset.batches(sweep.batch_sizes(usual))):
-            asked = [
-                lane.ask(number, batch) if active(at) else dict for at, lane in enumerate(lanes)
+            pending = [
+                sender.submit(number, batch) if is_active(index) else _empty_answer
+                for index, sender in enumerate(senders)
             ]
-            waiting.append((batch, asked))
-            while len(waiting) > min(ahead, max(1, _IN_FLIGHT_BYTES // max(batch.nbytes, 1))):
+            waiting.append((batch, pending))
+            fit_in_memory = max(1, _MAX_BYTES_IN_FLIGHT // max(batch.nbytes, 1))
+            while len(waiting) > min(_BATCHES_AHEAD + max(concurrency), fit_in_memory):
                 yield waiting.popleft()
         yield from waiting

@@ -1,7 +1,7 @@
 """The result of a comparison, as data. Every format renders this."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -16,7 +16,18 @@ Status = Literal["pass", "fail", "not applicable"]
 
 @dataclass(frozen=True)
 class Check:
-    """`limit` is a ceiling, or with `at_least` a floor. `worst` names samples."""
+    """The result of one check on one candidate.
+
+    Attributes:
+        name: The check's name, which `--tolerance` takes too.
+        status: pass, fail or not applicable.
+        output: The output that was checked, or None for a check of the whole model.
+        value: What was measured.
+        limit: The tolerance: the most that `value` may be.
+        at_least: If true, `limit` is the least that `value` may be, and both are fractions.
+        detail: Where or how the value came about.
+        worst: The names of the samples that did worst.
+    """
 
     name: str
     status: Status
@@ -42,11 +53,9 @@ class Check:
 
     @property
     def limit_text(self) -> str:
-        return (
-            ""
-            if self.limit is None
-            else (">= " if self.at_least else "<= ") + self.figure(self.limit)
-        )
+        if self.limit is None:
+            return ""
+        return f"{'>=' if self.at_least else '<='} {self.figure(self.limit)}"
 
     @property
     def remark(self) -> str:
@@ -54,36 +63,66 @@ class Check:
         return "; ".join(filter(None, (self.detail, worst)))
 
 
+def bounded_check(
+    name: str,
+    output: str | None,
+    value: float,
+    limit: float,
+    *,
+    worst: Sequence[str] = (),
+    detail: str = "",
+    at_least: bool = False,
+) -> Check:
+    """Return a check that passes if `value` is within `limit`. A NaN fails either comparison."""
+    passed = value >= limit if at_least else value <= limit
+    status: Status = "pass" if passed else "fail"
+    return Check(name, status, output, float(value), float(limit), at_least, detail, tuple(worst))
+
+
 @dataclass(frozen=True)
-class Hop:
-    """One step from the eager model to the served one. `status` is ok, broken or not checked."""
+class Stage:
+    """One stage on the way from the eager model to the served one, such as `file -> variant`."""
 
     step: str
-    status: str
+    status: Literal["ok", "broken", "not checked"]
     detail: str = ""
 
 
 @dataclass(frozen=True)
-class Exhibit:
-    """One sample, with both answers under the reference's output names."""
+class SampleResult:
+    """One sample, with the reference's and the candidate's outputs under the reference's names."""
 
     sample: Batch
     expected: dict[str, Array]
-    found: dict[str, Array]
+    actual: dict[str, Array]
+
+    @property
+    def found(self) -> dict[str, Array]:
+        """Another name for `actual`, which programs rely on."""
+        return self.actual
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What plots and replays need. It is no part of the JSON."""
+    """The arrays behind a result, for plots. They are left out of the JSON.
 
-    worst: tuple[Exhibit, ...] = ()
+    Attributes:
+        worst: The samples with the largest errors.
+        errors: For each float output, every sample's largest error.
+        kinds: Each output's kind, such as logits.
+        most_changed: The samples whose class probabilities changed most.
+    """
+
+    worst: tuple[SampleResult, ...] = ()
     errors: Mapping[str, Array] = field(default_factory=dict)
     kinds: Mapping[str, str] = field(default_factory=dict)
-    most_changed: tuple[Exhibit, ...] = ()
+    most_changed: tuple[SampleResult, ...] = ()
 
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """A model as a report describes it. `top1` is its accuracy, if the data are labelled."""
+
     name: str
     version: str | None
     description: str
@@ -100,8 +139,19 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class CandidateResult(ModelInfo):
-    """`limits` says where each output's limits came from. `would_pass` holds the tolerances
-    under which the failed checks pass, and is empty if no tolerance would do."""
+    """One candidate's verdict, and what it rests on.
+
+    Attributes:
+        precision: The precision whose error was tolerated.
+        checks: Every check, passed or not.
+        limits: For each output, where its tolerances came from.
+        speedup: A rough ratio of its throughput to the reference's.
+        warnings: Doubts that do not fail it.
+        causes: The likely causes of a failure.
+        hops: For a failure, the stages from the eager model to the served one.
+        would_pass: Tolerances under which it would pass. Empty if none would do.
+        evidence: The worst samples and the errors, for plots.
+    """
 
     precision: str
     checks: tuple[Check, ...]
@@ -109,7 +159,7 @@ class CandidateResult(ModelInfo):
     speedup: float | None = None
     warnings: tuple[str, ...] = ()
     causes: tuple[str, ...] = ()
-    hops: tuple[Hop, ...] = ()
+    hops: tuple[Stage, ...] = ()
     would_pass: Mapping[str, float] = field(default_factory=dict)
     evidence: Evidence = field(default_factory=Evidence, repr=False, compare=False)
 
@@ -132,6 +182,22 @@ class DataInfo:
 
 @dataclass(frozen=True)
 class Report:
+    """The result of `compare`. `passed` is the verdict on all candidates.
+
+    Attributes:
+        samples: How many samples were compared.
+        reference: The model that the candidates were compared with.
+        candidates: One result for each candidate, in the order given.
+        data: What the data were, and their hash.
+        warnings: Doubts about the run as a whole.
+        tolerances: The tolerances that the user gave.
+        seconds: How long the comparison took.
+        libraries: The versions of the libraries that ran it.
+        created: When it ran, in ISO 8601.
+        classes: The class names. They are left out of the JSON.
+        preprocessing: How images were turned into inputs.
+    """
+
     samples: int
     reference: ModelInfo
     candidates: tuple[CandidateResult, ...]
@@ -153,7 +219,7 @@ class Report:
         return "pass" if self.passed else "fail"
 
     def to_json(self) -> dict[str, Any]:
-        """Values that are not finite become null."""
+        """Return the report as `--json` writes it. NaN and infinity become null."""
         fields = {name: value for name, value in vars(self).items() if name != "classes"}
         fields["candidates"] = [
             {"verdict": each.verdict, **{k: v for k, v in vars(each).items() if k != "evidence"}}
@@ -163,7 +229,7 @@ class Report:
 
 
 def plain(value: Any) -> Any:
-    """`value` in JSON's types."""
+    """Return `value` in JSON's types, with None for NaN and infinity."""
     if hasattr(value, "__dataclass_fields__"):
         return plain(asdict(value))
     if isinstance(value, Mapping):

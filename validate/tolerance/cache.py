@@ -1,7 +1,6 @@
-"""Remembering the twins' errors, so that a repeat run on the same reference and data needs no
-torch.
+"""A disk cache of simulated errors, so that repeating a comparison needs no torch.
 
-The key covers all that the errors depend on, so deleting the cache changes nothing but the time.
+The key covers everything that the errors depend on, so deleting the cache changes only the time.
 """
 
 import hashlib
@@ -21,55 +20,82 @@ from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Arrays
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import wire
-from triton_parity.validate.tolerance.simulated_errors import Rounded, Rounding
+from triton_parity.runtime.runner import SimulatedErrors, Simulation
 
-MAX_ENTRIES, MAX_ENTRY_BYTES = 512, 2 * files.MIB
+_FOLDER = "twins"
+_MAX_ENTRIES = 512
+_MAX_ENTRY_BYTES = 2 * files.MIB
 
 
-class CachedRounding:
+def source_files() -> list[Path]:
+    """Return the files of our own code that simulated errors can depend on."""
+    packages = ("core", "runtime", "validate.tolerance")
+    folders = [Path(str(resources.files(f"triton_parity.{name}"))) for name in packages]
+    return [path for folder in folders for path in sorted(folder.rglob("*.py"))]
+
+
+class CachedSimulation:
+    """A Simulation that calls `build` only once an input is missing from the cache."""
+
     def __init__(
-        self, artifact: Artifact, keep: Sequence[str], make: Callable[[], Rounding]
+        self, artifact: Artifact, keep: Sequence[str], build: Callable[[], Simulation]
     ) -> None:
-        self._make = make
-        self._rounding: Rounding | None = None
-        self._folder = files.cache_folder() / "twins"
-        code = sorted(Path(str(resources.files("triton_parity.runtime"))).rglob("*.py"))
-        facts = [
+        self._build = build
+        self._simulation: Simulation | None = None
+        self._folder = files.cache_folder() / _FOLDER
+        depends_on = [
             files.sha256(artifact.path),
             configs.render(artifact.config),
             keep,
             library_versions(),
+            [files.sha256(path) for path in source_files()],
         ]
-        self._key = hashlib.sha256(json.dumps([facts, list(map(files.sha256, code))]).encode())
+        self._key = hashlib.sha256(json.dumps(depends_on).encode())
 
-    def __call__(self, inputs: Arrays) -> Rounded:
+    def __call__(self, inputs: Arrays) -> SimulatedErrors:
         key = self._key.copy()
         key.update(wire.encode_request(inputs)[0])
         path = self._folder / f"{key.hexdigest()}.npz"
-        with suppress(*npz.DAMAGE, KeyError), path.open("rb") as file, np.load(file) as stored:
-            names, groups = stored["names"].tolist(), range(int(stored["groups"]))
-            base, *errors = ({n: stored[f"{g}-{at}"] for at, n in enumerate(names)} for g in groups)
-            return Rounded(base, errors)
-        self._rounding = self._rounding or self._make()
-        found = self._rounding(inputs)
+        with suppress(*npz.DAMAGE, KeyError):
+            return _read(path)
+        self._simulation = self._simulation or self._build()
+        simulated = self._simulation(inputs)
         with suppress(OSError):
-            self._store(path, found)
-        return found
+            _write(path, simulated)
+            _evict(self._folder)
+        return simulated
 
-    def _store(self, path: Path, found: Rounded) -> None:
-        groups = [found.base, *found.errors]
-        named: dict[str, Any] = {
-            f"{g}-{at}": group[name]
-            for g, group in enumerate(groups)
-            for at, name in enumerate(found.base)
-        }
-        if sum(a.nbytes for a in named.values()) > MAX_ENTRY_BYTES or any(
-            a.dtype.hasobject for a in named.values()
-        ):
-            return
-        with files.replacing(path) as temporary, temporary.open("wb") as file:
-            np.savez(file, names=list(found.base), groups=len(groups), **named)
-        entries = list(self._folder.glob("*.npz"))
-        if len(entries) > MAX_ENTRIES:
-            for old in sorted(entries, key=lambda entry: entry.stat().st_mtime)[: MAX_ENTRIES // 2]:
-                old.unlink()
+
+def _read(path: Path) -> SimulatedErrors:
+    with path.open("rb") as file, np.load(file) as stored:
+        names = stored["names"].tolist()
+        groups = [
+            {name: stored[f"{group}-{index}"] for index, name in enumerate(names)}
+            for group in range(int(stored["groups"]))
+        ]
+    return SimulatedErrors(groups[0], groups[1:])
+
+
+def _write(path: Path, simulated: SimulatedErrors) -> None:
+    """Store an entry, unless it is large or holds strings."""
+    names = list(simulated.fp32_outputs)
+    groups = [simulated.fp32_outputs, *simulated.errors]
+    arrays: dict[str, Any] = {
+        f"{number}-{index}": group[name]
+        for number, group in enumerate(groups)
+        for index, name in enumerate(names)
+    }
+    is_large = sum(array.nbytes for array in arrays.values()) > _MAX_ENTRY_BYTES
+    if is_large or any(array.dtype.hasobject for array in arrays.values()):
+        return
+    with files.replacing(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, names=names, groups=len(groups), **arrays)
+
+
+def _evict(folder: Path) -> None:
+    """Delete the older half of a full cache."""
+    entries = list(folder.glob("*.npz"))
+    if len(entries) > _MAX_ENTRIES:
+        entries.sort(key=lambda entry: entry.stat().st_mtime)
+        for entry in entries[: _MAX_ENTRIES // 2]:
+            entry.unlink()

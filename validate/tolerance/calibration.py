@@ -1,111 +1,106 @@
-"""Running the reference's twins beside the comparison, to learn each output's noise."""
+"""Working out each candidate's tolerances, by simulating FP16 on the reference where possible."""
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from triton_parity.core import output_diff
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.errors import ParityError
-from triton_parity.core.repository.store import Artifact
-from triton_parity.core.signature import Array
-from triton_parity.runtime.runner import IN_PROCESS, Identity, Runner
-from triton_parity.validate import golden
-from triton_parity.validate.measure import metrics
-from triton_parity.validate.measure.data_pass import Measurements, Side
-from triton_parity.validate.tolerance import estimate, simulated_errors
-from triton_parity.validate.tolerance.cache import CachedRounding
-from triton_parity.validate.tolerance.estimate import Noise
-from triton_parity.validate.tolerance.simulated_errors import Rounded, Rounding
+from triton_parity.core.precision import FP16
+from triton_parity.runtime.runner import IN_PROCESS, Identity, Runner, SimulatedErrors, Simulation
+from triton_parity.validate.checks.policy import Policy
+from triton_parity.validate.measure.data_pass import CandidateRun, ReferenceRun
+from triton_parity.validate.tolerance import simulated_errors
+from triton_parity.validate.tolerance.cache import CachedSimulation
+from triton_parity.validate.tolerance.defaults import default_noise
+from triton_parity.validate.tolerance.estimate import estimate
+from triton_parity.validate.tolerance.judged_precision import judged_precision
+from triton_parity.validate.tolerance.limits import OutputLimits, Tolerances
+from triton_parity.validate.tolerance.noise import Noise, NoSimulationError
 
+# The modules that a candidate keeps in FP32. Each distinct set needs a simulation of its own.
 Keep = tuple[str, ...]
 
 
-def kept_in_fp32(candidate: Identity) -> Keep:
-    return candidate.manifest.keep_fp32 if candidate.manifest else ()
+def simulation_of(reference: Runner, keep: Keep) -> Simulation:
+    """Return the reference's simulation, or raise NoSimulationError with the reason."""
+    identity, signature = reference.identity, reference.signature
+    if identity.stored_simulation:
+        return identity.stored_simulation
+    artifact = identity.artifact
+    if artifact is None or not artifact.path.is_file():
+        raise NoSimulationError("the reference's model file is not available locally")
+    if artifact.manifest and artifact.manifest.kind == "tensorrt":
+        raise NoSimulationError("the reference is a TensorRT engine")
+    local = artifact.signature
+    if (local.inputs, local.outputs) != (signature.inputs, signature.outputs):
+        raise NoSimulationError("the reference's local file has another signature")
+
+    def build() -> Simulation:
+        beside_server = identity.location != IN_PROCESS
+        return simulated_errors.build_simulation(artifact, keep, beside_server=beside_server)
+
+    return CachedSimulation(artifact, keep, build)
 
 
-def rounding_of(reference: Runner, keep: Keep = ()) -> Rounding | str:
-    """The reference's twins, or why there are none."""
-    if isinstance(reference, golden.Recording):
-        return reference.rounding if reference.twins else "the golden file holds no twin"
-    artifact: Artifact | None = reference.identity.artifact
-    if artifact is None:
-        return "the reference's file is not at hand"
-    manifest = artifact.manifest
-    if manifest and manifest.kind == "tensorrt":
-        return "the reference is an engine"
-    if artifact.signature.inputs != reference.signature.inputs or (
-        artifact.signature.outputs != reference.signature.outputs
-    ):
-        return "the reference's local file has another signature"
-    if not artifact.path.is_file():
-        return "the reference's file is not at hand"
-    served = reference.identity.location != IN_PROCESS
-    return CachedRounding(
-        artifact, keep, lambda: simulated_errors.twins_of(artifact, keep, beside_server=served)
-    )
-
-
-class Calibration:
-    """Works in one thread of its own, so that loading torch overlaps the server's work."""
+class Simulator:
+    """Simulates FP16 on a reference, in a thread of its own so as to overlap the pass over data."""
 
     def __init__(self, reference: Runner, candidates: Iterable[Identity]) -> None:
         self._pool = ThreadPoolExecutor(1)
-        keeps = dict.fromkeys(map(kept_in_fp32, candidates))
-        self._twins = {keep: self._pool.submit(rounding_of, reference, keep) for keep in keeps}
-        self._first: dict[Keep, Future[list[Rounded] | str]] = {}
+        keeps = dict.fromkeys(each.provenance.keep_fp32 for each in candidates)
+        self._simulations = {
+            keep: self._pool.submit(simulation_of, reference, keep) for keep in keeps
+        }
+        self._first: dict[Keep, Future[list[SimulatedErrors]]] = {}
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def start(self, first: Sequence[Batch]) -> None:
-        self._first = {keep: self._pool.submit(self.run, keep, first) for keep in self._twins}
+    def start(self, first_batches: Sequence[Batch]) -> None:
+        """Begin on the data's first samples, in the background."""
+        for keep in self._simulations:
+            self._first[keep] = self._pool.submit(self.run, keep, first_batches)
 
-    def run(self, keep: Keep, batches: Sequence[Batch]) -> list[Rounded] | str:
-        twins = self._twins[keep].result()
+    def on_first_batches(self, keep: Keep) -> list[SimulatedErrors]:
+        """Wait for what `start` began. Raises NoSimulationError."""
+        return self._first[keep].result()
+
+    def run(self, keep: Keep, batches: Sequence[Batch]) -> list[SimulatedErrors]:
+        """Simulate these batches now. Raises NoSimulationError."""
+        simulation = self._simulations[keep].result()
         try:
-            return twins if isinstance(twins, str) else [twins(batch.inputs) for batch in batches]
+            return [simulation(batch.inputs) for batch in batches]
         except ParityError as error:
-            return f"no twin can be made ({error.message})"
-
-    def noises(self, side: Side, found: Measurements, precision: str) -> dict[str, Noise]:
-        keep, worst = kept_in_fp32(side.model.identity), side.worst
-        first = self._first[keep].result()
-        hard = first if isinstance(first, str) else self.run(keep, [each.sample for each in worst])
-        noises = {}
-        for name, tally in side.tallies.items():
-            if isinstance(first, str) or isinstance(hard, str):
-                measured = estimate.by_rule(tally, str(hard))
-            else:
-                usual = estimate.twin_samples(
-                    list(zip(found.first_answers, first, strict=True)), name
-                )
-                runs = list(zip((each.expected for each in worst), hard, strict=True))
-                measured = estimate.estimate(
-                    tally, usual, estimate.twin_samples(runs, name) or [[]] * len(usual)
-                )
-            # An output that is stored in FP16 has that rounding, whatever computed it.
-            coarse = found.first_answers[0][name].dtype.name == "float16"
-            factor = estimate.PRECISIONS[precision]
-            noises[name] = measured.scaled(max(1, factor) if coarse else factor)
-        return noises
-
-    def entries(self, batches: Sequence[tuple[Batch, dict[str, Array]]]) -> list[golden.Entry]:
-        """Batches with their answers, and the twins' errors where there are twins."""
-        runs = self.run(next(iter(self._twins)), [batch for batch, _ in batches])
-        if isinstance(runs, str) or not all(map(_same_model, batches, runs)):
-            return [golden.Entry(batch, answer, []) for batch, answer in batches]
-        errors = [run.errors for run in runs]
-        return [golden.Entry(b, answer, e) for (b, answer), e in zip(batches, errors, strict=True)]
+            raise NoSimulationError(f"FP16 cannot be simulated ({error.message})") from None
 
 
-def _same_model(recorded: tuple[Batch, dict[str, Array]], run: Rounded) -> bool:
-    """Whether the local file that the twins come from gives the recorded answers."""
-    for name, values in recorded[1].items():
-        if values.shape != run.base[name].shape:
-            return False
-        if values.dtype.kind == "f":
-            drift = metrics.mean_square(output_diff.errors(values, run.base[name])).sum()
-            if drift > estimate.CEILING**2 * metrics.mean_square(values).sum():
-                return False
-    return True
+def calibrate(
+    simulator: Simulator, reference: ReferenceRun, candidate: CandidateRun, policy: Policy
+) -> Tolerances:
+    """Return the tolerances for one candidate."""
+    precision = judged_precision(policy.precision, reference.identity, candidate.identity)
+    outputs = {}
+    for name, noise in _fp16_noise(simulator, reference, candidate).items():
+        factor = precision.noise_factor
+        # An output that is stored in FP16 has that rounding, whatever computed it.
+        if reference.first_answers[0][name].dtype == FP16.dtype:
+            factor = max(factor, FP16.noise_factor)
+        is_discrete = candidate.stats[name].is_discrete
+        outputs[name] = OutputLimits(name, is_discrete, noise.scaled(factor), policy)
+    return Tolerances(precision, outputs)
+
+
+def _fp16_noise(
+    simulator: Simulator, reference: ReferenceRun, candidate: CandidateRun
+) -> dict[str, Noise]:
+    if not candidate.stats:
+        return {}
+    keep, worst_samples = candidate.identity.provenance.keep_fp32, candidate.worst_samples
+    try:
+        on_first = simulator.on_first_batches(keep)
+        on_worst = simulator.run(keep, [each.sample for each in worst_samples])
+    except NoSimulationError as error:
+        return {name: default_noise(stats, error.reason) for name, stats in candidate.stats.items()}
+    first = list(zip(reference.first_answers, on_first, strict=True))
+    worst = list(zip((each.expected for each in worst_samples), on_worst, strict=True))
+    return {name: estimate(name, stats, first, worst) for name, stats in candidate.stats.items()}

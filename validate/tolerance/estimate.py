@@ -1,7 +1,4 @@
-"""The noise that a sound candidate may show: measured on a twin, or else taken from a rule.
-
-docs/verdict.md gives the measurements behind each constant.
-"""
+"""Estimating an output's FP16 noise from the errors of the simulated FP16 models."""
 
 import math
 from collections.abc import Sequence
@@ -10,160 +7,164 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from triton_parity.core import output_diff
-from triton_parity.core.signature import Array
-from triton_parity.validate.measure import metrics, output_kinds
-from triton_parity.validate.measure.metrics import Tally
-from triton_parity.validate.tolerance.simulated_errors import Rounded
+from triton_parity.core.precision import FP16
+from triton_parity.core.signature import Array, Arrays
+from triton_parity.runtime.runner import SimulatedErrors
+from triton_parity.validate.measure import metrics
+from triton_parity.validate.measure.metrics import ErrorStats
+from triton_parity.validate.tolerance.defaults import default_noise
+from triton_parity.validate.tolerance.noise import (
+    MAX_RELATIVE_GAP,
+    MAX_RELATIVE_RMS,
+    Noise,
+    NoSimulationError,
+)
 
-# Noise against FP16's. TF32 has the same 10 bits of mantissa. FP32 has 13 more, of which 4 are
-# given back, since it rounds each step of a sum and the twin rounds only the result. BF16 has
-# 3 fewer.
-PRECISIONS = {"fp16": 1.0, "tf32": 1.0, "fp32": 2.0**-9, "bf16": 2.0**3}
-# The most that one rounding to FP16 changes a value by.
-ONE_ROUNDING = 2.0**-11
-# A twin this far from the reference has broken rather than rounded: in rms over all samples, and
-# in any one value as a share of the largest output.
-CEILING, SAMPLE_CEILING = 0.01, 0.025
-# The rule: typical error as a share of the outputs' rms, and the worst as a share of their peak.
-RULE_TYPICAL, RULE_WORST = 3 * ONE_ROUNDING, 4 * ONE_ROUNDING
-# A probability moves by up to a quarter of the error in logits, whose size cannot be seen.
-RULE_WORST_PROBABILITY = 20 * ONE_ROUNDING
-# With fewer samples than this, a twin can be quiet by chance, so the rule is its floor.
-FEW_SAMPLES = 16
-# The share of an integer output's values that near-ties flip under FP16.
-RULE_FLIPS = 2 * ONE_ROUNDING
+# On fewer samples, a simulation's errors can be small by chance, so the defaults are a floor.
+_FEW_SAMPLES = 16
+# The local file may differ from the reference by this many times the noise.
+_MAX_DRIFT = 3
+_STALE = "the reference's local file gives other answers than the reference did"
 
-
-@dataclass(frozen=True)
-class Noise:
-    """For a discrete output, `typical` is the share of values that change."""
-
-    source: str
-    typical: float
-    worst: float = 0
-    per_class: float = 0
-    cosine: float = 0
-    columns: Array | None = None
-    twin_broke: bool = False
-
-    def scaled(self, factor: float) -> "Noise":
-        return replace(
-            self,
-            typical=self.typical * factor,
-            worst=self.worst * factor,
-            per_class=self.per_class * factor,
-            cosine=self.cosine * factor**2,
-            columns=None if self.columns is None else self.columns * factor,
-        )
+# The reference's answer to a batch, and the simulation of that batch.
+SimulatedBatch = tuple[Arrays, SimulatedErrors]
 
 
 @dataclass(frozen=True)
-class TwinSample:
-    """One twin on one sample, beside the reference's own answer."""
+class _Sample:
+    """One output of one sample: from the reference, from its local file, and the FP16 error."""
 
     expected: Array
-    base: Array
+    fp32: Array
     error: Array
 
-
-def twin_samples(
-    runs: Sequence[tuple[dict[str, Array], Rounded]], name: str
-) -> list[list[TwinSample]]:
-    """For each twin, its samples of one output."""
-    return [
-        [
-            TwinSample(
-                answer[name][row : row + 1], run.base[name][row : row + 1], errors[row : row + 1]
-            )
-            for answer, run in runs
-            for errors in [run.errors[twin][name]]
-            for row in range(len(errors))
-        ]
-        for twin in range(len(runs[0][1].errors) if runs else 0)
-    ]
-
-
-def by_rule(tally: Tally, why: str) -> Noise:
-    source = f"a rule from the precision and the outputs' scale, because {why}"
-    if tally.kind == output_kinds.DISCRETE:
-        return Noise(source, RULE_FLIPS)
-    typical = RULE_TYPICAL * tally.rms("scale")
-    share = RULE_WORST_PROBABILITY if tally.kind == "probabilities" else RULE_WORST
-    scales = tally.class_mean("scale")
-    largest = max(typical, 0 if scales is None else RULE_TYPICAL * math.sqrt(scales.max()))
-    return Noise(source, typical, share * tally.peak, largest, (2 * RULE_TYPICAL) ** 2 / 2)
+    @property
+    def largest_error(self) -> float:
+        return float(metrics.largest(self.error)[0])
 
 
 def estimate(
-    tally: Tally, first: Sequence[Sequence[TwinSample]], worst: Sequence[Sequence[TwinSample]]
+    output: str, stats: ErrorStats, first: Sequence[SimulatedBatch], worst: Sequence[SimulatedBatch]
 ) -> Noise:
-    """From each twin's errors on the first samples and on the candidate's worst."""
-    found = [_of_twin(tally, one, other) for one, other in zip(first, worst, strict=True)]
-    sound = [each for each in found if isinstance(each, Noise)]
-    if not sound:
-        why = str(found[0])
-        return replace(by_rule(tally, why), twin_broke="FP16" in why)
-    broke = any(each.twin_broke for each in sound)
-    if tally.count < FEW_SAMPLES or tally.kind == output_kinds.DISCRETE:
-        sound.append(by_rule(tally, ""))
-    columns = [each.columns for each in sound if each.columns is not None]
+    """Return the largest noise among the simulations, or the default if none can be used.
+
+    Args:
+        output: The output's name.
+        stats: A candidate's errors on it. Only the reference's scale and the count are read.
+        first: The first samples of the data.
+        worst: The samples on which the candidate did worst.
+    """
+    noises: list[Noise] = []
+    failures: list[NoSimulationError] = []
+    for index in range(len(first[0][1].errors)):
+        try:
+            samples = _samples(first, output, index), _samples(worst, output, index)
+            noises.append(_noise_of_simulation(stats, *samples))
+        except NoSimulationError as failure:
+            failures.append(failure)
+    if not noises:
+        noise = default_noise(stats, failures[0].reason)
+        return replace(noise, simulation_broke=failures[0].broke)
+
+    has_few_samples = stats.count < _FEW_SAMPLES
+    if has_few_samples or stats.is_discrete:
+        noises.append(default_noise(stats, reason=""))
+    return _largest_of(noises, with_columns=not has_few_samples)
+
+
+def _largest_of(noises: Sequence[Noise], *, with_columns: bool) -> Noise:
+    columns = [each.columns for each in noises if each.columns is not None]
     return Noise(
-        sound[0].source,
-        typical=max(each.typical for each in sound),
-        worst=max(each.worst for each in sound),
-        per_class=max(each.per_class for each in sound),
-        cosine=max(each.cosine for each in sound),
-        columns=np.max(columns, 0) if columns and tally.count >= FEW_SAMPLES else None,
-        twin_broke=broke,
+        noises[0].source,
+        typical=max(each.typical for each in noises),
+        worst=max(each.worst for each in noises),
+        per_class=max(each.per_class for each in noises),
+        cosine=max(each.cosine for each in noises),
+        columns=np.max(columns, 0) if columns and with_columns else None,
+        simulation_broke=any(each.simulation_broke for each in noises),
     )
 
 
-def _of_twin(tally: Tally, first: Sequence[TwinSample], worst: Sequence[TwinSample]) -> Noise | str:
-    """The noise, or why this twin cannot be used."""
-    source = f"the reference's FP16 twin, on {len(first)} samples and the {len(worst)} worst"
-    stale = "the reference's local file does not answer as the reference did"
-    if any(each.base.shape != each.expected.shape for each in first):
-        return stale
+def _samples(batches: Sequence[SimulatedBatch], output: str, simulation: int) -> list[_Sample]:
+    samples = []
+    for answer, simulated in batches:
+        errors = simulated.errors[simulation][output]
+        for index in range(len(errors)):
+            row = slice(index, index + 1)
+            samples.append(
+                _Sample(answer[output][row], simulated.fp32_outputs[output][row], errors[row])
+            )
+    return samples
 
-    def square(arrays: Sequence[Array]) -> float:
-        return float(np.mean([metrics.mean_square(each)[0] for each in arrays])) if arrays else 0
 
-    drift = square([output_diff.errors(each.expected, each.base) for each in first])
-    if tally.kind == output_kinds.DISCRETE:
-        share = square([each.error for each in first])
-        return (
-            "FP16 changes too many values"
-            if share > CEILING
-            else stale
-            if drift > CEILING
-            else Noise(source, share)
-        )
+def _mean_square(arrays: Sequence[Array]) -> float:
+    return float(np.mean([metrics.mean_square(each)[0] for each in arrays])) if arrays else 0
 
-    def sound(found: Sequence[TwinSample]) -> list[TwinSample]:
-        return [s for s in found if metrics.largest(s.error)[0] <= SAMPLE_CEILING * tally.peak]
 
-    usual, hard = sound(first), sound(worst)
-    # Where errors are rare and large, the first samples alone would miss them.
-    rare = min(len(hard) / tally.count, 1) if tally.count > len(first) else 0
-    typical = math.sqrt(square([s.error for s in usual]) + rare * square([s.error for s in hard]))
-    scale = max(tally.rms("scale"), 1e-300)
-    if len(usual) * 2 <= len(first) or typical > CEILING * scale:
-        return "the reference itself breaks in FP16"
-    typical = max(typical, ONE_ROUNDING / 2 * scale)
-    if not math.sqrt(drift) <= 3 * typical:
-        return stale
-    columns = None
-    if tally.class_mean("bias") is not None and all(s.error.size for s in usual):
-        columns = np.sqrt(np.mean([metrics.by_class(s.error)[0] ** 2 for s in usual], 0))
+def _noise_of_simulation(stats: ErrorStats, first: list[_Sample], worst: list[_Sample]) -> Noise:
+    """Raises NoSimulationError if FP16 breaks the model, or the local file is another model."""
+    source = f"simulating FP16 on {len(first)} sample(s)"
+    if worst:
+        source += f" and on the candidate's {len(worst)} worst"
+    if any(each.fp32.shape != each.expected.shape for each in first):
+        raise NoSimulationError(_STALE)
+    drift = _mean_square([output_diff.errors(each.expected, each.fp32) for each in first])
+
+    if stats.is_discrete:
+        changed = _mean_square([each.error for each in first])
+        if changed > MAX_RELATIVE_RMS:
+            raise NoSimulationError("FP16 changes too many values", broke=True)
+        if drift > MAX_RELATIVE_RMS:
+            raise NoSimulationError(_STALE)
+        return Noise(source, typical=changed)
+
+    noise = _float_noise(source, stats, first, worst)
+    if math.isnan(drift) or math.sqrt(drift) > _MAX_DRIFT * noise.typical:
+        raise NoSimulationError(_STALE)
+    return noise
+
+
+def _float_noise(
+    source: str, stats: ErrorStats, first: list[_Sample], worst: list[_Sample]
+) -> Noise:
+    # A sample that FP16 breaks must not widen the tolerances.
+    ceiling = MAX_RELATIVE_GAP * stats.peak
+    usual = [each for each in first if each.largest_error <= ceiling]
+    hard = [each for each in worst if each.largest_error <= ceiling]
+    sound = usual + hard
+
+    typical = _typical_error(stats, usual, hard, len(first))
+    scale = max(stats.rms_expected, metrics.TINY)
+    if 2 * len(usual) <= len(first) or typical > MAX_RELATIVE_RMS * scale:
+        raise NoSimulationError("the reference itself breaks in FP16", broke=True)
+
+    # No figure goes below what rounding the output once would give.
+    typical = max(typical, FP16.rounding_error / 2 * scale)
+    columns = _column_errors(stats, usual)
+    cosines = [float(metrics.cosine_distance(each.fp32, each.error)[0]) for each in sound]
     return Noise(
         source,
-        typical,
-        max(ONE_ROUNDING * tally.peak, *(float(metrics.largest(s.error)[0]) for s in usual + hard)),
-        max(typical, 0 if columns is None else float(columns.max())),
-        max(
-            ONE_ROUNDING**2 / 2,
-            *(float(metrics.cosine_distance(s.base, s.error)[0]) for s in usual + hard),
-        ),
-        columns,
-        twin_broke=len(usual) + len(hard) < len(first) + len(worst),
+        typical=typical,
+        worst=max(FP16.rounding_error * stats.peak, *(each.largest_error for each in sound)),
+        per_class=typical if columns is None else max(typical, float(columns.max())),
+        cosine=max(FP16.rounding_error**2 / 2, *cosines),
+        columns=columns,
+        simulation_broke=len(sound) < len(first) + len(worst),
     )
+
+
+def _typical_error(
+    stats: ErrorStats, usual: list[_Sample], hard: list[_Sample], first_count: int
+) -> float:
+    """Return the rms error. The hard samples add the rare, large errors that the first may lack."""
+    hard_weight = min(len(hard) / stats.count, 1) if stats.count > first_count else 0
+    usual_square = _mean_square([each.error for each in usual])
+    hard_square = _mean_square([each.error for each in hard])
+    return math.sqrt(usual_square + hard_weight * hard_square)
+
+
+def _column_errors(stats: ErrorStats, samples: list[_Sample]) -> Array | None:
+    if stats.class_bias is None or not all(each.error.size for each in samples):
+        return None
+    squares = [metrics.by_class(each.error)[0] ** 2 for each in samples]
+    return np.asarray(np.sqrt(np.mean(squares, 0)))

@@ -1,58 +1,54 @@
-"""What honest FP16 rounding does to a reference: its twins' errors, on any samples asked for."""
+"""Running a reference in FP32 and in simulated FP16, to get the errors that rounding causes."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Protocol
+
+import numpy as np
 
 from triton_parity.core import output_diff
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Array, Arrays
-from triton_parity.runtime.runner import Runner, run_all
+from triton_parity.runtime.runner import SimulatedErrors, Simulation, run_all
 
 
-@dataclass(frozen=True)
-class Rounded:
-    """The FP32 file's outputs, and each twin's errors against them."""
+def build_simulation(artifact: Artifact, keep: Sequence[str], *, beside_server: bool) -> Simulation:
+    """Build the simulated FP16 models, and return a function that runs them.
 
-    base: dict[str, Array]
-    errors: list[dict[str, Array]]
+    A model with BatchNorm gets two: one with BatchNorm as a layer of its own, as `.half()` runs it,
+    and one with it folded into the convolutions, as TensorRT does. Rounding the weights shifts all
+    samples alike, so the errors of a single one can be small by chance.
 
-
-class Rounding(Protocol):
-    def __call__(self, inputs: Arrays) -> Rounded: ...
-
-
-def twins_of(artifact: Artifact, keep: Sequence[str], *, beside_server: bool) -> Rounding:
-    """BatchNorm apart, as `.half()` has it, and folded, as TensorRT has it.
-
-    Rounding the weights shifts every sample alike, so one twin alone can be lucky.
+    Args:
+        keep: The modules that stay in FP32.
+        beside_server: Whether to leave half of the cores to a server on this machine.
     """
     from triton_parity.runtime.jit import graphs, script_io
     from triton_parity.runtime.local import open_runner
     from triton_parity.runtime.simulation import simulate
 
-    cores = script_io.sharing_cores if beside_server else nullcontext
-    with cores():
+    limiting_threads = script_io.sharing_cores if beside_server else nullcontext
+    with limiting_threads():
         modules = [simulate.build(artifact.path, keep, fold=False)]
-        if any(graphs.operator(n) == "batch_norm" for n in graphs.walk(modules[0].forward.graph)):
-            modules.append(simulate.build(artifact.path, keep))
-        base: Runner = open_runner(artifact, "cpu", optimize=False)
-        twins = [open_runner(artifact, "cpu", instead=module, optimize=False) for module in modules]
+        operators = map(graphs.operator, graphs.walk(modules[0].forward.graph))
+        if "batch_norm" in operators:
+            modules.append(simulate.build(artifact.path, keep, fold=True))
+        fp32 = open_runner(artifact, "cpu", optimize=False)
+        simulated = [open_runner(artifact, "cpu", instead=each, optimize=False) for each in modules]
 
-    def rounding(inputs: Arrays) -> Rounded:
-        with cores():
-            expected, *answers = (run_all(runner, inputs) for runner in (base, *twins))
-        errors = []
-        for answer in answers:
-            errors.append(
-                {
-                    name: output_diff.errors(values, answer[name])
-                    if answer[name].shape == values.shape
-                    else output_diff.errors(values, values) + float("inf")
-                    for name, values in expected.items()
-                }
-            )
-        return Rounded(expected, errors)
+    def run(inputs: Arrays) -> SimulatedErrors:
+        with limiting_threads():
+            expected = run_all(fp32, inputs)
+            answers = [run_all(runner, inputs) for runner in simulated]
+        return SimulatedErrors(expected, [_errors(expected, answer) for answer in answers])
 
-    return rounding
+    return run
+
+
+def _errors(expected: Arrays, actual: Arrays) -> dict[str, Array]:
+    errors = {}
+    for name, values in expected.items():
+        if actual[name].shape == values.shape:
+            errors[name] = output_diff.errors(values, actual[name])
+        else:
+            errors[name] = np.full(values.shape, np.inf, np.float32)
+    return errors

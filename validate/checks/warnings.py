@@ -1,0 +1,72 @@
+"""Doubts about a comparison that are worth a warning, and fail nothing."""
+
+from collections.abc import Iterator
+
+from triton_parity.core.datasets.batches import Dataset
+from triton_parity.core.errors import listing
+from triton_parity.core.precision import FP16
+from triton_parity.validate.checks import accuracy
+from triton_parity.validate.measure.data_pass import CandidateRun, ReferenceRun
+from triton_parity.validate.measure.resend import Resent
+from triton_parity.validate.tolerance.limits import Tolerances
+
+_FEW_SAMPLES = 32
+# Errors this many times below FP16's noise come from FP32.
+_TOO_EXACT = 200
+# An output should vary with its input by at least this many times its noise.
+_MIN_VARIATION = 10
+
+
+def about_run(reference: ReferenceRun, dataset: Dataset) -> Iterator[str]:
+    if dataset.generated:
+        yield (
+            "These were random inputs, which prove less: they miss faults in preprocessing, rare "
+            "overflows and accuracy. Pass --data."
+        )
+    elif reference.sample_count < _FEW_SAMPLES:
+        yield (
+            f"Only {reference.sample_count} sample(s): a fault that affects only some inputs can "
+            "be missed. Finding one that affects 1 input in 1,000 takes 1,000 samples or more."
+        )
+    if dataset.skipped:
+        yield (
+            f"{len(dataset.skipped)} unreadable image(s) were left out: {listing(dataset.skipped)}."
+        )
+    yield from accuracy.reference_warnings(reference)
+
+
+def about_candidate(
+    reference: ReferenceRun, candidate: CandidateRun, tolerances: Tolerances, resent: Resent | None
+) -> Iterator[str]:
+    if tolerances.precision is FP16:
+        yield from _too_exact_for_fp16(candidate, tolerances)
+    for name in candidate.float_stats:
+        variation, noise = reference.variation[name], tolerances.outputs[name].noise
+        if reference.sample_count > 1 and 0 < variation < _MIN_VARIATION * noise.worst:
+            yield (
+                f"'{name}' hardly varies with the input, by {variation:.2g} at most, "
+                "so faults can hide in the noise. The reference may be untrained."
+            )
+    if resent and resent.refusal:
+        yield (
+            f"Batches above {resent.largest_tried} were not tried, though the model takes "
+            f"{resent.batch_limit}. {resent.refusal}"
+        )
+
+
+def _too_exact_for_fp16(candidate: CandidateRun, tolerances: Tolerances) -> Iterator[str]:
+    errors = {name: stats.largest_error.values for name, stats in candidate.float_stats.items()}
+    is_too_exact = all(
+        values.max() < tolerances.outputs[name].noise.worst / _TOO_EXACT
+        for name, values in errors.items()
+    )
+    if not errors or not is_too_exact:
+        return
+    # Later samples go in other batch sizes than the reference's, which changes the last bit.
+    differs = any(values[: len(candidate.first_samples)].any() for values in errors.values())
+    yield (
+        f"It is judged as FP16, but is {'as close as FP32 to' if differs else 'bit-identical to'} "
+        "the reference, so it most likely computes in FP32. TensorRT 11 ignores "
+        "enabled_precisions; `convert trt` casts the graph. If FP32 is meant, "
+        "pass --precision fp32."
+    )

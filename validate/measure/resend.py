@@ -1,0 +1,208 @@
+"""Step 3 of `compare`, resend: send kept samples again in other batches, and measure the change.
+
+Each answer is compared with the candidate's own first answer, so this finds faults that the
+reference shares.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+
+from triton_parity.core import output_diff
+from triton_parity.core.datasets import batches
+from triton_parity.core.errors import ModelError, RequestTooLargeError
+from triton_parity.core.signature import Array
+from triton_parity.runtime.runner import Runner, rows
+from triton_parity.serve.clients.request_pool import request_pools
+from triton_parity.validate.measure import metrics, send_batches
+from triton_parity.validate.reports.report import SampleResult
+
+_CLIENTS = 4
+# The rows of the kept samples that make up one request.
+Request = list[int]
+
+
+class Pattern(StrEnum):
+    """A way of sending samples again. Each is reported as the check of that name."""
+
+    ALONE = "alone"
+    BATCH_SIZES = "batch-sizes"
+    POSITIONS = "positions"
+    REPEATED = "repeated"
+    CONCURRENT = "concurrent"
+
+
+@dataclass(frozen=True)
+class Change:
+    """How much one output changed under one pattern.
+
+    Attributes:
+        value: The largest change of a float output. For any other, the mean fraction that changed.
+        value_count: The number of values that `value` was taken over.
+        where: The request and row of the largest change.
+    """
+
+    pattern: Pattern
+    output: str
+    is_float: bool
+    value: float
+    value_count: int
+    where: str
+    worst_samples: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Resent:
+    """The changes, and the batch sizes that were covered.
+
+    Attributes:
+        batch_limit: The largest batch that the model declares.
+        largest_tried: The largest batch that was sent.
+        refusal: The server's reason, if it kept `largest_tried` below `batch_limit`.
+    """
+
+    changes: tuple[Change, ...]
+    batch_limit: int
+    largest_tried: int
+    refusal: str | None = None
+
+
+def resend(
+    candidate: Runner,
+    first_samples: Sequence[SampleResult],
+    *,
+    sample_count: int,
+    sizes_covered: frozenset[int],
+) -> Resent:
+    """Send every pattern, in batches up to the model's limit, or the server's if that is lower.
+
+    Args:
+        sample_count: The size of the data, which sets how many sizes are worth trying.
+        sizes_covered: Batch sizes at which the candidate has already agreed with the reference.
+    """
+    sender = _Resender(candidate, first_samples)
+    declared = limit = candidate.signature.batch_limit
+    refusal = None
+    while True:
+        try:
+            sizes = _sizes_to_try(limit, sample_count, sizes_covered)
+            return Resent(tuple(_send_patterns(sender, sizes, limit)), declared, limit, refusal)
+        except RequestTooLargeError as error:
+            if limit == 1:
+                raise
+            limit = sender.largest_accepted(refused=limit)
+            refusal = f"{error.message} {error.hint}"
+
+
+def _sizes_to_try(limit: int, sample_count: int, covered: frozenset[int]) -> list[int]:
+    """Return the sizes near powers of two, where kernels change, or all sizes if that is cheap."""
+    sizes = {2**power + step for power in range(1, limit.bit_length()) for step in (0, 1)}
+    sizes |= {7, limit - 1, limit}
+    if send_batches.affords_every_size(limit, sample_count):
+        sizes |= set(range(limit)) - covered
+    return sorted(size for size in sizes if 1 < size <= limit)
+
+
+def _send_patterns(sender: "_Resender", sizes: list[int], limit: int) -> Iterator[Change]:
+    singles = sender.pick(min(8, sender.sample_count))
+    yield from sender.send(Pattern.ALONE, [[row] for row in singles])
+    if limit > 1:
+        # Large and small sizes alternate, so that a buffer left over from one shows in the next.
+        alternating = [size for pair in zip(sizes[::-1], sizes, strict=True) for size in pair]
+        requests = [sender.pick(size) for size in (*alternating[: len(sizes)], 1)]
+        yield from sender.send(Pattern.BATCH_SIZES, requests)
+        full = sender.pick(limit)
+        reordered = [full[::-1], full[1:] + full[:1], full[2:] + full[:2]]
+        yield from sender.send(Pattern.POSITIONS, reordered)
+    yield from sender.send(Pattern.REPEATED, [sender.pick(min(limit, 5))] * 3)
+    requests = [sender.pick(min(limit, 1 + index % 3)) for index in range(4 * _CLIENTS)]
+    yield from sender.send(Pattern.CONCURRENT, requests, _CLIENTS)
+
+
+class _Resender:
+    """Holds the kept samples of the commonest shape, which can be batched in any way."""
+
+    def __init__(self, candidate: Runner, first_samples: Sequence[SampleResult]) -> None:
+        shapes = [
+            (each.sample.form, [array.shape for array in each.actual.values()])
+            for each in first_samples
+        ]
+        commonest = max(shapes, key=shapes.count)
+        pool = [each for each, own in zip(first_samples, shapes, strict=True) if own == commonest]
+        self._candidate = candidate
+        self._samples = batches.join([each.sample for each in pool])
+        self._first_answer = batches.join_arrays([each.actual for each in pool])
+        self._rng = np.random.default_rng(0)
+        self.sample_count = len(pool)
+
+    def pick(self, size: int) -> Request:
+        """Choose rows at random, repeating them if there are too few."""
+        return list(np.resize(self._rng.permutation(self.sample_count), size))
+
+    def largest_accepted(self, refused: int) -> int:
+        """Find the largest batch below `refused` that is not too large for the server."""
+        accepted = 1
+        while refused - accepted > 1:
+            size = (accepted + refused) // 2
+            try:
+                self._run(self.pick(size))
+                accepted = size
+            except RequestTooLargeError:
+                refused = size
+        return accepted
+
+    def send(self, pattern: Pattern, requests: Sequence[Request], clients: int = 1) -> list[Change]:
+        with request_pools(clients) as (pool,):
+            answers = list(pool.map(self._run, requests))
+        return [self._change(pattern, name, requests, answers) for name in self._first_answer]
+
+    def _run(self, request: Request) -> dict[str, Array] | ModelError:
+        try:
+            return self._candidate.run(rows(self._samples.inputs, request))
+        except ModelError as error:
+            return error
+
+    def _change(
+        self,
+        pattern: Pattern,
+        output: str,
+        requests: Sequence[Request],
+        answers: Sequence[dict[str, Array] | ModelError],
+    ) -> Change:
+        # By sample: its largest change, and where that was seen.
+        largest: dict[int, tuple[float, str]] = {}
+        for request, answer in zip(requests, answers, strict=True):
+            changes = self._row_changes(output, request, answer)
+            for sample, change in zip(request, changes, strict=True):
+                largest[sample] = max(largest.get(sample, change), change)
+        ranked = sorted(largest, key=largest.__getitem__, reverse=True)
+        value, where = largest[ranked[0]]
+        first = self._first_answer[output]
+        is_float = first.dtype.kind == "f"
+        if not is_float:
+            # A near-tie flips the same sample each time, while a fault reaches many samples.
+            value = float(np.mean([change for change, _ in largest.values()]))
+        changed = [sample for sample in ranked[: metrics.WORST] if largest[sample][0]]
+        return Change(
+            pattern,
+            output,
+            is_float,
+            value,
+            value_count=max(first[0].size * len(largest), 1),
+            where=where,
+            worst_samples=tuple(self._samples.names[sample] for sample in changed),
+        )
+
+    def _row_changes(
+        self, output: str, request: Request, answer: dict[str, Array] | ModelError
+    ) -> list[tuple[float, str]]:
+        expected, size = self._first_answer[output][request], len(request)
+        if isinstance(answer, ModelError):
+            return [(np.inf, f"in a batch of {size}, {answer.message}")] * size
+        if output not in answer or answer[output].shape != expected.shape:
+            return [(np.inf, f"in a batch of {size}, the answer has another shape")] * size
+        per_sample = metrics.largest if expected.dtype.kind == "f" else metrics.mean_square
+        changes = per_sample(output_diff.errors(expected, answer[output])).tolist()
+        return [(change, f"row {row} of a batch of {size}") for row, change in enumerate(changes)]

@@ -1,0 +1,43 @@
+"""The rough speed-up that `compare` reports. `validate profile` measures speed properly."""
+
+import statistics
+import time
+from itertools import repeat
+
+from triton_parity.core.datasets.batches import Batch
+from triton_parity.core.errors import ModelError, RequestTooLargeError
+from triton_parity.runtime.runner import Runner
+from triton_parity.serve.clients.request_pool import request_pools
+from triton_parity.validate.measure.send_batches import USUAL_BATCH_SIZE
+
+# Timing ends after this many rounds and the shorter time, or after the longer time regardless.
+_MIN_ROUNDS = 3
+_MIN_SECONDS = 0.25
+_MAX_SECONDS = 2.0
+
+
+def estimate(reference: Runner, candidate: Runner, batch: Batch) -> float | None:
+    """Return the median ratio of the candidate's throughput to the reference's, if there is one."""
+    if not (reference.identity.timed and candidate.identity.timed):
+        return None
+    ratios = []
+    started = time.monotonic()
+    while True:
+        try:
+            reference_rate = _throughput(reference, batch)
+            ratios.append(_throughput(candidate, batch) / reference_rate)
+        except (ModelError, RequestTooLargeError):
+            return None  # The batching checks report both of these.
+        enough = _MIN_SECONDS if len(ratios) >= _MIN_ROUNDS else _MAX_SECONDS
+        if time.monotonic() - started >= enough:
+            return statistics.median(ratios)
+
+
+def _throughput(runner: Runner, batch: Batch) -> float:
+    size = min(runner.signature.batch_limit, USUAL_BATCH_SIZE)
+    inputs = batch.cycled(size).inputs
+    calls = 1 if size > 1 else 2 * runner.identity.concurrency
+    with request_pools(runner.identity.concurrency) as (pool,):
+        started = time.perf_counter()
+        list(pool.map(runner.run, repeat(inputs, calls)))
+        return size * calls / (time.perf_counter() - started)

@@ -1,0 +1,68 @@
+"""Opening data for a model, with the preprocessing and class names that the model states."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from triton_parity.core import files
+from triton_parity.core.datasets import labels as label_files
+from triton_parity.core.datasets import non_finite
+from triton_parity.core.datasets.batches import Dataset, DataSpec
+from triton_parity.core.datasets.preprocessing import Preprocessing
+from triton_parity.core.datasets.readers import Data, open_data
+from triton_parity.core.errors import InputError
+from triton_parity.core.signature import Signature
+from triton_parity.runtime.runner import Runner
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """How to read the data.
+
+    Attributes:
+        limit: The most samples to use.
+        preprocessing: Steps to use in place of those in the model's manifest, field by field.
+        labels: Class names, or a file of them, to use in place of the manifest's.
+        preprocessed: Send arrays as they are, even if they look like pixels.
+    """
+
+    limit: int | None = None
+    preprocessing: Preprocessing | None = None
+    labels: files.StrPath | Sequence[str] | None = None
+    preprocessed: bool = False
+
+
+def data_spec_for(models: Sequence[Runner], options: DataOptions) -> DataSpec:
+    """Describe the data that the first model needs. Whatever it does not state, another may."""
+    signature = models[0].signature
+    stated = [model.identity.provenance for model in models]
+    steps = next((each.preprocessing for each in stated if each.preprocessing), None)
+    classes = next((each.labels for each in stated if each.labels), ())
+    if options.labels is not None:
+        classes = label_files.resolve(options.labels)
+        _require_one_name_per_class(classes, signature)
+    steps = (options.preprocessing or Preprocessing()).over(steps)
+    return DataSpec(signature, steps, classes, options.limit, options.preprocessed)
+
+
+def _require_one_name_per_class(classes: Sequence[str], signature: Signature) -> None:
+    sizes = {size for spec in signature.outputs if spec.is_float for size in spec.shape}
+    if sizes and not sizes & {len(classes), -1, 1}:
+        raise InputError(
+            f"There are {len(classes)} labels, and the model returns "
+            f"{', '.join(map(str, signature.outputs))}.",
+            "Give one name for each class.",
+        )
+
+
+def open_for_reference(reference: Runner, data: Data | None, data_spec: DataSpec) -> Dataset:
+    """Open `data`, or the reference's own samples if it can answer no others."""
+    fixed_data = reference.identity.fixed_data
+    if fixed_data is None:
+        dataset = open_data(data, data_spec, allow_non_finite=True)
+    elif data is not None:
+        raise InputError("A golden file brings its own inputs.", "Drop --data.")
+    elif data_spec.limit is not None and data_spec.limit < 1:
+        raise InputError(f"--limit must be at least 1, not {data_spec.limit}.")
+    else:
+        dataset = fixed_data(data_spec.limit)
+    return non_finite.refuse_unless_handled(dataset, reference.run, reference.signature.batch_limit)

@@ -1,0 +1,133 @@
+"""`validate record`, and `compare --save-worst`: writing a model's answers to a golden file."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from triton_parity.core import files, output_diff
+from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
+from triton_parity.core.datasets.readers import Data, require_data
+from triton_parity.core.errors import ModelError
+from triton_parity.core.signature import Array, Arrays
+from triton_parity.runtime.runner import Runner, rows
+from triton_parity.validate import golden, model_data, runners
+from triton_parity.validate.checks.verdict import Observations
+from triton_parity.validate.measure import data_pass, metrics, send_batches
+from triton_parity.validate.measure.data_pass import Progress
+from triton_parity.validate.model_data import DataOptions
+from triton_parity.validate.runners import Location, Model
+from triton_parity.validate.tolerance.calibration import Keep, Simulator
+from triton_parity.validate.tolerance.noise import MAX_RELATIVE_RMS, NoSimulationError
+
+AnsweredBatch = tuple[Batch, dict[str, Array]]
+# Ordinary samples are saved beside the worst, for the tolerances and the batching checks.
+_ORDINARY_SAMPLES = 4 * metrics.WORST
+
+
+def record(
+    model: Model = "pt",
+    *,
+    output: files.StrPath,
+    data: Data | None = None,
+    data_options: DataOptions | None = None,
+    location: Location | None = None,
+    progress: Progress = data_pass.silent,
+) -> int:
+    """Write a golden file, which can then stand in for both the model and the data in `compare`.
+
+    It holds the inputs, the model's answers, and the errors of simulated FP16 on them.
+
+    Args:
+        model: `NAME`, `NAME:VERSION`, another golden file, or a Runner.
+        output: The file to write. A failure leaves an earlier file as it was.
+        data: A path, or an iterable of samples or batches. By default, random inputs.
+        data_options: How to read the data.
+        location: The repository, and where a named model runs.
+        progress: Called with the number of samples done, and their total if that is known.
+
+    Returns:
+        The number of samples written.
+    """
+    output = files.as_path(output, "golden file")
+    require_data(data)
+    with runners.open_models([model], location or Location()) as (runner,):
+        data_spec = model_data.data_spec_for([runner], data_options or DataOptions())
+        dataset = model_data.open_for_reference(runner, data, data_spec)
+        header = _header(runner, data_spec, dataset)
+        return golden.write(output, header, _run_and_record(runner, dataset, progress))
+
+
+def _run_and_record(
+    runner: Runner, dataset: Dataset, progress: Progress
+) -> Iterator[golden.RecordedBatch]:
+    identity, done = runner.identity, 0
+    with closing(Simulator(runner, [identity])) as simulator:
+        for batch, (pending,) in send_batches.answers(dataset, [runner]):
+            answer = pending()
+            for spec in runner.signature.outputs:
+                if fault := data_pass.contract_fault(spec, answer.get(spec.name), len(batch)):
+                    raise ModelError(f"{identity} cannot be recorded: {fault}.")
+            yield from _with_errors([(batch, answer)], simulator, identity.provenance.keep_fp32)
+            done += len(batch)
+            progress(done, dataset.size)
+    identity.confirm()
+
+
+def save_worst(
+    path: files.StrPath,
+    reference: Runner,
+    failed: Sequence[Observations],
+    data_spec: DataSpec,
+    dataset: Dataset,
+    simulator: Simulator,
+) -> None:
+    """Write the failed candidates' worst samples, so that the failure can be replayed quickly."""
+    worst = [each for seen in failed for each in seen.candidate.worst_samples]
+    kept = {each.sample.names: (each.sample, each.expected) for each in worst}
+    run = failed[0].reference
+    for batch, answer in zip(run.first_batches, run.first_answers, strict=True):
+        for row in range(len(batch)):
+            if len(kept) < len(worst) + _ORDINARY_SAMPLES:
+                kept.setdefault((batch.names[row],), (batch.take([row]), rows(answer, [row])))
+    header = _header(reference, data_spec, replace(dataset, description="the worst samples"))
+    keep = failed[0].candidate.identity.provenance.keep_fp32
+    golden.write(path, header, _with_errors(list(kept.values()), simulator, keep))
+
+
+def _header(reference: Runner, data_spec: DataSpec, dataset: Dataset) -> golden.Header:
+    identity = reference.identity
+    return golden.Header(
+        name=identity.name,
+        version=identity.version,
+        device=identity.device,
+        sha256=identity.sha256,
+        weights_sha256=runners.weights_digest(identity),
+        signature=reference.signature,
+        preprocessing=data_spec.preprocessing,
+        classes=data_spec.classes,
+        data=dataset.description,
+        generated=dataset.generated,
+    )
+
+
+def _with_errors(
+    answered: Sequence[AnsweredBatch], simulator: Simulator, keep: Keep
+) -> list[golden.RecordedBatch]:
+    """Add the simulated errors, if the local file can be simulated and gives the same answers."""
+    plain = [golden.RecordedBatch(batch, answer, simulated_errors=[]) for batch, answer in answered]
+    try:
+        simulated = simulator.run(keep, [each.batch for each in plain])
+    except NoSimulationError:
+        return plain
+    pairs = list(zip(plain, simulated, strict=True))
+    if all(_same_answer(each.outputs, result.fp32_outputs) for each, result in pairs):
+        return [replace(each, simulated_errors=result.errors) for each, result in pairs]
+    return plain
+
+
+def _same_answer(recorded: Arrays, local: Arrays) -> bool:
+    for name, values in recorded.items():
+        limit = MAX_RELATIVE_RMS if values.dtype.kind == "f" else None
+        if output_diff.difference(values, local[name]).exceeds(relative_rms=limit):
+            return False
+    return True
