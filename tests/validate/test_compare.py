@@ -131,7 +131,7 @@ FAULTS = {
     "order of sizes": (stale_rows(), "batch-sizes", "changes with its batch"),
     "race": (racing(), "concurrent", "changes with its batch"),
     "an error at 13": (fails_when_large, "batch-sizes", "a size baked in"),
-    "BF16": (lambda _, y: y.astype(BF16.dtype), "typical-error", "it computes in BF16"),
+    "BF16": (lambda _, y: y.astype(BF16.dtype), "worst-error", "it computes in BF16"),
 }
 
 
