@@ -1,8 +1,10 @@
-# Copy to .github/workflows/, and edit the lines marked EDIT.
+# Converts a model to TensorRT, serves both models, and fails if their outputs differ.
+# Copy this file to .github/workflows/, and edit the lines marked EDIT.
 #
-# It needs a self-hosted runner with Docker, the NVIDIA Container Toolkit and Python 3.11 or later,
-# and for these images NVIDIA's driver 580 or later.
-# Where runners share a host, give each its own GPU: GPU_ID=1 in that runner's .env file.
+# It needs a self-hosted runner with Docker, the NVIDIA Container Toolkit and Python 3.11 or later.
+# NVIDIA's images of this tag need driver 580 or later.
+# If several runners share a host, give each its own GPU: set GPU_ID, such as GPU_ID=1, in each
+# runner's .env file.
 name: GPU parity
 
 on:
@@ -14,12 +16,12 @@ permissions:
   contents: read
 
 env:
-  # One tag for the image that compiles and the image that serves.
+  # The image that compiles the engine and the image that serves it must have the same tag.
   NGC_TAG: "26.10"
   COMPOSE_PROJECT_NAME: parity-${{ github.run_id }}-${{ github.run_attempt }}
   COMPOSE_FILE: compose/docker-compose.yml
   MODEL_REPOSITORY: ${{ github.workspace }}/model_repository
-  # Docker picks free ports.
+  # Port 0 lets Docker pick a free port, so jobs on the same host do not collide.
   HTTP_PORT: "0"
   GRPC_PORT: "0"
   METRICS_PORT: "0"
@@ -43,7 +45,7 @@ jobs:
           mkdir -p reports
 
       - name: Convert
-        # EDIT: your model.
+        # EDIT: give your model, weights, input shape, labels and normalisation.
         run: |
           convert trace model.py:Net --weights weights.pt --input-shape 3,224,224 \
             --max-batch-size 8 --labels classes.txt \
@@ -55,7 +57,7 @@ jobs:
         run: docker compose up --wait triton
 
       - name: Compare
-        # EDIT: your data.
+        # EDIT: point --data at your validation data.
         run: |
           validate compare pt trt --data validation/ --require-data \
             --url "$(docker compose port triton 8000)" \
