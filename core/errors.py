@@ -1,11 +1,11 @@
-"""The error tree. A mismatch between models is a result, never one of these.
+"""The errors, and helpers for their messages. A mismatch between models is a result, not an error.
 
 ParityError
-├── RefusedError        exit 1: going on would publish something unsafe
+├── RefusedError        exit 1: continuing would publish something unsafe
 ├── InputError          exit 2: bad usage or bad input
 └── UnavailableError    exit 3: could not run
     ├── ModelError      a model was reached, and failed on the request
-    └── RequestTooLargeError    the server takes no request of this many bytes
+    └── RequestTooLargeError    the request has too many bytes for the server
 """
 
 import difflib
@@ -18,10 +18,17 @@ _TORCH_TRAILER = re.compile(
     r"|Compile with `TORCH_USE_CUDA_DSA|Exception raised from |frame #\d).*\n?",
     re.MULTILINE,
 )
+_MAX_LINE_LENGTH = 400
 
 
 class ParityError(Exception):
-    """What failed, and in `hint`, what to do next."""
+    """The base of every error that this package raises on purpose.
+
+    Attributes:
+        message: What failed, and where.
+        hint: What to do next. Empty if no advice fits the cause.
+        exit_code: The status that the command line exits with.
+    """
 
     exit_code = 3
 
@@ -35,54 +42,54 @@ class ParityError(Exception):
 
 
 class RefusedError(ParityError):
-    """A conversion or a promotion was refused as unsafe."""
+    """A conversion or a promotion was refused as unsafe. The exit code is 1."""
 
     exit_code = 1
 
 
 class InputError(ParityError):
-    """An option or a file is wrong."""
+    """An argument, an option or a file is invalid. The exit code is 2."""
 
     exit_code = 2
 
 
 class UnavailableError(ParityError):
-    """Something that the job needs (a GPU, a server, a library, disk space) is not there."""
+    """A GPU, a server, a library or disk space is needed and missing. The exit code is 3."""
 
 
 class ModelError(UnavailableError):
-    """A model failed on a request."""
+    """A model received a request and failed on it. The exit code is 3."""
 
 
 class RequestTooLargeError(UnavailableError):
-    """A server, or a proxy before it, refused a request for its size. The model never saw it."""
+    """A server or a proxy refused a request for its size, before it reached the model."""
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
-    """The first few items, and how many more there are."""
+    """Join the first `most` items with commas, and say how many more there are."""
     words = [str(item) for item in items]
     rest = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A hint with the known names that are nearest to `word`."""
+    """Return a hint that lists the known names nearest to `word`."""
     names = list(known)
     near = difflib.get_close_matches(word, names, n=5)
     if near:
         return f"Did you mean: {listing(near)}?"
-    return f"Known names: {listing(names, 12)}." if names else ""
+    return f"Known names: {listing(names, most=12)}." if names else ""
 
 
 def last_line(error: BaseException | str) -> str:
-    """The cause alone: TorchScript puts pages of source above it."""
+    """Return an error's last line. TorchScript puts the cause there, below pages of source."""
     text = _TORCH_TRAILER.sub("", str(error))
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    return lines[-1][:400] if lines else type(error).__name__
+    return lines[-1][:_MAX_LINE_LENGTH] if lines else type(error).__name__
 
 
 def shortened(message: str, most: int = 2000) -> str:
-    """A long error's beginning, which says what failed, and its end, which has the cause."""
+    """Cut the middle out of a long error: its start says what failed, and its end says why."""
     text = _TORCH_TRAILER.sub("", message).strip()
     if len(text) <= most:
         return text
@@ -91,7 +98,7 @@ def shortened(message: str, most: int = 2000) -> str:
 
 def first_line(error: BaseException | str) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return lines[0][:400] if lines else type(error).__name__
+    return lines[0][:_MAX_LINE_LENGTH] if lines else type(error).__name__
 
 
 def missing_extra(package: str, extra: str) -> UnavailableError:
@@ -102,9 +109,10 @@ def missing_extra(package: str, extra: str) -> UnavailableError:
 
 
 def is_out_of_memory(message: str) -> bool:
-    """TorchScript and Triton report this as they do a fault of the model, so only the text tells.
+    """Return whether an error from torch or Triton says that memory ran out.
 
-    It goes by the cause alone, since the lines above that quote the model's source.
+    Neither has an error type for this. Only the last line is searched, because the lines above it
+    quote the model's source.
     """
     words = r"out of memory|OutOfMemory|can't allocate memory|_STATUS_ALLOC_FAILED|std::bad_alloc"
     return re.search(words, last_line(message)) is not None

@@ -1,4 +1,4 @@
-"""Small file operations that every format shares."""
+"""Files: checking paths, reading with limits, reporting a full disk, and atomic writes."""
 
 import errno
 import hashlib
@@ -25,11 +25,10 @@ StrPath = str | os.PathLike[str]
 # What chardet may choose from. Windows-1252 is the only Latin code page: a short list of names has
 # too few accents to tell it from the others, which would garble about a fifth of such lists.
 _ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig"),
-    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("cp1252", "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256"),
-    *("cp932", "euc-jp", "gb18030", "big5", "cp949"),
-)
+    "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le",
+    "utf-32-be", "cp1252", "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp932", "euc-jp",
+    "gb18030", "big5", "cp949",
+)  # fmt: skip
 # Old Windows programs end a text file with Ctrl-Z.
 _END_OF_FILE = "\x1a"
 _LFS_POINTER = b"version https://git-lfs"
@@ -42,7 +41,7 @@ class LfsPointerError(InputError):
 
 
 class DiskFullError(UnavailableError, OSError):
-    """A write ran out of space. It is also an OSError, for callers that can do without the file."""
+    """A write ran out of space. Also an OSError, so that optional writes can ignore both alike."""
 
     def __init__(self, target: object, cause: OSError, hint: str = _FREE_SPACE) -> None:
         super().__init__(f"Cannot write {target}: {cause.strerror}.", hint)
@@ -51,59 +50,54 @@ class DiskFullError(UnavailableError, OSError):
         self.strerror = cause.strerror
 
 
+# ---- Paths ----
 def cache_folder() -> Path:
     given = os.environ.get("TRITON_PARITY_CACHE")
     return Path(given or user_cache_path("triton-parity")).absolute()
 
 
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def as_path(path: StrPath, what: str) -> Path:
-    """Return a user's path with `~` expanded. An empty one, which means `.` to Path, is refused."""
-    if not os.fspath(path).strip():
-        raise InputError(
-            f"The path of the {what} is empty.",
-            "If it comes from a variable, check that the variable is set.",
-        )
+    """Return a user's path with `~` expanded. `what` names the file's role in error messages."""
+    if not os.fspath(path).strip():  # Path would take this for the current folder.
+        message = f"The path of the {what} is empty."
+        raise InputError(message, "If it comes from a variable, check that the variable is set.")
     # Unlike Path.expanduser, this leaves `~name` alone if there is no such user.
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def require_file(path: StrPath, what: str) -> Path:
-    found = as_path(path, what)
-    if not found.is_file():
-        problem = "is not a file" if found.exists() else "does not exist"
-        raise InputError(f"The {what} {found} {problem}.", "Check the path.")
-    return found
+    file = as_path(path, what)
+    if not file.is_file():
+        problem = "is not a file" if file.exists() else "does not exist"
+        raise InputError(f"The {what} {file} {problem}.", "Check the path.")
+    return file
+
+
+# ---- Reading ----
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def refuse_lfs_pointer(path: Path, what: str) -> None:
-    """Raise LfsPointerError if the file is a Git LFS pointer."""
     with path.open("rb") as file:
         head = file.read(len(_LFS_POINTER))
     if head == _LFS_POINTER:
-        raise LfsPointerError(
-            f"The {what} {path} is a Git LFS pointer: its content was never fetched.",
-            "Run: git lfs pull",
-        )
+        message = f"The {what} {path} is a Git LFS pointer: its content was never fetched."
+        raise LfsPointerError(message, "Run: git lfs pull")
 
 
 def read_bytes(path: StrPath, what: str, limit: int) -> bytes:
-    found = require_file(path, what)
-    size = found.stat().st_size
+    file = require_file(path, what)
+    size = file.stat().st_size
     if size > limit:
-        raise InputError(
-            f"The {what} {found} has {size:,} bytes; the limit is {limit // MIB} MiB.",
-            "Check that this is the file that you meant.",
-        )
+        message = f"The {what} {file} has {size:,} bytes; the limit is {limit // MIB} MiB."
+        raise InputError(message, "Check that this is the file that you meant.")
     try:
-        refuse_lfs_pointer(found, what)
-        return found.read_bytes()
+        refuse_lfs_pointer(file, what)
+        return file.read_bytes()
     except OSError as error:
-        raise InputError(f"Cannot read the {what} {found}: {error.strerror}.") from error
+        raise InputError(f"Cannot read the {what} {file}: {error.strerror}.") from error
 
 
 def read_text(path: StrPath, what: str, limit: int) -> str:
@@ -125,23 +119,22 @@ def read_text(path: StrPath, what: str, limit: int) -> str:
         raise InputError(message, resave) from None
     if "\0" in text:
         raise binary
-    example = re.search(r".{0,20}[^\x00-\x7f][^\r\n]{0,20}", text) if _is_guess(encoding) else None
-    if example:
-        log.warning(
-            "%s is not UTF-8, and was read as %s. If %r is garbled, save the file as UTF-8.",
-            *(path, encoding, example[0]),
-        )
+    _warn_of_guessed_encoding(path, encoding, text)
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return text.replace("\ufeff", "").removesuffix(_END_OF_FILE)
 
 
-def _is_guess(encoding: str) -> bool:
-    """Whether chardet chose this encoding by statistics, which a short file can mislead."""
-    return not encoding.lower().startswith(("ascii", "utf"))
+def _warn_of_guessed_encoding(path: StrPath, encoding: str, text: str) -> None:
+    """Warn if chardet chose the encoding by statistics, which a short file can mislead."""
+    if encoding.lower().startswith(("ascii", "utf")):
+        return
+    if example := re.search(r".{0,20}[^\x00-\x7f][^\r\n]{0,20}", text):
+        message = "%s is not UTF-8, and was read as %s. If %r is garbled, save the file as UTF-8."
+        log.warning(message, path, encoding, example[0])
 
 
 def parse_versioned(raw: bytes, where: object, newest: int) -> dict[str, Any]:
-    """One of our own JSON documents, unless it is damaged or from a later release."""
+    """Parse JSON that this tool stored. Raise InputError if it is damaged or too new to read."""
     restore = "Restore it, or make it again."
     try:
         document = json.loads(raw)
@@ -158,14 +151,9 @@ def parse_versioned(raw: bytes, where: object, newest: int) -> dict[str, Any]:
     return document
 
 
-def sync(path: Path) -> None:
-    """Put a file on the disk before a rename makes it visible."""
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
-
-
+# ---- Full disks ----
 def is_disk_full(error: BaseException) -> bool:
-    """Whether a write failed for lack of space, of quota, or at the limit on a file's size."""
+    """Return whether a write ran out of disk space or quota, or hit the limit on file size."""
     return isinstance(error, OSError) and error.errno in _DISK_FULL
 
 
@@ -188,7 +176,7 @@ def temporary_folder() -> Iterator[Path]:
     hint = "Free some space, or point TMPDIR at another disk."
     try:
         parent = tempfile.gettempdir()
-    except FileNotFoundError:  # It tries a write in each place that it knows.
+    except FileNotFoundError:  # gettempdir tried a write in every usual place, and all failed.
         raise UnavailableError("No temporary folder can be written to.", hint) from None
     where = f"to the temporary folder {parent}"
     with (
@@ -203,23 +191,30 @@ def temporary_folder() -> Iterator[Path]:
             raise
 
 
+# ---- Atomic writes ----
+def sync(path: Path) -> None:
+    """Flush a file to the disk. Call this before a rename makes the file visible."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
 @contextmanager
 def replacing(target: StrPath, scratch: Path | None = None) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of `target` if the block succeeds."""
-    named = as_path(target, "output file")
-    final = named if scratch else named.resolve()
+    """Yield a temporary path, in `scratch` if given, that replaces `target` on success."""
+    given = as_path(target, "output file")
+    final = given if scratch else given.resolve()
     temporary = (scratch or final.parent) / f".partial-{uuid.uuid4().hex}"
-    with reporting_full_disk(named):
+    with reporting_full_disk(given):
         final.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield temporary
             if final.exists() and not (final.is_file() or final.is_dir()):
-                raise InputError(f"{named} is a device or a pipe.", "Name a file.")
+                raise InputError(f"{given} is a device or a pipe.", "Name a file.")
             sync(temporary)
             temporary.replace(final)
         except OSError as error:
             if error.filename == str(temporary):
-                error.filename = str(named)  # The user knows nothing of the temporary name.
+                error.filename = str(given)  # Report the path that the user gave.
             raise
         finally:
             temporary.unlink(missing_ok=True)

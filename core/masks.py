@@ -1,38 +1,44 @@
-"""Values such as -1e9 in an output, which mean "masked" and say nothing of the output's scale."""
+"""Mask values in an output, such as -1e9, which must not count towards the output's scale."""
 
 import numpy as np
 
 from triton_parity.core.signature import Array
 
-# The mildest mask in common use. A mask also lies this many times beyond every real value.
-THRESHOLD, APART = -1e4, 100
+# The mask value nearest to zero that is in common use.
+THRESHOLD = -1e4
+# A mask's magnitude is more than this many times that of every real value.
+MIN_RATIO = 100
 
 
-def masked(values: Array) -> Array | None:
-    """Where `values` holds a mask, or None if nowhere."""
-    if values.dtype.kind != "f" or not (low := values <= THRESHOLD).any():
+def find_masks(values: Array) -> Array | None:
+    """Return a boolean array that is true at the mask values, or None if there are none."""
+    if values.dtype.kind != "f":
         return None
-    finite = np.isfinite(values)
-    low &= finite
-    rest = float(np.abs(values[finite & ~low]).max(initial=0))
-    # With no other value in sight, only one value throughout is a mask.
-    uniform = low.any() and (rest or values[low].min() == values[low].max())
-    return low if uniform and -float(values[low].max()) > APART * rest else None
+    low = values <= THRESHOLD
+    if low.any():  # Most outputs have no such value, and skip this pass.
+        low &= np.isfinite(values)
+    if not low.any():
+        return None
+    real_peak = float(np.abs(values[np.isfinite(values) & ~low]).max(initial=0))
+    if real_peak == 0:  # With no real value to compare with, a mask must be one constant.
+        return low if values[low].min() == values[low].max() else None
+    return low if -float(values[low].max()) > MIN_RATIO * real_peak else None
 
 
 def unmasked(values: Array) -> Array:
-    """With zeros for masks and for what is not finite: the values that give the scale."""
-    values, low = np.where(np.isfinite(values), values, 0), masked(values)
-    return values if low is None else np.where(low, 0, values)
+    """Return `values` with zeros in place of masks, NaN and infinity."""
+    finite = np.where(np.isfinite(values), values, 0)
+    is_mask = find_masks(values)
+    return finite if is_mask is None else np.where(is_mask, 0, finite)
 
 
 def peak(values: Array) -> float:
     return float(np.abs(unmasked(values)).max(initial=0))
 
 
-def excuse(expected: Array, found: Array) -> Array:
-    """`found`, with the expected value wherever both are masked, by whichever number."""
-    low = masked(expected)
-    if low is None:
-        return found
-    return np.where(low & (found <= THRESHOLD) & np.isfinite(found), expected, found)
+def excuse(expected: Array, actual: Array) -> Array:
+    """Return `actual` with the expected value wherever both hold a mask, even different ones."""
+    is_mask = find_masks(expected)
+    if is_mask is None:
+        return actual
+    return np.where(is_mask & (actual <= THRESHOLD) & np.isfinite(actual), expected, actual)

@@ -1,4 +1,4 @@
-"""Shapes and lists of numbers, as people type them."""
+"""Parsing the shapes and lists of numbers that options such as `--input-shape` take."""
 
 import math
 import re
@@ -12,8 +12,8 @@ FORM = (
     "tokens=1..128:int64:0..999."
 )
 _BATCH_NAMES = {"n", "b", "bs", "batch", "batch_size"}
-# In the first place these mean the batch too. Elsewhere they mean any size.
-_BATCH_WORDS = {*_BATCH_NAMES, "none", "?", "*", "-1"}
+# The extra words here mean the batch only as the first dimension. Elsewhere they mean any size.
+_LEADING_BATCH_WORDS = {*_BATCH_NAMES, "none", "?", "*", "-1"}
 _TYPES = {
     **{name.lower(): name for name in NUMPY_TYPES if name != "BYTES"},
     **{dtype.name: name for name, dtype in NUMPY_TYPES.items() if name != "BYTES"},
@@ -28,19 +28,21 @@ def _words(text: str) -> list[str]:
 
 def _range(word: str, text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(-?[0-9]{1,18})(?:\.\.(-?[0-9]{1,18}))?", word)
-    if not match or int(match[1]) > int(match[2] or match[1]):
-        raise InputError(f"In '{text}', '{word}' is neither a size nor a range.", FORM)
-    return int(match[1]), int(match[2] or match[1])
+    if match:
+        low, high = int(match[1]), int(match[2] or match[1])
+        if low <= high:
+            return low, high
+    raise InputError(f"In '{text}', '{word}' is neither a size nor a range.", FORM)
 
 
 def _sizes(word: str, text: str) -> range:
-    """The sizes that `32`, `32..128` or `32..128/8` allows."""
+    """Return the sizes that `32`, `32..128` or `32..128/8` allows."""
     bounds, slash, step = word.partition("/")
     low, high = _range(bounds, text)
     if low < 1:
         raise InputError(f"In '{text}', a size is below 1.", FORM)
     if slash and not re.fullmatch(r"[1-9][0-9]{0,8}", step):
-        raise InputError(f"In '{text}', the step '{step}' is no whole number from 1 up.", FORM)
+        raise InputError(f"In '{text}', the step '{step}' is not a positive integer.", FORM)
     allowed = range(low, high + 1, int(step or 1))
     if allowed[-1] != high:
         raise InputError(
@@ -52,46 +54,55 @@ def _sizes(word: str, text: str) -> range:
 
 
 def take_batch(text: str) -> tuple[str, int | None]:
-    """An input's text without its word for the batch, such as N, and the dimension that had it."""
+    """Remove the batch's word, such as N, from a shape. Return the rest, and the word's index."""
     name, equals, rest = text.rpartition("=")
     shape, colon, extras = rest.partition(":")
     words = _words(shape)
-    for at, word in enumerate(words):
-        if word.lower() in (_BATCH_NAMES if at else _BATCH_WORDS):
-            others = ",".join(words[:at] + words[at + 1 :])
-            return f"{name}{equals}{others or '()'}{colon}{extras}", at
+    for index, word in enumerate(words):
+        if word.lower() in (_LEADING_BATCH_WORDS if index == 0 else _BATCH_NAMES):
+            others = ",".join(words[:index] + words[index + 1 :])
+            return f"{name}{equals}{others or '()'}{colon}{extras}", index
     return text, None
 
 
 def parse_input(text: str) -> TensorSpec:
-    """Read `[NAME=]SHAPE[:TYPE[:LOW..HIGH]]`. The name is empty if none is given."""
+    """Parse `[NAME=]SHAPE[:TYPE[:LOW..HIGH]]`. The name is empty if none is given."""
     name, _, rest = text.rpartition("=")
     shape_text, *extras = (part.strip() for part in rest.split(":"))
-    words = _words(shape_text)
-    if len(extras) > 2 or not (words or shape_text in ("()", "[]")):
+    is_scalar = shape_text in ("()", "[]")
+    if len(extras) > 2 or not (_words(shape_text) or is_scalar):
         raise InputError(f"Cannot read the input shape '{text}'.", FORM)
-    if words and words[0].lower() in _BATCH_WORDS:
+    sizes = _dimensions(_words(shape_text), text)
+    variable = [allowed for allowed in sizes if len(allowed) > 1]
+    steps = tuple(allowed.step for allowed in variable)
+    return TensorSpec(
+        name=name.strip(),
+        dtype=_data_type(extras[0], text) if extras else "FP32",
+        shape=tuple(-1 if len(allowed) > 1 else allowed[0] for allowed in sizes),
+        bounds=tuple((allowed[0], allowed[-1]) for allowed in variable),
+        values=_range(extras[1], text) if len(extras) == 2 else None,
+        steps=steps if max(steps, default=1) > 1 else (),
+    )
+
+
+def _dimensions(words: list[str], text: str) -> list[range]:
+    """Return the allowed sizes of each dimension, leaving out a leading batch dimension."""
+    if words and words[0].lower() in _LEADING_BATCH_WORDS:
         words = words[1:]
     if "-1" in words:
-        raise InputError(
-            f"In '{text}', a variable size has no bounds.", "Write a range, such as 1..128, for -1."
-        )
+        message = f"In '{text}', a variable size has no bounds."
+        raise InputError(message, "Write a range, such as 1..128, for -1.")
     sizes = [_sizes(word, text) for word in words]
-    variable = [allowed for allowed in sizes if len(allowed) > 1]
-    stepped = any(allowed.step > 1 for allowed in variable)
     if math.prod(allowed[-1] for allowed in sizes) > MAX_SAMPLE_ELEMENTS:
         raise InputError(f"'{text}' has more than {MAX_SAMPLE_ELEMENTS:,} elements a sample.")
-    type_word = extras[0].lower().removeprefix("torch.").removeprefix("type_") if extras else "fp32"
-    if type_word not in _TYPES:
-        raise InputError(f"In '{text}', '{extras[0]}' is no data type.", suggest(type_word, _TYPES))
-    return TensorSpec(
-        name.strip(),
-        _TYPES[type_word],
-        tuple(-1 if len(allowed) > 1 else allowed[0] for allowed in sizes),
-        tuple((allowed[0], allowed[-1]) for allowed in variable),
-        _range(extras[1], text) if len(extras) == 2 else None,
-        steps=tuple(allowed.step for allowed in variable) if stepped else (),
-    )
+    return sizes
+
+
+def _data_type(word: str, text: str) -> str:
+    key = word.lower().removeprefix("torch.").removeprefix("type_")
+    if key not in _TYPES:
+        raise InputError(f"In '{text}', '{word}' is not a data type.", suggest(key, _TYPES))
+    return _TYPES[key]
 
 
 def parse_numbers(text: str, option: str) -> tuple[float, ...]:

@@ -1,9 +1,10 @@
-"""Named, typed, shaped inputs and outputs."""
+"""A model's signature: the names, types and shapes of its inputs and outputs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,6 +20,8 @@ NUMPY_TYPES: dict[str, np.dtype[Any]] = {
     **{f"FP{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
     "BYTES": np.dtype(object),
 }
+# The sizes assumed for a variable dimension whose bounds are unknown.
+_DEFAULT_BOUNDS = (32, 64)
 
 
 def triton_type(dtype: np.dtype[Any]) -> str:
@@ -31,32 +34,35 @@ def triton_type(dtype: np.dtype[Any]) -> str:
 
 
 def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
-    """Whether `shape` matches `pattern`, in which -1 stands for any size."""
+    """Return whether `shape` matches `pattern`, in which -1 stands for any size."""
     return len(shape) == len(pattern) and all(
-        wanted in (-1, size) for size, wanted in zip(shape, pattern, strict=True)
+        expected in (-1, size) for size, expected in zip(shape, pattern, strict=True)
     )
 
 
 def fill(pattern: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:
-    """`pattern` with each -1 replaced by the next of `sizes`."""
+    """Return `pattern` with each -1 replaced by the next of `sizes`."""
     remaining = iter(sizes)
     return tuple(next(remaining) if size == -1 else size for size in pattern)
 
 
-def carry(shape: Sequence[int], pattern: Sequence[int], other: Sequence[int]) -> tuple[int, ...]:
-    """Move the variable sizes of `shape` from `pattern` to `other`, as Triton's reshape does."""
-    return fill(other, [size for size, dim in zip(shape, pattern, strict=True) if dim == -1])
+def carry(shape: Sequence[int], pattern: Sequence[int], target: Sequence[int]) -> tuple[int, ...]:
+    """Move the variable sizes of `shape` from `pattern` to `target`, as Triton's reshape does."""
+    return fill(target, [size for size, dim in zip(shape, pattern, strict=True) if dim == -1])
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One sample's worth of an input or an output.
+    """The name, type and shape of one sample of an input or an output.
 
-    `dtype` is Triton's name (`FP32`). `shape` has no batch dimension, and -1 where the size
-    varies; `bounds` holds the least and greatest size for each -1, where they are known. `values`
-    is the inclusive range that generated samples are drawn from. `batch_axis` is false for a
-    tensor of an unbatched model that has no leading 1 inside the model either. `steps` has,
-    for each of the bounds, the distance between the sizes that are allowed; empty means 1 for all.
+    Attributes:
+        name: The tensor's name in the config and in requests.
+        dtype: Triton's name for the data type, such as `FP32`.
+        shape: The shape without the batch dimension, with -1 where the size varies.
+        bounds: The smallest and largest size for each -1. Empty if they are unknown.
+        values: The inclusive range that random inputs are drawn from, if there is one.
+        batch_axis: False if an unbatched model has no batch dimension here, not even a leading 1.
+        steps: For each of `bounds`, the distance between allowed sizes. Empty means 1 for all.
     """
 
     name: str
@@ -69,33 +75,36 @@ class TensorSpec:
 
     @property
     def is_float(self) -> bool:
+        """Whether the data type is a floating-point one."""
         return self.dtype.startswith(("FP", "BF"))
 
     @property
     def numpy_type(self) -> np.dtype[Any]:
+        """The numpy data type. Raises InputError if numpy has none, as for BF16."""
         if self.dtype not in NUMPY_TYPES:
             raise InputError(f"'{self.name}' has the data type {self.dtype}, which numpy lacks.")
         return NUMPY_TYPES[self.dtype]
 
     @property
     def sizes(self) -> tuple[range, ...]:
-        """The sizes that each dimension can have. Unknown bounds get a modest range."""
+        """The allowed sizes of each dimension, assuming 32 to 64 where bounds are unknown."""
         bounds, steps = iter(self.bounds), iter(self.steps)
-        found = []
+        sizes = []
         for size in self.shape:
             if size == -1:
-                low, high = next(bounds, (32, 64))
-                found.append(range(low, high + 1, next(steps, 1)))
+                low, high = next(bounds, _DEFAULT_BOUNDS)
+                sizes.append(range(low, high + 1, next(steps, 1)))
             else:
-                found.append(range(size, size + 1))
-        return tuple(found)
+                sizes.append(range(size, size + 1))
+        return tuple(sizes)
 
     @property
     def ranges(self) -> tuple[tuple[int, int], ...]:
-        """The least and greatest size of every dimension."""
+        """The smallest and largest size of each dimension."""
         return tuple((allowed[0], allowed[-1]) for allowed in self.sizes)
 
     def admits(self, shape: Sequence[int]) -> bool:
+        """Return whether one sample's `shape` fits this tensor, within any known bounds."""
         if not fits(shape, self.shape):
             return False
         pairs = zip(shape, self.sizes, strict=True)
@@ -114,21 +123,19 @@ class TensorSpec:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "TensorSpec":
-        values = fields["values"]
-        return cls(
-            fields["name"],
-            fields["dtype"],
-            tuple(fields["shape"]),
-            tuple((low, high) for low, high in fields["bounds"]),
-            (values[0], values[1]) if values else None,
-            fields["batch_axis"],
-            tuple(fields.get("steps", ())),
-        )
+        """Build from decoded JSON. Unknown keys are ignored, and missing ones get defaults."""
+        return msgspec.convert(fields, cls)
 
 
 @dataclass(frozen=True)
 class Signature:
-    """A model's tensors, and Triton's `max_batch_size`: 0 means one sample a request."""
+    """What a model takes and returns.
+
+    Attributes:
+        inputs: The input tensors, in order.
+        outputs: The output tensors, in order.
+        max_batch_size: The most samples in a request. 0 means unbatched: one sample a request.
+    """
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -144,8 +151,5 @@ class Signature:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Signature":
-        return cls(
-            tuple(map(TensorSpec.from_json, fields["inputs"])),
-            tuple(map(TensorSpec.from_json, fields["outputs"])),
-            fields["max_batch_size"],
-        )
+        """Build from decoded JSON. Unknown keys are ignored, and missing ones get defaults."""
+        return msgspec.convert(fields, cls)

@@ -1,4 +1,4 @@
-"""Checking the JSON that this tool stored against the types that it was written from."""
+"""Validating JSON that this tool stored, against the types that it was written from."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 _DATA_TYPES = (*NUMPY_TYPES, "BF16")
 # Triton keeps a batch limit in 32 bits, and no dimension of a real tensor comes near that.
-_LARGEST = 2**31 - 1
+_MAX_INT32 = 2**31 - 1
 
 
 class DamageError(ValueError):
@@ -23,7 +23,7 @@ class DamageError(ValueError):
 
 @contextmanager
 def reading(where: object, hint: str) -> Iterator[None]:
-    """Turn damage that is found in the block into an InputError that names the file."""
+    """Turn a DamageError raised in the block into an InputError that names the file."""
     try:
         yield
     except DamageError as error:
@@ -33,11 +33,12 @@ def reading(where: object, hint: str) -> Iterator[None]:
 def convert(value: object, kind: type[T], field: str = "$") -> T:
     """Return decoded JSON as `kind`. Unknown keys are ignored, and missing ones get defaults.
 
-    `field` is where `value` lies in its document, for the message of the DamageError.
+    `field` is the JSON path of `value` in its document, for the message of a DamageError.
     """
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
+        # msgspec's paths start at `value`, and it gives none for an error at the top level.
         cause = str(error) if " - at `$" in str(error) else f"{error} - at `$`"
         raise DamageError(cause.replace("`$", f"`{field}")) from None
     except InputError as error:  # From a dataclass's own checks.
@@ -45,15 +46,15 @@ def convert(value: object, kind: type[T], field: str = "$") -> T:
 
 
 def check_signature(signature: Signature) -> None:
-    """Raise DamageError for values that have the right types, and describe no model."""
-    if not 0 <= signature.max_batch_size <= _LARGEST:
+    """Raise DamageError if the values have the right types but cannot describe a model."""
+    if not 0 <= signature.max_batch_size <= _MAX_INT32:
         raise DamageError(f"max_batch_size is {signature.max_batch_size}")
     for side, specs in (("input", signature.inputs), ("output", signature.outputs)):
         if not specs:
             raise DamageError(f"the signature has no {side}")
         names = {spec.name for spec in specs}
         if "" in names or len(names) < len(specs):
-            raise DamageError(f"an {side} of the signature has no name of its own")
+            raise DamageError(f"an {side} of the signature has an empty or repeated name")
         for spec in specs:
             check_tensor(spec)
 
@@ -62,10 +63,10 @@ def check_tensor(spec: TensorSpec) -> None:
     """Raise DamageError unless the type is Triton's, and the sizes and ranges agree."""
     if spec.dtype not in _DATA_TYPES:
         raise DamageError(f"'{spec.name}' has the unknown data type '{spec.dtype}'")
-    if not all(-1 <= size <= _LARGEST for size in spec.shape):
+    if not all(-1 <= size <= _MAX_INT32 for size in spec.shape):
         raise DamageError(f"'{spec.name}' has the shape {list(spec.shape)}")
     one_for_each = len(spec.bounds) in (0, spec.shape.count(-1))
-    if not one_for_each or not all(0 <= low <= high <= _LARGEST for low, high in spec.bounds):
+    if not one_for_each or not all(0 <= low <= high <= _MAX_INT32 for low, high in spec.bounds):
         raise DamageError(f"the bounds of '{spec.name}' do not fit its shape {list(spec.shape)}")
     if len(spec.steps) not in (0, len(spec.bounds)) or any(step < 1 for step in spec.steps):
         raise DamageError(f"the steps of '{spec.name}' do not fit its bounds")
@@ -73,11 +74,13 @@ def check_tensor(spec: TensorSpec) -> None:
         raise DamageError(f"'{spec.name}' has the values {spec.values[0]}..{spec.values[1]}")
 
 
-def check_preprocessing(steps: Preprocessing | None) -> None:
+def check_preprocessing(preprocessing: Preprocessing | None) -> None:
     """Raise DamageError for a size or a number that no option would have accepted."""
-    if steps is None:
+    if preprocessing is None:
         return
-    if any(size < 1 for size in (*(steps.resize or ()), *(steps.crop or ()))):
+    sizes = (preprocessing.resize or ()) + (preprocessing.crop or ())
+    numbers = (preprocessing.mean or ()) + (preprocessing.std or ())
+    if any(size < 1 for size in sizes):
         raise DamageError("the preprocessing has a size below 1")
-    if not all(abs(number) < _LARGEST for number in (*(steps.mean or ()), *(steps.std or ()))):
+    if not all(abs(number) < _MAX_INT32 for number in numbers):
         raise DamageError("the preprocessing has a mean or std that is out of range")

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class _ThisThread:
-    """In a warning filter, takes the place of the message's pattern, and matches by thread."""
+    """Replaces a warning filter's message pattern, so that the filter matches one thread only."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
@@ -22,7 +22,7 @@ def ignored() -> Iterator[None]:
     """Hide the warnings that this thread raises in the block.
 
     `warnings.catch_warnings` swaps the filters of the whole process, so two threads that use it
-    can leave each other's in place.
+    can leave each other's filters in place.
     """
     filters: Any = warnings.filters
     entry = ("ignore", _ThisThread(), Warning, None, 0)

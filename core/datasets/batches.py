@@ -1,4 +1,4 @@
-"""Batches of named samples, and streams of them."""
+"""Batches of samples, data sets as streams of batches, and what a model needs of its data."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from triton_parity.core.signature import Array, Arrays, Signature
 
 NO_LABEL = -1
 _CHUNK_BYTES = 8 << 20
+_MAX_CHUNK_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Batch:
 
     @property
     def form(self) -> tuple[tuple[int, ...], ...]:
-        """Batches of one form can be joined."""
+        """The shape of one sample of each input. Batches can be joined if this is equal."""
         return tuple(array.shape[1:] for array in self.inputs.values())
 
     @property
@@ -39,13 +40,13 @@ class Batch:
         return sum(array.nbytes for array in self.inputs.values())
 
     def take(self, rows: Iterable[int]) -> "Batch":
-        """A copy of these rows, which keeps nothing else of this batch alive."""
-        at = list(rows)
-        inputs = {name: array[at] for name, array in self.inputs.items()}
-        return Batch(inputs, tuple(self.names[row] for row in at), self.labels[at])
+        """Return a copy of these rows, which holds no reference to the rest of the batch."""
+        indexes = list(rows)
+        inputs = {name: array[indexes] for name, array in self.inputs.items()}
+        return Batch(inputs, tuple(self.names[row] for row in indexes), self.labels[indexes])
 
     def cycled(self, size: int) -> "Batch":
-        """`size` samples, starting over where this batch has fewer."""
+        """Return `size` samples, repeating this batch if it has fewer."""
         return self.take(row % len(self) for row in range(size))
 
 
@@ -64,7 +65,7 @@ def join(batches: Sequence[Batch]) -> Batch:
 
 
 def rebatch(batches: Iterable[Batch], sizes: int | Iterator[int]) -> Iterator[Batch]:
-    """The same samples in the same order, in batches of `sizes` wherever their shapes allow."""
+    """Regroup the samples, in order, into batches of `sizes`. A change of shape ends a batch."""
     sizes = repeat(sizes) if isinstance(sizes, int) else sizes
     waiting: list[Batch] = []
     count, size = 0, next(sizes)
@@ -86,13 +87,13 @@ def rebatch(batches: Iterable[Batch], sizes: int | Iterator[int]) -> Iterator[Ba
 
 
 def chunk_rows(row_bytes: int) -> int:
-    """How many samples to read at a time."""
-    return max(1, min(256, _CHUNK_BYTES // max(row_bytes, 1)))
+    """Return how many samples to read from a file at a time."""
+    return max(1, min(_MAX_CHUNK_ROWS, _CHUNK_BYTES // max(row_bytes, 1)))
 
 
 @dataclass(frozen=True)
 class DataSpec:
-    """What the data must become: the model's inputs, its preprocessing and its classes."""
+    """What a model needs of its data. `preprocessed` means that arrays are never pixels."""
 
     signature: Signature
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
@@ -103,13 +104,14 @@ class DataSpec:
 
     @property
     def class_count(self) -> int | None:
+        """The number of class names, or else the length of the first output that is a vector."""
         vectors = [spec.shape[0] for spec in self.signature.outputs if len(spec.shape) == 1]
         return len(self.classes) or (vectors[0] if vectors else None)
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """A stream of model-ready batches. `skipped` fills with unreadable files as it is read."""
+    """A stream of batches of model inputs. Reading it adds each unreadable file to `skipped`."""
 
     description: str
     size: int | None

@@ -1,4 +1,4 @@
-"""CSV files as spreadsheets save them."""
+"""Parsing CSV files as spreadsheets save them: any delimiter, with titles and comments."""
 
 import csv
 import re
@@ -14,6 +14,9 @@ from triton_parity.core import files
 from triton_parity.core.errors import InputError
 
 MAX_COLUMNS = 1000
+# How much of a file's start decides its delimiter.
+_SNIFF_CHARACTERS = 200_000
+_SNIFF_LINES = 200
 _LINE = re.compile(r".*\n|.+")
 
 
@@ -34,11 +37,11 @@ class Row:
 
 
 class Table:
-    """A CSV file whose rows are parsed each time that it is iterated, so that none are held.
+    """A CSV file that is parsed again on each iteration, so that its rows are not held in memory.
 
-    A quoted cell may span lines, but so does a cell whose quote was left open, and that one takes
-    in the rows below it. `is_row` tells them apart: it is given the parts of each line of such a
-    cell, and says whether they look like a row of this kind of table.
+    A quoted cell may span lines. So does a cell with an unclosed quote, which swallows the rows
+    below it. To tell the two apart, `is_row` is given the parts of each line of such a cell, and
+    returns whether they look like a row of this table.
     """
 
     def __init__(
@@ -68,7 +71,7 @@ class Table:
                 row = Row(first_line, _trimmed(cells))
                 if reader.line_num > row.line:
                     if reader.line_num > line_count:
-                        raise self.open_quote(row.line)
+                        raise self.unclosed_quote_error(row.line)
                     self._check_spanning_cells(row.line, cells)
                 first_line = reader.line_num + 1
                 if not _has_content(row.cells):
@@ -82,7 +85,7 @@ class Table:
                 yield row
         except csv.Error as error:
             if reader.line_num > first_line:
-                raise self.open_quote(first_line) from None
+                raise self.unclosed_quote_error(first_line) from None
             raise InputError(f"Cannot read line {first_line} of {self.path}: {error}.") from None
 
     def _check_spanning_cells(self, line: int, cells: Sequence[str]) -> None:
@@ -91,10 +94,10 @@ class Table:
                 continue
             for inner in cell.split("\n"):
                 if self._is_row([part.strip(' "') for part in inner.split(self._delimiter)]):
-                    raise self.open_quote(line)
+                    raise self.unclosed_quote_error(line)
 
-    def open_quote(self, line: int) -> InputError:
-        """Return the error for a cell that begins on this line and takes in those below."""
+    def unclosed_quote_error(self, line: int) -> InputError:
+        """Return the error for a cell that begins on this line and swallows the lines below."""
         return InputError(
             f"Line {line} of {self.path} opens a quote that it does not close, "
             "so the lines below it would be read as one cell.",
@@ -114,12 +117,12 @@ def _has_content(cells: Sequence[str]) -> bool:
 
 
 def _delimiter(text: str) -> str:
-    """The one that splits the most of the first rows alike. csv.Sniffer is misled by titles."""
-    head = text[:200_000].split("\n")[:200]
+    """Return the delimiter that gives most rows one width. csv.Sniffer is misled by titles."""
+    head = text[:_SNIFF_CHARACTERS].split("\n")[:_SNIFF_LINES]
 
-    def agreement(delimiter: str) -> int:
+    def rows_of_equal_width(delimiter: str) -> int:
         widths = Counter[int]()
-        # Each line is parsed alone, so that an open quote cannot hide those after it.
+        # Each line is parsed alone, so that an open quote cannot hide the later lines.
         for line in head:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
@@ -128,16 +131,17 @@ def _delimiter(text: str) -> str:
         return max(widths.values(), default=0)
 
     # A tie goes to the rarer character, since names can hold commas.
-    best = max("\t;|,", key=agreement)
-    return best if agreement(best) else ","
+    best = max("\t;|,", key=rows_of_equal_width)
+    return best if rows_of_equal_width(best) else ","
 
 
 def heading(cell: str) -> str:
+    """Return a heading in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]+", "", cell.casefold())
 
 
 def whole_number(cell: str) -> int | None:
-    """3, also as a spreadsheet or numpy writes it: 3.0, 3,00, '3 or 3.000e+00."""
+    """Parse 3, also as spreadsheets and numpy write it: 3.0, 3,00, '3 or 3.000e+00. Else None."""
     cell = unicodedata.normalize("NFKC", cell) if cell.isdecimal() else cell
     if re.fullmatch(r"[0-9](\.[0-9]{1,30})?[eE]\+0[0-8]", cell):
         return int(float(cell)) if float(cell).is_integer() else None

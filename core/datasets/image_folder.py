@@ -1,4 +1,4 @@
-"""Image files: in a folder, flat or by class, or listed in a CSV."""
+"""Reading images as data: one file, a folder (flat or by class), or a list in a CSV file."""
 
 import logging
 import os
@@ -15,31 +15,48 @@ from triton_parity.core import files
 from triton_parity.core.datasets import csv_rows, images, labels, preprocessing
 from triton_parity.core.datasets.batches import NO_LABEL, Batch, Dataset, DataSpec
 from triton_parity.core.datasets.csv_rows import Row, Table
-from triton_parity.core.datasets.to_inputs import Conformer, prepare_pixels
+from triton_parity.core.datasets.to_inputs import prepare_image
 from triton_parity.core.errors import InputError, listing
-from triton_parity.core.signature import Array
 
 log = logging.getLogger(__name__)
 
 MAX_CSV_BYTES = 256 * files.MIB
-# How far above the first image a CSV's headings are looked for.
+# A CSV's headings may be up to this many rows above its first image.
 _HEADING_ROWS = 50
-# This many unreadable images are left out even where they are more than a tenth.
+# This many unreadable images are left out even if they are more than a tenth of the data.
 _ALWAYS_TOLERATED = 3
 _LABEL_HEADINGS = (
-    *("label", "class", "target", "category", "classname", "labelname"),
-    *("classid", "labelid", "classindex", "labels", "y"),
-)
+    "label", "class", "target", "category", "classname", "labelname", "classid", "labelid",
+    "classindex", "labels", "y",
+)  # fmt: skip
+_IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"RIFF")
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class ImageFile:
     path: Path
     name: str
     label: str = ""
 
 
-def _hidden(name: str) -> bool:
+def is_image_list(path: Path, _head: bytes) -> bool:
+    return path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt")
+
+
+def open_image_list(path: Path, data_spec: DataSpec) -> Dataset:
+    return _open_images(_list_table(path), data_spec, path)
+
+
+def is_image_or_folder(path: Path, head: bytes) -> bool:
+    return path.is_dir() or path.suffix.lower() in images.SUFFIXES or head.startswith(_IMAGE_STARTS)
+
+
+def open_image_or_folder(path: Path, data_spec: DataSpec) -> Dataset:
+    image_files = _list_folder(path) if path.is_dir() else [ImageFile(path, path.name)]
+    return _open_images(image_files, data_spec, path)
+
+
+def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "$RECYCLE.BIN", "@eaDir")
 
 
@@ -47,12 +64,12 @@ def _is_image_name(text: str) -> bool:
     return f".{text.rpartition('.')[2].lower()}" in images.SUFFIXES and "." in text
 
 
-def list_folder(root: Path) -> list[Entry]:
+def _walk(root: Path) -> Iterator[Path]:
+    """Yield the visible files under `root`, relative to it. Each linked folder is entered once."""
+
     def fail(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}.")
 
-    found: list[Path] = []
-    others: list[Path] = []
     seen = set()
     for folder, children, names in os.walk(root, onerror=fail, followlinks=True):
         real = Path(folder).resolve()
@@ -60,53 +77,54 @@ def list_folder(root: Path) -> list[Entry]:
             children.clear()
             continue
         seen.add(real)
-        children[:] = sorted(child for child in children if not _hidden(child))
+        children[:] = sorted(child for child in children if not _is_hidden(child))
         for name in sorted(names):
-            if _hidden(name) or name.lower() in ("thumbs.db", "desktop.ini"):
-                continue
-            relative = Path(folder, name).relative_to(root)
-            (found if _is_image_name(name) else others).append(relative)
-    if others:
-        log.info("Passed over in %s, as not images: %s.", root, listing(others, 3))
-    if not found:
+            if not _is_hidden(name) and name.lower() not in ("thumbs.db", "desktop.ini"):
+                yield Path(folder, name).relative_to(root)
+
+
+def _list_folder(root: Path) -> list[ImageFile]:
+    """Return the images under `root`, each labelled with its class folder if it has one."""
+    paths = list(_walk(root))
+    if others := [path for path in paths if not _is_image_name(path.name)]:
+        log.info("Skipped in %s, as not images: %s.", root, listing(others, most=3))
+    paths = [path for path in paths if _is_image_name(path.name)]
+    if not paths:
         raise InputError(f"There are no images in {root}.", "Check the path.")
-    # Class folders may lie under one that holds them all, such as `test`.
-    depth = len(Path(os.path.commonpath([path.parent for path in found])).parts)
-    if depth and all(len(path.parts) == depth + 1 for path in found):
-        depth -= 1
-    return [
-        Entry(
-            root / path, path.as_posix(), path.parts[depth] if len(path.parts) > depth + 1 else ""
-        )
-        for path in found
-    ]
+    # The class folders may share a parent, such as `test`.
+    depth = len(Path(os.path.commonpath([path.parent for path in paths])).parts)
+    if depth and all(len(path.parts) == depth + 1 for path in paths):
+        depth -= 1  # All images are in one folder, which is then their class.
+    image_files = []
+    for path in paths:
+        label = path.parts[depth] if len(path.parts) > depth + 1 else ""
+        image_files.append(ImageFile(root / path, path.as_posix(), label))
+    return image_files
 
 
-def list_table(path: Path) -> list[Entry]:
+def _list_table(path: Path) -> list[ImageFile]:
     """Return the images that a CSV names, each with its label if there is a column of them."""
     table = Table(path, "data list", MAX_CSV_BYTES, is_row=_names_an_image)
     headings, first = _find_first_image(table)
-    path_column = next(at for at, cell in enumerate(first.cells) if _is_image_name(cell))
+    path_column = next(index for index, cell in enumerate(first.cells) if _is_image_name(cell))
     label_column = _label_column(table, headings, first, path_column)
-    entries = []
+    image_files = []
     for row in table:
         if row.line < first.line:
             continue
-        # Files that were joined repeat their headings.
+        # A list that was joined from several files repeats its headings.
         if not _names_an_image(row.cells) and _as_headings(row) in headings:
             continue
         label = "" if label_column is None else row.cell(label_column)
         if "\n" in label or "\n" in row.cell(path_column):
-            raise table.open_quote(row.line)
+            raise table.unclosed_quote_error(row.line)
         image = _locate(row.cell(path_column), path.parent)
         if image is None:
             cells = listing(repr(cell) for cell in row.cells if cell)
-            raise InputError(
-                f"Line {row.line} of {path} names no file that exists: {cells}.",
-                "Paths are taken from the list's own folder. Correct the line, or remove it.",
-            )
-        entries.append(Entry(image, row.cell(path_column).replace("\\", "/"), label))
-    return entries
+            hint = "Paths are taken from the list's own folder. Correct the line, or remove it."
+            raise InputError(f"Line {row.line} of {path} names no file that exists: {cells}.", hint)
+        image_files.append(ImageFile(image, row.cell(path_column).replace("\\", "/"), label))
+    return image_files
 
 
 def _names_an_image(cells: Sequence[str]) -> bool:
@@ -124,9 +142,8 @@ def _find_first_image(table: Table) -> tuple[list[list[str]], Row]:
         if _names_an_image(row.cells):
             return [_as_headings(each) for each in reversed(above)], row
         above.append(row)
-    raise InputError(
-        f"No cell of {table.path} names an image file.", "Write 'path,label' on each line."
-    )
+    message = f"No cell of {table.path} names an image file."
+    raise InputError(message, "Write 'path,label' on each line.")
 
 
 def _label_column(
@@ -142,10 +159,8 @@ def _label_column(
         if row.line >= first.line:
             others.update(column for column in row.used_columns if column != path_column)
         if len(others) > 1:
-            raise InputError(
-                f"Cannot tell which column of {table.path} holds the labels.",
-                "Give it the heading 'label'.",
-            )
+            message = f"Cannot tell which column of {table.path} holds the labels."
+            raise InputError(message, "Give it the heading 'label'.")
     return next(iter(others), None)
 
 
@@ -159,58 +174,57 @@ def _locate(cell: str, folder: Path) -> Path | None:
 
 
 def _too_many_unreadable(count: int, total: int) -> bool:
-    """Whether the rest no longer stands for the data: over a tenth, or half of a small set."""
+    """Return whether too many images are unreadable: over a tenth, or half of a small set."""
     return count > max(_ALWAYS_TOLERATED, total // 10) or 2 * count >= total
 
 
-def open_images(entries: Sequence[Entry], wanted: DataSpec, where: Path) -> Dataset:
-    specs = wanted.signature.inputs
+def _take_evenly(image_files: Sequence[ImageFile], count: int) -> list[ImageFile]:
+    """Return `count` images, taking one from each class in turn."""
+    by_label: dict[str, list[ImageFile]] = {}
+    for file in image_files:
+        by_label.setdefault(file.label, []).append(file)
+    in_turn = chain.from_iterable(zip_longest(*by_label.values()))
+    return [file for file in in_turn if file is not None][:count]
+
+
+def _open_images(image_files: Sequence[ImageFile], data_spec: DataSpec, where: Path) -> Dataset:
+    specs = data_spec.signature.inputs
     if len(specs) != 1:
-        raise InputError(
-            f"{where} holds images, and the model has {len(specs)} inputs.",
-            "Give --data an .npz file with one array for each input.",
-        )
-    encoded = specs[0].dtype == "BYTES"
-    if not encoded:
-        preprocessing.geometry(specs[0])
-    found = {entry.label for entry in entries if entry.label and wanted.labelled}
-    classes = labels.match_classes(found, wanted.classes, wanted.class_count, where) or {}
-    if wanted.limit is not None and wanted.limit < len(entries):
-        groups: dict[str, list[Entry]] = {}
-        for entry in entries:
-            groups.setdefault(entry.label, []).append(entry)
-        entries = [e for e in chain(*zip_longest(*groups.values())) if e][: wanted.limit]
+        message = f"{where} holds images, and the model has {len(specs)} inputs."
+        raise InputError(message, "Give --data an .npz file with one array for each input.")
+    (spec,) = specs
+    takes_encoded_files = spec.dtype == "BYTES"
+    if not takes_encoded_files:
+        preprocessing.geometry(spec)  # Raises unless the input is an image.
+    names = {file.label for file in image_files if file.label and data_spec.labelled}
+    classes = labels.match_classes(names, data_spec.classes, data_spec.class_count, where) or {}
+    if data_spec.limit is not None and data_spec.limit < len(image_files):
+        image_files = _take_evenly(image_files, data_spec.limit)
+    total = len(image_files)
     skipped: list[str] = []
 
     def read() -> Iterator[Batch]:
         skipped.clear()
-        for entry in entries:
+        for file in image_files:
             try:
-                pixels = images.read_image(entry.path)
+                pixels = images.read_image(file.path)
             except images.UnreadableImageError as error:
-                skipped.append(entry.name)
-                if len(entries) == 1:
+                skipped.append(file.name)
+                if total == 1:
                     raise
-                if _too_many_unreadable(len(skipped), len(entries)):
+                if _too_many_unreadable(len(skipped), total):
                     raise InputError(
-                        f"At least {len(skipped):,} of the {len(entries):,} images in {where} "
+                        f"At least {len(skipped):,} of the {total:,} images in {where} "
                         f"cannot be read, which is too many to leave out. {error.message}",
                         "Repair, convert or remove them.",
                     ) from None
                 log.warning("%s It is left out.", error.message)
                 continue
-            label = np.array([classes.get(entry.label, NO_LABEL)])
-            if encoded:
-                shape = (1,) * (len(specs[0].shape) + 1)
-                inputs = {specs[0].name: np.array([entry.path.read_bytes()], object).reshape(shape)}
+            if takes_encoded_files:
+                shape = (1,) * (len(spec.shape) + 1)
+                inputs = {spec.name: np.array([file.path.read_bytes()], object).reshape(shape)}
             else:
-                inputs = prepare_image(pixels, wanted, entry.path)
-            yield Batch(inputs, (entry.name,), label)
+                inputs = prepare_image(pixels, data_spec, file.path)
+            yield Batch(inputs, (file.name,), np.array([classes.get(file.label, NO_LABEL)]))
 
-    return Dataset(str(where), len(entries), read, skipped=skipped)
-
-
-def prepare_image(pixels: Array, wanted: DataSpec, where: object) -> dict[str, Array]:
-    spec = wanted.signature.inputs[0]
-    array = prepare_pixels(pixels[None], spec, wanted.preprocessing, where)
-    return Conformer(DataSpec(wanted.signature, preprocessed=True), where)({spec.name: array})
+    return Dataset(str(where), total, read, skipped=skipped)

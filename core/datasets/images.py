@@ -12,11 +12,11 @@ from triton_parity.core.errors import InputError, first_line
 from triton_parity.core.signature import Array
 
 FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
-# HEIC and AVIF are listed so that they are named as unreadable, and not passed over.
+# HEIC and AVIF are listed so that they are reported as unreadable, not skipped silently.
 SUFFIXES = {
-    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
-    *(".ppm", ".pgm", ".heic", ".heif", ".avif"),
-}
+    ".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm",
+    ".pgm", ".heic", ".heif", ".avif",
+}  # fmt: skip
 
 
 class UnreadableImageError(InputError):
@@ -24,7 +24,7 @@ class UnreadableImageError(InputError):
 
 
 def read_image(source: Path | IO[bytes]) -> Array:
-    """Upright uint8 RGB pixels, [H, W, 3]."""
+    """Decode an image to uint8 RGB pixels, [H, W, 3], applying its EXIF rotation."""
     too_large = InputError(
         f"The image {source} has more than {MAX_PIXELS:,} pixels.", "Scale it down, or remove it."
     )
@@ -46,20 +46,18 @@ def read_image(source: Path | IO[bytes]) -> Array:
 
 
 def pixels_of(image: Image.Image, where: object = "in the data") -> Array:
-    """Alpha is dropped, as in torchvision's loaders, which most models were trained with."""
+    """Return upright uint8 RGB pixels. Alpha is dropped, as in torchvision's loaders."""
     image = ImageOps.exif_transpose(image) or image
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips such values at 255 instead of scaling them.
         values: Array = np.asarray(image, np.float32)
         if not np.isfinite(values).all():
-            raise InputError(
-                f"The image {where} has pixels that are NaN or infinite.",
-                "Fill them in, or remove the image.",
-            )
+            message = f"The image {where} has pixels that are NaN or infinite."
+            raise InputError(message, "Fill them in, or remove the image.")
         if image.mode == "F":
             values = values * 255 if values.max() <= 1 else values
         elif image.mode != "I" or values.max() > 255:
-            values = values / 257
+            values = values / 257  # From 0..65535 to 0..255.
         image = Image.fromarray(np.rint(values).clip(0, 255).astype(np.uint8))
     elif image.mode == "P":
         image = image.convert("RGBA")

@@ -1,4 +1,4 @@
-"""The forms in which people write class names: lines, a table, JSON and Python literals."""
+"""Parsing class names from lines, a table, JSON or a Python literal."""
 
 import ast
 import json
@@ -22,10 +22,12 @@ MAX_PYTHON_CHARACTERS = 2 * files.MIB
 _WHAT = "label file"
 _INDEX_HEADINGS = {"index", "idx", "id", "classid", "classindex", "labelid", "no", "number"}
 _NAME_HEADINGS = (
-    *("name", "classname", "labelname", "displayname", "classnames", "names"),
-    *("label", "class", "category", "labels", "classes"),
-)
+    "name", "classname", "labelname", "displayname", "classnames", "names", "label", "class",
+    "category", "labels", "classes",
+)  # fmt: skip
 _HEADINGS = {*_INDEX_HEADINGS, *_NAME_HEADINGS}
+# A table's headings may follow a title, within this many rows of the top.
+_HEADING_ROWS = 10
 
 _CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 # `classes = `, `CLASSES: list[str] = ` or `names: `, before a bracket.
@@ -62,29 +64,27 @@ def read_file(path: Path) -> list[str]:
     return _from_lines(text, path)
 
 
-def from_object(found: Any, where: object) -> list[str]:
+def from_object(parsed: Any, where: object) -> list[str]:
     """Return the names in a list, or in a map between indexes and names, by class index."""
     for key in ("id2label", "labels", "classes", "names"):
-        if isinstance(found, Mapping) and isinstance(found.get(key), Mapping | list | tuple):
-            found = found[key]
-    if isinstance(found, set | frozenset):
-        raise InputError(
-            f"In {where}, the names are a set, which has no order.",
-            'Write them as a list, in the order of the model\'s outputs: ["cat", "dog"].',
-        )
-    if isinstance(found, list | tuple):
-        if found and all(_is_index_and_name(item) for item in found):
-            return _by_index(found, where)
-        return [_name(item, where) for item in found]
-    if not isinstance(found, Mapping):
-        raise _wrong_structure(where)
-    if all(_is_integer(value) for value in found.values()):
-        return _by_index([(int(index), str(name)) for name, index in found.items()], where)
+        if isinstance(parsed, Mapping) and isinstance(parsed.get(key), Mapping | list | tuple):
+            parsed = parsed[key]
+    if isinstance(parsed, set | frozenset):
+        hint = 'Write them as a list, in the order of the model\'s outputs: ["cat", "dog"].'
+        raise InputError(f"In {where}, the names are a set, which has no order.", hint)
+    if isinstance(parsed, list | tuple):
+        if parsed and all(_is_index_and_name(item) for item in parsed):
+            return _by_index(parsed, where)
+        return [_name(item, where) for item in parsed]
+    if not isinstance(parsed, Mapping):
+        raise _wrong_structure_error(where)
+    if all(_is_integer(value) for value in parsed.values()):
+        return _by_index([(int(index), str(name)) for name, index in parsed.items()], where)
     pairs = []
-    for key, value in found.items():
+    for key, value in parsed.items():
         index = csv_rows.whole_number(str(key))
         if index is None:
-            raise _wrong_structure(where)
+            raise _wrong_structure_error(where)
         pairs.append((index, _name(value, where)))
     return _by_index(pairs, where)
 
@@ -106,11 +106,11 @@ def _name(value: Any, where: object) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if not (isinstance(value, str) or _is_integer(value)):
-        raise _wrong_structure(where)
+        raise _wrong_structure_error(where)
     return str(value)
 
 
-def _wrong_structure(where: object) -> InputError:
+def _wrong_structure_error(where: object) -> InputError:
     return InputError(
         f"In {where}, there is neither a list of names nor a map between indexes and names.",
         'Write ["cat", "dog"], {"0": "cat", "1": "dog"} or {"cat": 0, "dog": 1}.',
@@ -141,7 +141,7 @@ def _by_index(pairs: Sequence[tuple[int, str]], where: object) -> list[str]:
 
 
 def _literal_in(text: str) -> str | None:
-    """Return the JSON or Python list, tuple or dict that the text is, or None if it is none."""
+    """Return the JSON or Python list, tuple or dict that the text holds, or None."""
     text = re.sub(r"\A(?:\s*#[^\n]*\n)+", "", text).strip().removesuffix(";")
     if in_yaml := re.search(r"^names: *(\[[^\[\]]*\])$", text, re.MULTILINE):
         return in_yaml[1]
@@ -163,7 +163,8 @@ def _from_literal(text: str, path: Path) -> list[str]:
     hint = "Correct it, or write one name on each line."
     if len(text) > MAX_PYTHON_CHARACTERS:
         raise InputError(problem, hint)
-    inner = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else None
+    is_sequence = (text[:1], text[-1:]) in (("[", "]"), ("(", ")"))
+    inner = text[1:-1] if is_sequence else None
     # numpy prints no commas, and Python would join such names into one.
     if inner is not None and _QUOTED.search(inner) and not _QUOTED.sub("", inner).strip():
         return _quoted_names(inner)
@@ -180,7 +181,7 @@ def _from_literal(text: str, path: Path) -> list[str]:
 
 
 def _is_all_quoted(text: str) -> bool:
-    """Whether the text is quoted names, with nothing but separators between them."""
+    """Return whether the text is quoted names, with nothing but separators between them."""
     return bool(_QUOTED.search(text)) and not _QUOTED.sub("", text).strip(",; \t\n")
 
 
@@ -222,12 +223,12 @@ def _unquoted(name: str) -> str:
 
 
 def _is_numbering(pairs: Sequence[tuple[int, str]], lines: Sequence[str]) -> bool:
-    """Whether the numbers count the classes, and are not part of names such as `2 stars`."""
+    """Return whether the numbers count the classes, and are not part of names such as `2 stars`."""
     if len({name.removesuffix("s") for _, name in pairs}) == 1:
         return False
     indexes = [index for index, _ in pairs]
     if all(re.match(r"[0-9]+(\t|[:)]\s|\. )\s*[^\W\d]", line) for line in lines):
-        return True  # `7: cat` is no name, whatever the number.
+        return True  # In `7: cat` the number is never part of the name.
     if len(set(indexes)) < len(indexes) and indexes != sorted(indexes):
         return False  # `1 cent`, `2 cent`, `1 euro`.
     # Numbering begins at 0 or 1, and has few gaps. `0 to 5`, `5 to 10` and `1:1`, `4:3` have many.
@@ -237,52 +238,52 @@ def _is_numbering(pairs: Sequence[tuple[int, str]], lines: Sequence[str]) -> boo
 def _from_table(table: Table) -> list[str]:
     rows = list(islice(table, MAX_TABLE_ROWS + 1))
     if len(rows) > MAX_TABLE_ROWS:
-        raise InputError(
-            f"The {_WHAT} {table.path} has more than {MAX_TABLE_ROWS:,} rows.",
-            "Check that this is the file that you meant.",
-        )
+        message = f"The {_WHAT} {table.path} has more than {MAX_TABLE_ROWS:,} rows."
+        raise InputError(message, "Check that this is the file that you meant.")
     if len(rows) <= 1:
-        names = [_one_line(table, row, column) for row in rows for column in row.used_columns]
-        if set(map(csv_rows.heading, names)) <= _HEADINGS:
-            return []
-        return _without_markers(list(map(_unquoted, names)), table.path)
+        return _from_one_row(table, rows[0]) if rows else []
     headings, rows = _split_headings(rows)
     columns = sorted({column for row in rows for column in row.used_columns})
     if len(columns) <= 1:
         if len(headings) > 1 and columns and _heading_at(headings, columns[0]) in _INDEX_HEADINGS:
-            raise InputError(
-                f"In {table.path}, only the column of class numbers is filled in.",
-                "Add each class's name.",
-            )
-        names = [_one_line(table, row, column) for row in rows for column in columns]
+            message = f"In {table.path}, only the column of class numbers is filled in."
+            raise InputError(message, "Add each class's name.")
+        names = [_single_line_name(table, row, column) for row in rows for column in columns]
         return _without_markers(names, table.path)
     name_column, index_column = _choose_columns(headings, rows, columns, table.path)
-    if index_column is None:
-        return _unnumbered_names(table, rows, name_column)
+    if index_column is not None:
+        return _numbered_names(rows, name_column, index_column, table.path)
+    for row in rows:
+        if not row.cell(name_column):
+            raise _not_a_class_error(row, table.path)
+    return [_single_line_name(table, row, name_column) for row in rows]
+
+
+def _from_one_row(table: Table, row: Row) -> list[str]:
+    names = [_single_line_name(table, row, column) for column in row.used_columns]
+    if set(map(csv_rows.heading, names)) <= _HEADINGS:
+        return []
+    return _without_markers(list(map(_unquoted, names)), table.path)
+
+
+def _numbered_names(rows: list[Row], name_column: int, index_column: int, path: Path) -> list[str]:
     pairs = []
     for row in rows:
         index = csv_rows.whole_number(row.cell(index_column))
         if index is None or not row.cell(name_column):
-            raise _not_a_class(row, table.path)
+            raise _not_a_class_error(row, path)
         pairs.append((index, row.cell(name_column)))
-    return _by_index(pairs, table.path)
+    return _by_index(pairs, path)
 
 
-def _unnumbered_names(table: Table, rows: Sequence[Row], column: int) -> list[str]:
-    for row in rows:
-        if not row.cell(column):
-            raise _not_a_class(row, table.path)
-    return [_one_line(table, row, column) for row in rows]
-
-
-def _one_line(table: Table, row: Row, column: int) -> str:
-    """Return a name that has no class number to show that its cell took in no other row."""
+def _single_line_name(table: Table, row: Row, column: int) -> str:
+    """Return a cell's name. Without class numbers, a line break in it means an unclosed quote."""
     if "\n" in row.cell(column):
-        raise table.open_quote(row.line)
+        raise table.unclosed_quote_error(row.line)
     return row.cell(column)
 
 
-def _not_a_class(row: Row, path: Path) -> InputError:
+def _not_a_class_error(row: Row, path: Path) -> InputError:
     return InputError(
         f"Line {row.line} of {path} is not a class number and a name: "
         f"{listing(filter(None, row.cells))}.",
@@ -292,13 +293,13 @@ def _not_a_class(row: Row, path: Path) -> InputError:
 
 def _split_headings(rows: list[Row]) -> tuple[list[str], list[Row]]:
     """Return the column headings, if there are any, and the rows below them."""
-    for at, row in enumerate(rows[:10]):
+    for index, row in enumerate(rows[:_HEADING_ROWS]):
         words = [csv_rows.heading(cell) for cell in row.cells]
         has_numbers = any(csv_rows.whole_number(cell) is not None for cell in row.cells)
         # Below a title, a row of one word is more likely a class than a heading.
-        could_head = at == 0 or len(row.used_columns) > 1
-        if could_head and _HEADINGS.intersection(words) and not has_numbers:
-            return words, rows[at + 1 :]
+        could_be_headings = index == 0 or len(row.used_columns) > 1
+        if could_be_headings and _HEADINGS.intersection(words) and not has_numbers:
+            return words, rows[index + 1 :]
     return [], rows
 
 
@@ -306,23 +307,24 @@ def _heading_at(headings: Sequence[str], column: int) -> str:
     return headings[column] if column < len(headings) else ""
 
 
+def _numeric_columns(rows: Sequence[Row]) -> list[int]:
+    counts = Counter[int]()
+    for row in rows:
+        for column in row.used_columns:
+            if csv_rows.whole_number(row.cells[column]) is not None:
+                counts[column] += 1
+    return sorted(column for column, count in counts.items() if count > len(rows) / 2)
+
+
 def _choose_columns(
     headings: Sequence[str], rows: Sequence[Row], columns: Sequence[int], path: Path
 ) -> tuple[int, int | None]:
     """Return the column of the names, and that of the class numbers if there is one."""
-    number_counts = Counter(
-        column
-        for row in rows
-        for column in row.used_columns
-        if csv_rows.whole_number(row.cells[column]) is not None
-    )
-    numeric = [column for column in columns if number_counts[column] > len(rows) / 2]
+    numeric = _numeric_columns(rows)
     textual = [column for column in columns if column not in numeric]
     titled = [c for word in _NAME_HEADINGS for c in textual if _heading_at(headings, c) == word]
     if not titled and len(textual) != 1:
-        raise InputError(
-            f"Cannot tell which column of {path} holds the class names.",
-            "Give it the heading 'name', and the numbers the heading 'index'.",
-        )
+        hint = "Give it the heading 'name', and the numbers the heading 'index'."
+        raise InputError(f"Cannot tell which column of {path} holds the class names.", hint)
     indexed = [column for column in numeric if _heading_at(headings, column) in _INDEX_HEADINGS]
     return (titled or textual)[0], next(iter(indexed or numeric), None)

@@ -1,4 +1,4 @@
-"""NaN and infinity in the data, which most models pass on to their outputs.
+"""Refusing NaN and infinity in the data, which most models pass on to their outputs.
 
 Both sides of a comparison then return NaN, and that would be blamed on the candidate.
 """
@@ -10,9 +10,9 @@ import numpy as np
 
 from triton_parity.core.datasets.batches import Batch, Dataset, rebatch
 from triton_parity.core.errors import InputError, ModelError
-from triton_parity.core.signature import Array, Arrays
+from triton_parity.core.signature import Arrays
 
-_HINT = "Remove those samples, or fill in their missing values."
+HINT = "Remove those samples, or fill in their missing values."
 
 
 def refuse(dataset: Dataset) -> Dataset:
@@ -26,8 +26,8 @@ def refuse(dataset: Dataset) -> Dataset:
             for name, array in batch.inputs.items():
                 if "mask" in name.lower() and array.dtype.kind == "f":
                     array = np.where(np.isneginf(array), 0, array)
-                if rows := _rows({name: array}):
-                    raise InputError(f"{_describe(dataset, batch, rows[0], [name])}.", _HINT)
+                if rows := _non_finite_rows({name: array}):
+                    raise InputError(f"{_describe(dataset, batch, rows[0], [name])}.", HINT)
             yield batch
 
     return replace(dataset, read=read)
@@ -39,7 +39,7 @@ def refuse_unless_handled(
     """Return the data set, raising InputError at NaN or infinity that a model does not handle.
 
     Some models take NaN for a missing value. Samples that have any are therefore given to `run`,
-    `batch_limit` at a time, and are sound if its floating-point outputs are finite.
+    `batch_limit` at a time, and are accepted if its floating-point outputs are finite.
     """
 
     def check(batch: Batch) -> None:
@@ -49,15 +49,15 @@ def refuse_unless_handled(
         except ModelError:
             outcome = "and the model fails on it"
         else:
-            if rows := _rows(outputs):
+            if rows := _non_finite_rows(outputs):
                 row, outcome = min(rows[0], len(batch) - 1), "and so has the model's answer"
             elif any(array.dtype.kind == "f" for array in outputs.values()):
                 return
-        raise InputError(f"{_describe(dataset, batch, row, list(batch.inputs))}, {outcome}.", _HINT)
+        raise InputError(f"{_describe(dataset, batch, row, list(batch.inputs))}, {outcome}.", HINT)
 
     def read() -> Iterator[Batch]:
         for batch in dataset.read():
-            if rows := _rows(batch.inputs):
+            if rows := _non_finite_rows(batch.inputs):
                 for part in rebatch([batch.take(rows)], batch_limit):
                     check(part)
             yield batch
@@ -65,18 +65,18 @@ def refuse_unless_handled(
     return replace(dataset, read=read)
 
 
-def _rows(arrays: Arrays) -> list[int]:
+def _non_finite_rows(arrays: Arrays) -> list[int]:
     """Return the rows in which any of the arrays has NaN or infinity."""
-    found: set[int] = set()
+    rows: set[int] = set()
     for array in map(np.atleast_1d, arrays.values()):
         if array.dtype.kind == "f":
             finite = np.isfinite(array).all(axis=tuple(range(1, array.ndim)))
-            found.update(np.flatnonzero(~finite).tolist())
-    return sorted(found)
+            rows.update(np.flatnonzero(~finite).tolist())
+    return sorted(rows)
 
 
 def _describe(dataset: Dataset, batch: Batch, row: int, names: list[str]) -> str:
-    samples: dict[str, Array] = {name: batch.inputs[name][row : row + 1] for name in names}
-    name = next(name for name in names if _rows({name: samples[name]}))
+    samples = {name: batch.inputs[name][row : row + 1] for name in names}
+    name = next(name for name in names if _non_finite_rows({name: samples[name]}))
     what = "NaN" if np.isnan(samples[name]).any() else "infinity"
     return f"In the data {dataset.description}, {batch.names[row]} has {what} in '{name}'"

@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from triton_parity.core.datasets import labels, to_inputs
-from triton_parity.core.datasets.batches import NO_LABEL, Batch, Dataset, DataSpec, chunk_rows
+from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec, chunk_rows
 from triton_parity.core.errors import InputError, first_line
 from triton_parity.core.signature import Array
 
@@ -21,13 +21,15 @@ log = logging.getLogger(__name__)
 
 MAX_READ_BYTES = 1 << 30
 MAX_EXPANSION = 200
+# What numpy and zipfile raise on a damaged file.
 DAMAGE = (
-    *(ValueError, EOFError, OSError, RuntimeError, SyntaxError, TypeError, tokenize.TokenError),
-    *(zipfile.BadZipFile, zlib.error),
-)
+    ValueError, EOFError, OSError, RuntimeError, SyntaxError, TypeError, tokenize.TokenError,
+    zipfile.BadZipFile, zlib.error,
+)  # fmt: skip
 
 
 def check_expansion(archive: zipfile.ZipFile, where: object) -> None:
+    """Raise InputError for a decompression bomb."""
     unpacked = sum(member.file_size for member in archive.infolist())
     packed = sum(member.compress_size for member in archive.infolist())
     if unpacked > MAX_READ_BYTES and unpacked > MAX_EXPANSION * packed:
@@ -43,16 +45,15 @@ class Column:
 
     def __init__(self, file: IO[bytes], size: int, where: str) -> None:
         self._file, self._where = file, where
-        first = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        shape, self._fortran, self.dtype = read(file)
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, self._fortran, self.dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, self._fortran, self.dtype = np.lib.format.read_array_header_2_0(file)
         self.shape: tuple[int, ...] = shape or (1,)
-        self._whole: Array | None = None
+        self._unread: Array | None = None
         if self.dtype.hasobject:
-            raise InputError(
-                f"{where} holds pickled Python objects, which are never loaded.",
-                "Save it as an array of numbers or of strings.",
-            )
+            message = f"{where} holds pickled Python objects, which are never loaded."
+            raise InputError(message, "Save it as an array of numbers or of strings.")
         needed = math.prod(self.shape) * self.dtype.itemsize
         if min(self.shape) < 0 or needed > size - file.tell():
             raise InputError(
@@ -75,112 +76,93 @@ class Column:
         return flat.reshape((rows, *self.shape[1:]), order="F" if self._fortran else "C")
 
     def rows(self, count: int) -> Array:
-        """The next `count` rows."""
+        """Read the next `count` rows. An array in Fortran order has to be loaded whole for this."""
         if not self._fortran:
             return self._read(count)
-        whole = self._read(self.shape[0]) if self._whole is None else self._whole
-        self._whole = whole[count:]
-        return whole[:count]
+        unread = self._read(self.shape[0]) if self._unread is None else self._unread
+        self._unread = unread[count:]
+        return unread[:count]
 
     def all(self) -> Array:
         return self.rows(self.shape[0])
 
 
+# The array for each of the model's inputs, and each sample's class index if there are labels.
+_Contents = tuple[dict[str, Column], Array | None]
+
+
 @contextmanager
-def _columns(path: Path, wanted: DataSpec) -> Iterator[tuple[dict[str, Column], Array | None]]:
-    """The arrays that feed the inputs, and every sample's class index."""
+def _open_columns(path: Path, data_spec: DataSpec) -> Iterator[_Contents]:
     try:
         with ExitStack() as stack:
-            specs = wanted.signature.inputs
-            with path.open("rb") as probe:
-                zipped = probe.read(2) == b"PK"
-            if not zipped:
-                keys = to_inputs.choose_keys(["one array"], wanted, path)
-                only = Column(stack.enter_context(path.open("rb")), path.stat().st_size, str(path))
-                columns, classes = dict.fromkeys(keys, only), None
+            file = stack.enter_context(path.open("rb"))
+            is_zip = file.read(2) == b"PK"
+            file.seek(0)
+            if is_zip:
+                columns, classes = _open_archive(path, data_spec, stack)
             else:
-                archive = stack.enter_context(zipfile.ZipFile(path))
-                check_expansion(archive, path)
-                members = {
-                    m.filename[:-4]: m for m in archive.infolist() if m.filename[-4:] == ".npy"
-                }
-
-                def column(key: str) -> Column:
-                    file = stack.enter_context(archive.open(members[key]))
-                    return Column(file, members[key].file_size, f"'{key}' in {path}")
-
-                keys = to_inputs.choose_keys(members, wanted, path)
-                columns = {name: column(key) for name, key in keys.items()}
-                names: list[str] = []
-                for key in set(to_inputs.CLASS_KEYS) & set(members):
-                    try:
-                        names = _texts(column(key).all())
-                    except InputError as error:
-                        log.warning("%s Its class names are not used.", error.message)
-                stored = to_inputs.label_key(members, keys.values())
-                classes = (
-                    class_indexes(column(stored).all(), names, wanted, path) if stored else None
-                )
+                keys = to_inputs.choose_keys(["one array"], data_spec, path)
+                columns = dict.fromkeys(keys, Column(file, path.stat().st_size, str(path)))
+                classes = None
+            specs = data_spec.signature.inputs
             if all(to_inputs.is_one_sample(columns[spec.name].shape, spec) for spec in specs):
-                for each in columns.values():
-                    each.shape = (1, *each.shape)
+                for column in columns.values():
+                    column.shape = (1, *column.shape)
             yield columns, classes
     except DAMAGE as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}.", "Save it again.") from None
 
 
-def _texts(array: Array) -> list[str]:
-    return [item.decode() if isinstance(item, bytes) else str(item) for item in array.flat]
+def _open_archive(path: Path, data_spec: DataSpec, stack: ExitStack) -> _Contents:
+    archive = stack.enter_context(zipfile.ZipFile(path))
+    check_expansion(archive, path)
+    arrays = (member for member in archive.infolist() if member.filename.endswith(".npy"))
+    members = {member.filename.removesuffix(".npy"): member for member in arrays}
+
+    def open_column(key: str) -> Column:
+        file = stack.enter_context(archive.open(members[key]))
+        return Column(file, members[key].file_size, f"'{key}' in {path}")
+
+    keys = to_inputs.choose_keys(members, data_spec, path)
+    columns = {name: open_column(key) for name, key in keys.items()}
+    class_names: list[str] = []
+    for key in set(to_inputs.CLASS_KEYS) & set(members):
+        try:
+            class_names = labels.strings_of(open_column(key).all())
+        except InputError as error:
+            log.warning("%s Its class names are not used.", error.message)
+    label_key = to_inputs.label_key(members, keys.values())
+    if label_key is None:
+        return columns, None
+    return columns, labels.class_indexes(open_column(label_key).all(), class_names, data_spec, path)
 
 
-def class_indexes(stored: Array, names: list[str], wanted: DataSpec, where: object) -> Array | None:
-    """The model's class indexes for labels that are indexes, names or one-hot rows."""
-    if not wanted.labelled:
-        return None
-    if stored.dtype.kind in "SU":
-        texts = _texts(stored)
-        matched = labels.match_classes(texts, wanted.classes, wanted.class_count, where)
-        return None if matched is None else np.array([matched[text] for text in texts])
-    if stored.ndim == 2 and stored.shape[1] > 1 and np.isin(stored, (0, 1)).all():
-        stored = stored.argmax(1) if (stored.sum(1) == 1).all() else stored
-    one_number_each = stored.size == len(stored) and stored.dtype.kind in "fiub"
-    known = np.isfinite(stored) if one_number_each else None
-    if known is None or (stored[known] % 1 != 0).any():
-        log.info("The labels in %s are not classes, so accuracy is not measured.", where)
-        return None
-    if not known.all():  # As pandas stores a column of classes with gaps.
-        log.warning(
-            "%d label(s) in %s are NaN or infinite, so those samples count as unlabelled.",
-            *(np.count_nonzero(~known), where),
-        )
-        stored = np.where(known, stored, NO_LABEL)
-    indexes = np.maximum(stored.reshape(-1).astype(np.int64), NO_LABEL)
-    matched = labels.by_name(names, wanted.classes)
-    if names and len(matched) == len(names) and indexes.max(initial=0) < len(names):
-        return np.asarray(np.array([*(matched[name] for name in names), NO_LABEL])[indexes])
-    return indexes
+def is_array_file(_path: Path, head: bytes) -> bool:
+    return head.startswith((b"\x93NUMPY", b"PK\3\4", b"PK\5\6"))
 
 
-def open_arrays(path: Path, wanted: DataSpec) -> Dataset:
-    with _columns(path, wanted) as (columns, classes):
+def open_arrays(path: Path, data_spec: DataSpec) -> Dataset:
+    with _open_columns(path, data_spec) as (columns, classes):
         counts = {name: column.shape[0] for name, column in columns.items()}
     if classes is not None:
         counts["labels"] = len(classes)
     if len(set(counts.values())) > 1:
         raise InputError(f"The arrays in {path} differ in their number of samples: {counts}.")
-    size = min(*counts.values(), wanted.limit or math.inf)
+    total = min(counts.values())
+    size = min(total, data_spec.limit or total)
 
     def read() -> Iterator[Batch]:
-        fit = to_inputs.Conformer(wanted, path)
-        with _columns(path, wanted) as (columns, classes):
+        to_model_inputs = to_inputs.InputConverter(data_spec, path)
+        with _open_columns(path, data_spec) as (columns, classes):
             step = chunk_rows(sum(column.row_bytes for column in columns.values()))
-            for start in range(0, int(size), step):
-                stop = min(start + step, int(size))
-                inputs = fit({name: each.rows(stop - start) for name, each in columns.items()})
+            for start in range(0, size, step):
+                stop = min(start + step, size)
+                arrays = {name: column.rows(stop - start) for name, column in columns.items()}
+                inputs = to_model_inputs(arrays)
                 names = tuple(f"{path.name}[{row}]" for row in range(start, stop))
                 if classes is None:
                     yield Batch.unlabelled(inputs, names)
                 else:
                     yield Batch(inputs, names, classes[start:stop])
 
-    return Dataset(str(path), int(size), read)
+    return Dataset(str(path), size, read)

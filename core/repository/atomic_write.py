@@ -1,7 +1,7 @@
 """Moving a finished version into a repository that a server may be polling.
 
 Triton reads every folder in the repository as a model, and every numbered folder in a model as a
-version, so nothing is built in place. Callers hold the repository's lock.
+version, so a version is assembled elsewhere and renamed into place.
 """
 
 import shutil
@@ -18,14 +18,14 @@ from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton import config as configs
 
 _PARTIAL = ".partial-"
-_ASSEMBLY = ".staging"
-# A name for a file in the folder that `writing` yields, which is cleared away afterwards.
+_STAGING = ".staging"
+# A name for a file in the folder that `writing` yields, which is removed afterwards.
 GENERATED = f"{_PARTIAL}generated"
 
 
 @contextmanager
 def writing(repo: Repository, switched: Sequence[object] = ()) -> Iterator[Path]:
-    """Lock the repository, and yield a folder from which a rename reaches it.
+    """Lock the repository, and yield the scratch folder that this module's other functions take.
 
     A command that takes several steps adds each version to `switched` once it is served, so that
     the error from a later step can say what has changed.
@@ -33,47 +33,52 @@ def writing(repo: Repository, switched: Sequence[object] = ()) -> Iterator[Path]
     try:
         with repo.locked():
             root = repo.path.resolve()
-            beside = root.parent / f".{root.name}{_ASSEMBLY}"
-            _sweep(root, beside)
+            sibling = root.parent / f".{root.name}{_STAGING}"
+            _remove_leftovers(root, sibling)
             try:
-                # A mount point has no neighbour within reach. Triton ignores plain files at the
-                # top level, so they wait there instead.
-                yield beside if _can_rename(beside, root) else root
+                # If the repository is a mount point, no rename from outside it works. Files are
+                # then staged at its top level, where Triton ignores them.
+                yield sibling if _can_rename(sibling, root) else root
             finally:
-                _sweep(root, beside)
+                _remove_leftovers(root, sibling)
     except OSError as error:
         state = "What it serves is unchanged."
         if switched:
-            state = f"It now serves {listing(switched, 100)}; the other models are unchanged."
+            state = f"It now serves {listing(switched, most=100)}; the other models are unchanged."
         hint = "Check the folder and its permissions."
         if files.is_disk_full(error):
             hint = "Free some space; `convert prune` removes old versions."
-        raise UnavailableError(
-            f"Cannot write to {repo.path}: {error.strerror or error}. {state}", hint
-        ) from None
+        message = f"Cannot write to {repo.path}: {error.strerror or error}. {state}"
+        raise UnavailableError(message, hint) from None
 
 
-def _sweep(root: Path, beside: Path) -> None:
-    """Also clears up after a process that was killed."""
-    for folder in (beside, *root.glob(f"*/{_ASSEMBLY}")):
+def _remove_leftovers(root: Path, sibling: Path) -> None:
+    """Remove staged files, including those of a process that was killed."""
+    for folder in (sibling, *root.glob(f"*/{_STAGING}")):
         shutil.rmtree(folder, ignore_errors=True)
     for leftover in root.glob(f"{_PARTIAL}*"):
         leftover.unlink()
 
 
-def _can_rename(beside: Path, root: Path) -> bool:
+def _can_rename(sibling: Path, root: Path) -> bool:
+    source, target = sibling / "test", root / f"{_PARTIAL}test"
     try:
-        beside.mkdir()
-        (beside / "probe").touch()
-        (beside / "probe").rename(root / f"{_PARTIAL}probe")
+        sibling.mkdir()
+        source.touch()
+        source.rename(target)
     except OSError:
         return False
-    (root / f"{_PARTIAL}probe").unlink()
+    target.unlink()
     return True
 
 
+def _is_outside_repository(scratch: Path, model: Path) -> bool:
+    """Return whether Triton cannot see `scratch`, so that folders can be assembled in it."""
+    return scratch != model.resolve().parent
+
+
 def next_version(model: Path, *, count_empty: bool = False) -> int:
-    """An empty version folder, made by hand ahead of time, is still free, except in an ensemble."""
+    """Return the next free version number. An empty folder is free, unless `count_empty` is set."""
     used = [
         store.version_number(child.name) or 0
         for child in (model.iterdir() if model.is_dir() else ())
@@ -85,37 +90,39 @@ def next_version(model: Path, *, count_empty: bool = False) -> int:
 def land(
     model: Path, version: int, content: Mapping[str, Path], config: str | None, scratch: Path
 ) -> None:
-    """Add a version and switch to it. `config` pins it, so it is not loaded any earlier.
+    """Add a version with the files in `content`, and switch the model to it.
 
-    With no config, the version's arrival is the switch.
+    The new `config` is written last, and Triton loads the version only then. If `config` is None,
+    Triton loads the version as soon as its folder appears.
     """
     staged: dict[str, Path] = {}
     for name, source in content.items():
         staged[name] = scratch / f"{_PARTIAL}{len(staged)}"
         shutil.copyfile(source, staged[name])
         files.sync(staged[name])
-    in_reach = scratch != model.resolve().parent
-    if in_reach and not model.exists():
+    outside = _is_outside_repository(scratch, model)
+    if outside and not model.exists():
         _assemble(scratch / "model" / str(version), staged)
         if config is not None:
             files.write_text(scratch / "model" / configs.FILE, config)
         (scratch / "model").rename(model)
         return
     if config is not None:
-        _pin_what_is_served(model, scratch)
-    new, target = not model.exists(), model / str(version)
-    assembly = scratch / "version" if in_reach else model / _ASSEMBLY
+        _pin_served_versions(model, scratch)
+    is_new_model = not model.exists()
+    target = model / str(version)
+    staging = scratch / "version" if outside else model / _STAGING
     try:
-        _assemble(assembly, staged)
+        _assemble(staging, staged)
         with suppress(FileNotFoundError):
             target.rmdir()
-        assembly.rename(target)
+        staging.rename(target)
         if config is not None:
             switch(model, config, scratch)
-    except BaseException:
+    except BaseException:  # Undo the addition, unless the switch has already happened.
         path = model / configs.FILE
         if not path.exists() or configs.read_text(path) != config:
-            shutil.rmtree(model if new else target, ignore_errors=True)
+            shutil.rmtree(model if is_new_model else target, ignore_errors=True)
         raise
 
 
@@ -126,7 +133,7 @@ def _assemble(folder: Path, staged: Mapping[str, Path]) -> None:
         path.rename(folder / name)
 
 
-def _served(model: Path) -> tuple[configs.Config | None, list[int]]:
+def _config_and_served_versions(model: Path) -> tuple[configs.Config | None, list[int]]:
     try:
         config = configs.parse(configs.read_text(model / configs.FILE), skip_unknown=True)
     except (ParseError, InputError):
@@ -136,22 +143,26 @@ def _served(model: Path) -> tuple[configs.Config | None, list[int]]:
     return config, store.served_versions(config, present)
 
 
-def _pin_what_is_served(model: Path, scratch: Path) -> None:
-    """A config that serves the latest version would load the new weights the moment they land."""
-    config, served = _served(model)
+def _pin_served_versions(model: Path, scratch: Path) -> None:
+    """Pin the current versions. Under a "latest" policy, Triton would load a new one at once."""
+    config, served = _config_and_served_versions(model)
     if config is not None and served and not config.version_policy.HasField("specific"):
         configs.pin(config, served)
         switch(model, configs.render(config), scratch)
 
 
 def switch(model: Path, config: str, scratch: Path) -> None:
-    """Replace the config in one step. The outgoing one is kept, with the version that it served."""
+    """Replace a model's config atomically, keeping a copy of the old one."""
     path = model / configs.FILE
     if path.exists():
-        old, served = path.read_bytes(), _served(model)[1]
-        copies = [model / str(served[-1]) / store.LAST_CONFIG] if served else []
-        if not configs.is_stamped(old.decode(errors="replace")):
-            copies.append(model / f"config.replaced-{len([*model.glob('config.replaced-*')]) + 1}")
+        old = path.read_bytes()
+        _, served = _config_and_served_versions(model)
+        copies = []
+        if served:  # For a rollback to this version.
+            copies.append(model / str(served[-1]) / store.LAST_CONFIG)
+        if not configs.is_stamped(old.decode(errors="replace")):  # The user wrote or edited it.
+            number = len(list(model.glob("config.replaced-*"))) + 1
+            copies.append(model / f"config.replaced-{number}")
         for copy in copies:
             with files.replacing(copy, scratch) as temporary:
                 temporary.write_bytes(old)
@@ -159,7 +170,7 @@ def switch(model: Path, config: str, scratch: Path) -> None:
 
 
 def remove(version: Path, scratch: Path) -> None:
-    """Move it away first, so that no poll sees half of it."""
+    """Delete a version's folder, renaming it first so that Triton never sees half of it."""
     model = version.parent
-    doomed = scratch / "removed" if scratch != model.resolve().parent else model / _ASSEMBLY
-    shutil.rmtree(version.rename(doomed))
+    trash = scratch / "removed" if _is_outside_repository(scratch, model) else model / _STAGING
+    shutil.rmtree(version.rename(trash))

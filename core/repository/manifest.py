@@ -1,4 +1,4 @@
-"""The record that lies beside every published model file."""
+"""`manifest.json`: the record of how a published model file was made."""
 
 import importlib.metadata
 import json
@@ -13,27 +13,26 @@ from typing import Any
 from triton_parity.core import files, stored_json
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import InputError, listing
-from triton_parity.core.precision import (
-    STORED_PRECISIONS,
-)
+from triton_parity.core.precision import STORED_PRECISIONS
 from triton_parity.core.repository import manifest_schema
 from triton_parity.core.signature import Signature
 from triton_parity.core.stored_json import DamageError
 
 FILE = "manifest.json"
 FORMAT_VERSION = 1
+MAX_BYTES = 256 * files.MIB
 _LIBRARIES = ("triton-parity", "torch", "torch-tensorrt", "tensorrt", "numpy", "tritonclient")
 
 
 @dataclass(frozen=True)
 class Kind:
-    """How a model file was made. A variant has the `convert` command that makes it."""
+    """How a model file was made. `command` is the `convert` subcommand that makes a variant."""
 
     description: str
     command: str | None = None
 
 
-# By the `kind` that a manifest stores.
+# Keyed by the `kind` that a manifest stores.
 KINDS = {
     "traced": Kind("traced TorchScript"),
     "scripted": Kind("scripted TorchScript"),
@@ -45,11 +44,11 @@ KINDS = {
 
 
 def library_versions() -> dict[str, str]:
-    found = {}
+    versions = {}
     for name in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
+            versions[name] = importlib.metadata.version(name)
+    return versions
 
 
 def now() -> str:
@@ -60,15 +59,29 @@ def now() -> str:
 class Parent:
     name: str
     version: int
-    sha256: str
+    sha256: str = ""
 
 
 @dataclass(frozen=True)
 class Manifest:
     """What a model file is and how it was made.
 
-    `kind` is one of KINDS, and `precision` a Precision's name. `weights_sha256` identifies the FP32
-    weights: a variant has its parent's. `options` are those that shaped the file.
+    Attributes:
+        kind: How the file was made: a key of KINDS, such as `traced` or `tensorrt`.
+        signature: The model's inputs, outputs and batch limit.
+        precision: The name of the precision that the model computes in, such as `fp16`.
+        file: The model file's name in the version's folder.
+        sha256: The model file's hash.
+        weights_sha256: The hash of the FP32 weights. A variant has its parent's.
+        parent: The version that a variant was made from. None for any other model.
+        source: Where the PyTorch model and its weights came from. See manifest_schema.
+        preprocessing: How images become the model's input, if that is known.
+        labels: The class names, by class index.
+        keep_fp32: The modules that a lower-precision variant keeps in FP32.
+        options: The conversion's options and its report. See manifest_schema.
+        libraries: The versions of the libraries that made the file, by name.
+        gpu: The GPU that the file was built on, where that matters.
+        created: When the file was made, in ISO 8601 and UTC.
     """
 
     kind: str
@@ -89,29 +102,29 @@ class Manifest:
 
     @property
     def description(self) -> str:
+        """A few words on how the file was made, such as "traced TorchScript"."""
         return KINDS[self.kind].description
 
     def rebuild_command(self, name: str, parent: str | None = None) -> str:
-        """The command that makes this variant again, from today's parent."""
+        """Return the command that makes this model again as `name`, from `parent` if given."""
         command = KINDS[self.kind].command
         if self.parent is None or command is None:
-            return shlex.join(
-                ["convert", "trace", self.source.get("name", "SOURCE"), "--name", name]
-            )
-        words = ["convert", command, "--from", parent or self.parent.name]
-        words += ["--name", name]
+            source = self.source.get("name", "SOURCE")
+            return shlex.join(["convert", "trace", source, "--name", name])
+        words = ["convert", command, "--from", parent or self.parent.name, "--name", name]
         for module in self.keep_fp32:
             words += ["--keep-fp32", module]
         return shlex.join([*words, *self.options.get("flags", [])])
 
     def to_json(self) -> dict[str, Any]:
+        """Return the manifest as a JSON document, with its format version."""
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
     @classmethod
     def from_bytes(cls, raw: bytes, where: object) -> "Manifest":
-        """Parse and check a manifest. Only `kind` and `signature` have no default."""
+        """Parse a manifest, or raise InputError naming `where`. Most keys may be missing."""
         document = files.parse_versioned(raw, where, FORMAT_VERSION)
-        # The dataclass's own defaults for these describe a manifest that is being made now.
+        # Without these, the dataclass would fill in the current libraries and time.
         document = {"libraries": {}, "created": ""} | document
         if document.get("kind") == "twin":
             document.setdefault("precision", "fp16")
@@ -128,7 +141,7 @@ class Manifest:
         return replace(manifest, source=source, options=options)
 
     def check_values(self, where: object) -> None:
-        """Raise for values that have the right types, and that no command could use."""
+        """Raise InputError for an unknown kind or precision, and DamageError for a bad value."""
         for name, value, known in (
             ("kind", self.kind, list(KINDS)),
             ("precision", self.precision, [each.name for each in STORED_PRECISIONS]),
@@ -147,7 +160,9 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        return cls.from_bytes(files.read_bytes(path, "manifest", 256 * files.MIB), path)
+        """Read a manifest file, and check it as `from_bytes` does."""
+        return cls.from_bytes(files.read_bytes(path, "manifest", MAX_BYTES), path)
 
     def render(self) -> str:
+        """Return the text of `manifest.json`."""
         return json.dumps(self.to_json(), indent=2) + "\n"

@@ -1,11 +1,11 @@
-"""What a manifest's `source` and `options` may hold, and the defaults of keys that they lack.
+"""The keys of a manifest's `source` and `options`, and the defaults for missing ones.
 
 Both are plain dicts in a Manifest. Keys that are not listed here are kept as they are.
 """
 
 import json
 from dataclasses import asdict
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired, Required, TypedDict
 
 from triton_parity.core import stored_json
 from triton_parity.core.signature import Signature, TensorSpec
@@ -36,8 +36,8 @@ class _Unsupported(TypedDict):
     stage: NotRequired[str]
 
 
-class _Network(TypedDict):
-    batch: tuple[int, int, int]
+class _Network(TypedDict, total=False):
+    batch: Required[tuple[int, int, int]]
     layers: list[_Layer]
     unsupported: list[_Unsupported]
     inputs: list[dict[str, Any]]
@@ -47,7 +47,7 @@ class _Network(TypedDict):
 
 
 class _Options(TypedDict, total=False):
-    # Of `convert trace`.
+    # Written by `convert trace`.
     inputs: list[TensorSpec]
     embed_preprocessing: bool
     probes: int
@@ -55,25 +55,25 @@ class _Options(TypedDict, total=False):
     output_batch_dims: list[int]
     lists: bool
     cpu_only: bool
-    # Of `convert trt`.
+    # Written by `convert trt`.
     flags: list[str]
     tf32: bool
     network: _Network
     ngc_tag: str | None
     environment: dict[str, Any] | None
-    # Of `convert freeze`.
+    # Written by `convert freeze`.
     method: str
     device: str
     samples_per_second: dict[str, float]
 
 
 def checked_source(source: dict[str, Any]) -> dict[str, Any]:
-    """Return `source` with a default for each key that building the model again reads."""
+    """Return `source` with a default for each key that is needed to load the model again."""
     stored_json.convert(source, _Source, "$.source")
     if "name" not in source:
         return source
     if source.get("weights_sha256") and not source.get("weights"):
-        raise DamageError("`$.source` has the hash of a weights file, and not its path")
+        raise DamageError("`$.source` has the hash of a weights file, but not its path")
     return {"weights": None, "weights_key": None, "arguments": {}, "pretrained": True} | source
 
 
@@ -90,14 +90,18 @@ def checked_options(
     if has_source or "inputs" in typed:
         completed.setdefault("embed_preprocessing", False)
         if completed["embed_preprocessing"] and not typed.get("inputs"):
-            raise DamageError("`$.options` has embed_preprocessing, and not the model's inputs")
+            raise DamageError("`$.options` has embed_preprocessing, but not the model's inputs")
         inputs = typed.get("inputs") or list(signature.inputs)
         for spec in inputs:
             stored_json.check_tensor(spec)
+        # The trip through JSON turns tuples into lists, as they are in a stored manifest.
         completed["inputs"] = json.loads(json.dumps([asdict(spec) for spec in inputs]))
+    if "network" in completed:
+        defaults = {"layers": [], "unsupported": [], "inputs": [], "outputs": [], "engines": 0}
+        completed["network"] = {**defaults, "libraries": {}, **completed["network"]}
     if is_engine:
         completed.setdefault("flags", [])
         completed.setdefault("environment", None)
         if "network" not in completed:
-            completed["environment"] = None  # So that `convert trt` builds it again.
+            completed["environment"] = None  # This makes `convert trt` build the engine again.
     return completed

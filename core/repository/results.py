@@ -1,12 +1,13 @@
-"""Verdicts, profiles and choices, noted in a repository for the commands that follow.
+"""Verdicts, profiles and selections, recorded in a repository for later commands.
 
-They share one plain file at the top level: Triton ignores that, while any write inside a model's
-folder makes a polling server reload the model.
+They share one plain file at the top level: Triton ignores it there, while a write inside a
+model's folder makes a polling server reload the model.
 """
 
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from triton_parity.core import files, stored_json
 from triton_parity.core.errors import InputError
@@ -17,11 +18,12 @@ log = logging.getLogger(__name__)
 
 FILE = "triton-parity-results.json"
 FORMAT_VERSION = 1
+MAX_BYTES = 256 * files.MIB
 
 
 @dataclass(frozen=True)
 class VersionId:
-    """A result holds for this one file, and for no other version."""
+    """Identifies a model version by its file's hash too, so that no result outlives the file."""
 
     name: str
     version: int
@@ -38,14 +40,14 @@ class Verdict:
     subject: VersionId
     reference: VersionId | None
     verdict: str
-    samples: int
-    generated_data: bool
+    samples: int = 0
+    generated_data: bool = False
     created: str = field(default_factory=now)
 
 
 @dataclass(frozen=True)
 class Speed:
-    """One point of a profile. Throughput is in samples a second."""
+    """Speed at one batch size and concurrency. Throughputs are in samples a second."""
 
     batch_size: int
     concurrency: int
@@ -53,17 +55,17 @@ class Speed:
     p50_ms: float
     p95_ms: float
     p99_ms: float
-    queue_ms: float | None
-    compute_ms: float | None
-    server_throughput: float | None
-    stable: bool
-    client_bound: bool
+    queue_ms: float | None = None
+    compute_ms: float | None = None
+    server_throughput: float | None = None
+    stable: bool = False
+    client_bound: bool = False
 
 
 @dataclass(frozen=True)
 class Profile:
     subject: VersionId
-    points: tuple[Speed, ...]
+    points: tuple[Speed, ...] = ()
     created: str = field(default_factory=now)
 
 
@@ -71,7 +73,7 @@ class Profile:
 class Choice:
     reference: VersionId
     subject: VersionId
-    strategy: str
+    strategy: str = ""
     created: str = field(default_factory=now)
 
 
@@ -82,13 +84,15 @@ class Results:
     choices: tuple[Choice, ...] = ()
 
     def verdict(self, subject: VersionId) -> Verdict | None:
-        """The latest. A pass on random inputs does not undo a failure on real ones."""
-        own = [each for each in self.verdicts if each.subject == subject]
-        real = [each for each in own if not each.generated_data]
-        return real[-1] if real and real[-1].verdict == "fail" else own[-1] if own else None
+        """Return the latest verdict. A pass on random inputs never undoes a failure on data."""
+        verdicts = [each for each in self.verdicts if each.subject == subject]
+        on_real_data = [each for each in verdicts if not each.generated_data]
+        if on_real_data and on_real_data[-1].verdict == "fail":
+            return on_real_data[-1]
+        return verdicts[-1] if verdicts else None
 
     def passed(self, subject: VersionId) -> bool:
-        """A model passes by its own verdict, or else as the reference of one that passed."""
+        """Return whether a model passed or, having no verdict, was the reference of a pass."""
         if verdict := self.verdict(subject):
             return verdict.verdict == "pass"
         return any(v.reference == subject and v.verdict == "pass" for v in self.verdicts)
@@ -101,9 +105,13 @@ def read(repo: Repository) -> Results:
     path = repo.path / FILE
     if not path.exists():
         return Results()
-    raw = files.read_bytes(path, "results file", 256 * files.MIB)
+    raw = files.read_bytes(path, "results file", MAX_BYTES)
     document = files.parse_versioned(raw, path, FORMAT_VERSION)
     with stored_json.reading(path, "Delete it, and compare again."):
+        # `Verdict.reference` comes before a required field, so the dataclass cannot default it.
+        stored = document.get("verdicts", [])
+        verdicts = stored_json.convert(stored, list[dict[str, Any]], "$.verdicts")
+        document["verdicts"] = [{"reference": None} | each for each in verdicts]
         return stored_json.convert(document, Results)
 
 
@@ -113,13 +121,15 @@ def merge(
     profiles: Sequence[Profile] = (),
     choices: Sequence[Choice] = (),
 ) -> None:
-    """Each takes the place of an earlier one of its kind. The caller holds the lock."""
+    """Store results, replacing earlier ones for the same model. The caller holds the lock."""
     old = read(repo)
-    keys = [(each.subject, each.generated_data) for each in verdicts]
+    # A model keeps one verdict on real data, and one on random inputs.
+    replaced = {(each.subject, each.generated_data) for each in verdicts}
+    kept = [each for each in old.verdicts if (each.subject, each.generated_data) not in replaced]
+    latest_profiles = {each.subject: each for each in (*old.profiles, *profiles)}
+    latest_choices = {each.reference.name: each for each in (*old.choices, *choices)}
     merged = Results(
-        (*(v for v in old.verdicts if (v.subject, v.generated_data) not in keys), *verdicts),
-        tuple({each.subject: each for each in (*old.profiles, *profiles)}.values()),
-        tuple({each.reference.name: each for each in (*old.choices, *choices)}.values()),
+        (*kept, *verdicts), tuple(latest_profiles.values()), tuple(latest_choices.values())
     )
     files.write_json(repo.path / FILE, {"format_version": FORMAT_VERSION, **asdict(merged)})
 
@@ -127,26 +137,23 @@ def merge(
 def note(
     repo: Repository, *, verdicts: Sequence[Verdict] = (), profiles: Sequence[Profile] = ()
 ) -> None:
-    """A repository that is mounted read-only does not spoil a run."""
+    """Lock the repository and record results. Only warn if that fails, as on a read-only mount."""
     try:
         with repo.locked():
             merge(repo, verdicts, profiles)
     except InputError as error:
-        log.warning("The result was not noted in %s: %s", repo.path, error)
+        log.warning("The result was not recorded in %s: %s", repo.path, error)
     except OSError as error:
-        log.warning("The result was not noted in %s: %s.", repo.path, error.strerror)
+        log.warning("The result was not recorded in %s: %s.", repo.path, error.strerror)
 
 
-def carry(noted: Results, copies: Mapping[VersionId, VersionId], repo: Repository) -> None:
-    """Note the verdicts on some versions for their copies in `repo`, whose lock the caller
-    holds."""
-    verdicts = [
-        replace(
-            v,
-            subject=copies[v.subject],
-            reference=v.reference and copies.get(v.reference, v.reference),
-        )
-        for v in noted.verdicts
-        if v.subject in copies
-    ]
+def carry(recorded: Results, copies: Mapping[VersionId, VersionId], repo: Repository) -> None:
+    """Record each version's verdicts for its copy in `repo`. The caller holds the lock."""
+    verdicts = []
+    for verdict in recorded.verdicts:
+        if verdict.subject in copies:
+            reference = verdict.reference
+            if reference is not None:
+                reference = copies.get(reference, reference)
+            verdicts.append(replace(verdict, subject=copies[verdict.subject], reference=reference))
     merge(repo, verdicts)

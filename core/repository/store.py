@@ -22,21 +22,20 @@ LABELS = "labels.txt"
 MAX_LABEL_BYTES = 64 * files.MIB
 # The config that a version was last served with, kept in its folder when another takes over.
 LAST_CONFIG = "last-config.pbtxt"
-# Marks a version that was rolled back from, so that nothing returns to it unasked.
+# Marks a version that was rolled back from, so that it is served again only if it is named.
 REJECTED = "rolled-back"
+_MAX_NAME_BYTES = 200
 
 
 def check_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w.+-]*", name) or len(name.encode()) > 200:
-        raise InputError(
-            f"{name!r} cannot be a model's name.",
-            "Use letters, digits, '_', '-' and '.', beginning with a letter or a digit.",
-        )
+    if not re.fullmatch(r"\w[\w.+-]*", name) or len(name.encode()) > _MAX_NAME_BYTES:
+        hint = "Use letters, digits, '_', '-' and '.', beginning with a letter or a digit."
+        raise InputError(f"{name!r} cannot be a model's name.", hint)
     return name
 
 
 def split_reference(reference: str) -> tuple[str, int | None]:
-    """`NAME` or `NAME:VERSION`."""
+    """Split `NAME` or `NAME:VERSION` into the name and the version, if there is one."""
     name, colon, version = reference.partition(":")
     if colon and not re.fullmatch(r"[0-9]{1,18}", version):
         raise InputError(f"In '{reference}', the version is not a number.", "Write NAME:VERSION.")
@@ -44,20 +43,22 @@ def split_reference(reference: str) -> tuple[str, int | None]:
 
 
 def version_number(folder: str) -> int | None:
-    """The version that Triton takes a folder for: `2.tmp` is 2, and `02` is none."""
+    """Return the version that Triton reads from a folder's name: 2 for `2.tmp`, None for `02`."""
     match = re.match(r"\s*[+-]?[0-9]+", folder)
-    return int(match[0]) if match and not (len(folder) > 1 and folder[0] == "0") else None
+    has_leading_zero = folder.startswith("0") and folder != "0"
+    return int(match[0]) if match and not has_leading_zero else None
 
 
 def versions(folder: Path) -> list[int]:
-    """The versions in a model's folder, oldest first."""
+    """Return the versions in a model's folder, oldest first."""
     if not folder.is_dir():
         return []
-    found = {version_number(child.name) for child in folder.iterdir() if child.is_dir()}
-    return sorted(number for number in found if number is not None)
+    numbers = {version_number(child.name) for child in folder.iterdir() if child.is_dir()}
+    return sorted(number for number in numbers if number is not None)
 
 
 def trusted_versions(folder: Path) -> list[int]:
+    """Return the versions that were not rolled back from, oldest first."""
     return [number for number in versions(folder) if not (folder / str(number) / REJECTED).exists()]
 
 
@@ -73,7 +74,15 @@ def served_versions(config: Config, present: Sequence[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class Artifact:
-    """One version of a model. It has a manifest if this tool published it."""
+    """One version of a model in a repository. `str()` gives `NAME:VERSION`.
+
+    Attributes:
+        name: The model's name.
+        version: The version's number.
+        folder: The version's folder.
+        config: The Triton `ModelConfig` message that this version is, or was last, served with.
+        manifest: How the model file was made. None if this tool did not publish it.
+    """
 
     name: str
     version: int
@@ -83,29 +92,32 @@ class Artifact:
 
     @property
     def repo(self) -> "Repository":
+        """The repository that holds this version."""
         return Repository(self.folder.parent.parent)
 
     @property
     def path(self) -> Path:
-        """The model file."""
+        """The model file's path."""
         name = configs.model_filename(self.config, configs.backend(self.config))
-        if name is None:  # As Triton does where no config names the backend: by the files.
+        if name is None:  # The config names no backend. As Triton does, go by the files present.
             present = (n for n in configs.DEFAULT_FILES.values() if (self.folder / n).exists())
             name = next(present, "model.pt")
         return self.folder / name
 
     @property
     def signature(self) -> Signature:
+        """The config's inputs and outputs, with the manifest's bounds if the two agree."""
         return configs.signature_of(self.config, self.manifest.signature if self.manifest else None)
 
     @property
     def labels(self) -> tuple[str, ...]:
+        """The class names by index, from the manifest or else the config's label file."""
         if self.manifest:
             return self.manifest.labels
         for output in self.config.output:
             if output.label_filename:
                 path = self.folder.parent / output.label_filename
-                if path.is_file():  # `lint` reports one that is missing.
+                if path.is_file():  # `validate lint` reports a missing file.
                     return tuple(files.read_text(path, "label file", MAX_LABEL_BYTES).splitlines())
         return ()
 
@@ -114,15 +126,15 @@ class Artifact:
 
 
 class Repository:
+    """A Triton model repository: the folder at `path`, which need not exist yet."""
+
     def __init__(self, path: StrPath = DEFAULT) -> None:
         self.path = files.as_path(path, "model repository")
 
     def require(self) -> "Repository":
         if not self.path.is_dir():
-            raise InputError(
-                f"The model repository {self.path} does not exist.",
-                "Pass --repo, or make one with: convert trace SOURCE",
-            )
+            message = f"The model repository {self.path} does not exist."
+            raise InputError(message, "Pass --repo, or make one with: convert trace SOURCE")
         return self
 
     def names(self) -> list[str]:
@@ -131,13 +143,13 @@ class Repository:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        # Triton ignores plain files at the top level.
+        """Hold the write lock. It is a plain file at the top level, which Triton ignores."""
         self.path.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path / ".triton-parity.lock"):
             yield
 
     def get(self, reference: str) -> Artifact:
-        """`NAME:VERSION`, or for `NAME` the newest version that its config serves."""
+        """Return `NAME:VERSION`, or for `NAME` the newest served version. Raises InputError."""
         name, version = split_reference(reference)
         folder = self.require().path / name
         if not folder.is_dir():
@@ -149,7 +161,8 @@ class Repository:
         served = served_versions(config, present)
         if version is None and not served:
             raise InputError(f"'{name}' has no version to serve.", f"Run: validate lint {folder}")
-        version = served[-1] if version is None else version
+        if version is None:
+            version = served[-1]
         if version not in present:
             raise InputError(f"'{name}' has no version {version}.", f"It has: {listing(present)}.")
         folder /= str(version)
@@ -162,7 +175,7 @@ class Repository:
         return Artifact(name, version, folder, config, manifest)
 
     def find(self, reference: str) -> Artifact | None:
-        """As `get`, for callers to whom the files are a help and not a need."""
+        """Like `get`, but return None if the model or the version does not exist."""
         name, version = split_reference(reference)
         present = versions(self.path / name)
         if not present or (version is not None and version not in present):
@@ -170,17 +183,17 @@ class Repository:
         return self.get(reference)
 
     def current(self) -> list[Artifact]:
-        """The served version of every model that can be read."""
-        found = []
+        """Return the served version of every model that can be read."""
+        artifacts = []
         for name in self.names():
             with suppress(InputError):
-                found.append(self.get(name))
-        return found
+                artifacts.append(self.get(name))
+        return artifacts
 
     def variants_of(self, name: str) -> list[Artifact]:
-        return [
-            artifact
-            for artifact in self.current()
-            if artifact.manifest and artifact.manifest.parent
-            if artifact.manifest.parent.name == name != artifact.name
-        ]
+        variants = []
+        for artifact in self.current():
+            parent = artifact.manifest.parent if artifact.manifest else None
+            if parent and parent.name == name and artifact.name != name:
+                variants.append(artifact)
+        return variants

@@ -1,4 +1,4 @@
-"""Reading and writing `config.pbtxt`, and its relation to a Signature."""
+"""Reading and writing `config.pbtxt`, and converting between a config and a Signature."""
 
 import hashlib
 import re
@@ -40,7 +40,9 @@ DEFAULT_FILES = {
     "python": "model.py",
     "openvino": "model.xml",
 }
-_TENSORFLOW_FILES = {
+# The platforms whose file is not their backend's default.
+_PLATFORM_FILES = {
+    "torch_aoti": "model.pt2",
     "tensorflow_graphdef": "model.graphdef",
     "tensorflow_savedmodel": "model.savedmodel",
 }
@@ -51,9 +53,9 @@ def new(**fields: Any) -> Config:
 
 
 def copy(config: Config) -> Config:
-    twin = new()
-    twin.CopyFrom(config)
-    return twin
+    duplicate = new()
+    duplicate.CopyFrom(config)
+    return duplicate
 
 
 def read_text(path: Path) -> str:
@@ -61,7 +63,7 @@ def read_text(path: Path) -> str:
 
 
 def parse(text: str, *, skip_unknown: bool = False) -> Config:
-    """Raises protobuf's ParseError, which has a line and a column."""
+    """Parse a config's text. Raises protobuf's ParseError, which has a line and a column."""
     try:
         return text_format.Parse(text, new(), allow_unknown_field=skip_unknown)
     except RecursionError:
@@ -72,9 +74,8 @@ def read(path: Path, *, skip_unknown: bool = True) -> Config:
     try:
         return parse(read_text(path), skip_unknown=skip_unknown)
     except text_format.ParseError as error:
-        raise InputError(
-            f"{path} does not parse: {str(error)[:300]}", f"Run: validate lint {path}"
-        ) from None
+        message = f"{path} does not parse: {str(error)[:300]}"
+        raise InputError(message, f"Run: validate lint {path}") from None
 
 
 def render(config: Config, *, stamp: bool = False) -> str:
@@ -83,7 +84,7 @@ def render(config: Config, *, stamp: bool = False) -> str:
 
 
 def is_stamped(text: str) -> bool:
-    """Whether we wrote this text and nobody has changed it since."""
+    """Return whether `render(stamp=True)` wrote this text, and nobody has edited it since."""
     head, _, body = text.replace("\r\n", "\n").partition("\n")
     return head == _STAMP + _checksum(body)
 
@@ -106,11 +107,7 @@ def model_filename(config: Config, backend: str) -> str | None:
         return str(config.default_model_filename)
     if config.runtime == "model.py" and backend == "pytorch":
         return "model.py"
-    if config.platform == "torch_aoti":
-        return "model.pt2"
-    if config.platform in _TENSORFLOW_FILES:
-        return _TENSORFLOW_FILES[config.platform]
-    return DEFAULT_FILES.get(backend)
+    return _PLATFORM_FILES.get(config.platform) or DEFAULT_FILES.get(backend)
 
 
 def parameters(config: Config) -> dict[str, str]:
@@ -118,7 +115,7 @@ def parameters(config: Config) -> dict[str, str]:
 
 
 def hashes(config: Config) -> list[str]:
-    """The hashes of the files that this config was published for."""
+    """Return the hashes of the model files that this config was published for."""
     return re.findall(r"[0-9a-f]{64}", parameters(config).get(HASH_KEY, ""))
 
 
@@ -131,7 +128,7 @@ def pin(config: Config, versions: Sequence[int], digests: Sequence[str] = ()) ->
 
 
 def type_name(tensor: Any) -> str:
-    """A config tensor's data type, as the inference protocol spells it."""
+    """Return a config tensor's data type, as the inference protocol spells it."""
     name: str = schema.DataType.Name(tensor.data_type).removeprefix("TYPE_")
     return "BYTES" if name == "STRING" else name
 
@@ -141,7 +138,7 @@ def config_type(dtype: str) -> str:
 
 
 def model_dims(tensor: Any) -> tuple[int, ...]:
-    """The shape that the model has for a tensor, apart from Triton's batch dimension."""
+    """Return a tensor's shape inside the model, without Triton's batch dimension."""
     return tuple(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
 
 
@@ -154,7 +151,7 @@ def set_signature(config: Config, signature: Signature) -> None:
                 name=spec.name, data_type=config_type(spec.dtype), dims=spec.shape or (1,)
             )
             if signature.max_batch_size and not spec.shape:
-                tensor.reshape.SetInParent()
+                tensor.reshape.SetInParent()  # An empty reshape: one scalar for each sample.
             elif not signature.max_batch_size and spec.shape and spec.batch_axis:
                 tensor.reshape.shape[:] = (1, *spec.shape)
     for tensor, spec in zip(config.input, signature.inputs, strict=True):
@@ -163,29 +160,32 @@ def set_signature(config: Config, signature: Signature) -> None:
 
 
 def signature_of(config: Config, known: Signature | None = None) -> Signature:
-    """What a config says of one sample. `known` adds what no config can say, such as bounds."""
+    """Return a config's signature. `known`, if it agrees, adds what configs lack, like bounds."""
     if known is not None:
         expected = new()
         set_signature(expected, known)
-        if _layout(expected) == _layout(config):
+        if _tensor_summary(expected) == _tensor_summary(config):
             return replace(known, max_batch_size=config.max_batch_size)
+    inputs = tuple(_spec_of(tensor, config) for tensor in config.input if not tensor.optional)
+    outputs = tuple(_spec_of(tensor, config) for tensor in config.output)
+    return Signature(inputs, outputs, config.max_batch_size)
+
+
+def _spec_of(tensor: Any, config: Config) -> TensorSpec:
+    dims, in_model = tuple(tensor.dims), model_dims(tensor)
+    if config.max_batch_size:
+        return TensorSpec(tensor.name, type_name(tensor), dims if in_model else ())
     # With max_batch_size 0, people put the batch dimension into dims, as 1 or as -1.
-    free = all(len(t.dims) > 1 and model_dims(t)[:1] == (-1,) for t in config.input)
-
-    def spec(tensor: Any) -> TensorSpec:
-        dims, inner = tuple(tensor.dims), model_dims(tensor)
-        if config.max_batch_size:
-            return TensorSpec(tensor.name, type_name(tensor), dims if inner else ())
-        leading = inner[:1] == (1,) or (free and inner[:1] == (-1,))
-        if leading and (tensor.HasField("reshape") or not getattr(tensor, "format", 0)):
-            return TensorSpec(tensor.name, type_name(tensor), inner[1:])
-        return TensorSpec(tensor.name, type_name(tensor), dims, batch_axis=False)
-
-    inputs = tuple(spec(tensor) for tensor in config.input if not tensor.optional)
-    return Signature(inputs, tuple(map(spec, config.output)), config.max_batch_size)
+    variable_batch = all(len(t.dims) > 1 and model_dims(t)[:1] == (-1,) for t in config.input)
+    starts_with_batch = in_model[:1] == (1,) or (variable_batch and in_model[:1] == (-1,))
+    # The dims of an input with an image format have no batch: a leading 1 is a channel.
+    is_bare_image = getattr(tensor, "format", 0) and not tensor.HasField("reshape")
+    if starts_with_batch and not is_bare_image:
+        return TensorSpec(tensor.name, type_name(tensor), in_model[1:])
+    return TensorSpec(tensor.name, type_name(tensor), dims, batch_axis=False)
 
 
-def _layout(config: Config) -> object:
+def _tensor_summary(config: Config) -> object:
     tensors = [*config.input, *config.output]
     shapes = [(t.name, t.data_type, tuple(t.dims), model_dims(t)) for t in tensors]
     return bool(config.max_batch_size), shapes

@@ -33,7 +33,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Argument:
-    """An argument of forward(). `kind` is TorchScript's, such as `TensorType`."""
+    """An argument of forward(). `kind` is its TorchScript type's kind, such as `TensorType`."""
 
     name: str
     kind: str
@@ -45,7 +45,7 @@ def flag(config: Config, key: str, default: bool) -> bool:
 
 
 def integer(config: Config, key: str) -> int | None:
-    """The value as C++'s stoi reads it: leading digits, within 32 bits."""
+    """Return a parameter as C++'s stoi reads it: leading digits, within 32 bits. Else None."""
     match = re.match(r"\s*[+-]?[0-9]{1,30}", configs.parameters(config).get(key, ""))
     return int(match[0]) if match and -(2**31) <= int(match[0]) < 2**31 else None
 
@@ -55,21 +55,24 @@ def takes_dict(arguments: Sequence[Argument]) -> bool:
 
 
 def indexes(names: Sequence[str]) -> list[int] | None:
-    """The numbers after the first `__`, if every name has one."""
-    matches = [re.fullmatch(r"[0-9]*", n.partition("__")[2]) if "__" in n else None for n in names]
-    if not all(matches):
-        return None
-    return [int(match[0][:18] or 0) for match in matches if match]
+    """Return the number after each name's first `__`, or None unless every name has one."""
+    numbers = []
+    for name in names:
+        _, separator, digits = name.partition("__")
+        if not separator or not re.fullmatch(r"[0-9]*", digits):
+            return None
+        numbers.append(int(digits[:18] or 0))
+    return numbers
 
 
 def output_positions(config: Config) -> list[int]:
-    """For each output of the config, its place in what forward() returns."""
+    """Return the position of each of the config's outputs in what forward() returns."""
     names = [tensor.name for tensor in config.output]
     return indexes(names) or list(range(len(names)))
 
 
 def input_positions(config: Config, arguments: Sequence[Argument]) -> list[int]:
-    """For each input of the config, the argument that it becomes."""
+    """Return the position of each of the config's inputs among forward()'s arguments."""
     names = [tensor.name for tensor in config.input]
     known = [argument.name for argument in arguments]
     if all(name in known for name in names):
@@ -84,7 +87,7 @@ def expected_arguments(config: Config) -> int:
 
 
 def config_problems(config: Config) -> Iterator[Problem]:
-    """What fails the load, whatever the model file holds."""
+    """Yield the problems that stop the model loading, whatever the model file holds."""
     for side, tensors in (("input", config.input), ("output", config.output)):
         if not tensors:
             yield Problem(
@@ -94,7 +97,9 @@ def config_problems(config: Config) -> Iterator[Problem]:
             )
         for tensor in tensors:
             dtype = configs.type_name(tensor)
-            rank = len(configs.model_dims(tensor)) + bool(config.max_batch_size)
+            rank = len(configs.model_dims(tensor))
+            if config.max_batch_size:
+                rank += 1
             if dtype not in TYPES:
                 yield Problem(
                     "libtorch-data-type",
@@ -110,28 +115,19 @@ def config_problems(config: Config) -> Iterator[Problem]:
                 )
     for tensor in config.input:
         if tensor.optional:
-            yield Problem(
-                "libtorch-optional-input",
-                f"input '{tensor.name}' is optional, which the backend does not support",
-                "Remove `optional: true`.",
-            )
+            cause = f"input '{tensor.name}' is optional, which the backend does not support"
+            yield Problem("libtorch-optional-input", cause, "Remove `optional: true`.")
     for key, value in configs.parameters(config).items():
         if key in BOOLEAN_PARAMETERS and value.lower() not in _BOOLEANS:
-            yield Problem(
-                "libtorch-parameter-value",
-                f"parameter {key} is '{value}', which is not a boolean",
-                "Write true or false.",
-            )
+            cause = f"parameter {key} is '{value}', which is not a boolean"
+            yield Problem("libtorch-parameter-value", cause, "Write true or false.")
         elif key in INTEGER_PARAMETERS and integer(config, key) is None:
-            yield Problem(
-                "libtorch-parameter-value",
-                f"parameter {key} is '{value}', which is not an integer",
-                "Write a whole number.",
-            )
+            cause = f"parameter {key} is '{value}', which is not an integer"
+            yield Problem("libtorch-parameter-value", cause, "Write a whole number.")
 
 
 def argument_problems(config: Config, arguments: Sequence[Argument]) -> Iterator[Problem]:
-    """What fails the load, given forward()'s arguments."""
+    """Yield the problems with forward()'s arguments that stop the model loading."""
     if takes_dict(arguments) or not arguments:
         return
     for argument in arguments:
@@ -153,7 +149,7 @@ def argument_problems(config: Config, arguments: Sequence[Argument]) -> Iterator
 
 
 def binding_problems(config: Config, arguments: Sequence[Argument]) -> Iterator[Problem]:
-    """What loads, and then fails every request or kills the server."""
+    """Yield the problems that let the model load, then fail every request or crash the server."""
     if takes_dict(arguments):
         return
     taken: dict[int, str] = {}
@@ -166,9 +162,6 @@ def binding_problems(config: Config, arguments: Sequence[Argument]) -> Iterator[
                 "Number the inputs from 0, without gaps.",
             )
         elif position in taken:
-            yield Problem(
-                "libtorch-input-index",
-                f"inputs '{taken[position]}' and '{tensor.name}' both have index {position}",
-                "Give each input its own index.",
-            )
+            cause = f"inputs '{taken[position]}' and '{tensor.name}' both have index {position}"
+            yield Problem("libtorch-input-index", cause, "Give each input its own index.")
         taken[position] = tensor.name

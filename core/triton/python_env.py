@@ -11,38 +11,37 @@ from triton_parity.core.triton.config import Config, parameters
 KEY = "EXECUTION_ENV_PATH"
 MODEL_FOLDER = "$$TRITON_MODEL_DIRECTORY"
 MAX_MEMBERS = 2_000_000
+_ACTIVATE = "bin/activate"
 
 
-def _names(path: Path) -> list[str]:
+def _key_paths(path: Path) -> list[str]:
+    """Return the activation script and a path in site-packages, where the environment has them."""
     if path.is_dir():
-        found = (*path.glob("bin/activate"), *path.glob("lib/python3.*/site-packages"))
-        return [each.relative_to(path).as_posix() for each in found]
+        paths = (*path.glob(_ACTIVATE), *path.glob("lib/python3.*/site-packages"))
+        return [each.relative_to(path).as_posix() for each in paths]
     names: list[str] = []
     try:
         with tarfile.open(path) as archive:
             for count, member in enumerate(archive):
                 name = member.name.removeprefix("./")
-                if name == "bin/activate" or (
-                    "/site-packages" in name and not any("/site-packages" in n for n in names)
-                ):
+                has_packages = any("/site-packages" in each for each in names)
+                if name == _ACTIVATE or ("/site-packages" in name and not has_packages):
                     names.append(name)
                 if len(names) == 2 or count > MAX_MEMBERS:
                     break
     except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
-        raise InputError(
-            f"Cannot read the environment {path}: {error}.", "Pack it with conda-pack."
-        ) from None
+        message = f"Cannot read the environment {path}: {error}."
+        raise InputError(message, "Pack it with conda-pack.") from None
     return names
 
 
 def check(path: Path, python: str | None) -> None:
-    """Raise unless Triton can activate it, with a stub that was built for `python`."""
-    names = _names(path)
-    if "bin/activate" not in names:
+    """Raise InputError unless Triton can activate the environment with this version of Python."""
+    names = _key_paths(path)
+    if _ACTIVATE not in names:
         raise InputError(f"The environment {path} has no bin/activate.", "Pack it with conda-pack.")
-    versions = [
-        m[1] for name in names if (m := re.match(r"lib/python(3\.\d+)/site-packages", name))
-    ]
+    matches = (re.match(r"lib/python(3\.\d+)/site-packages", name) for name in names)
+    versions = [match[1] for match in matches if match]
     if python and versions and python not in versions:
         raise InputError(
             f"The environment {path} has Python {versions[0]}, and the server's stub needs "

@@ -1,4 +1,4 @@
-"""What NVIDIA's monthly Triton images hold, as far as it decides whether a model loads."""
+"""The library versions in NVIDIA's monthly Triton images that decide whether a model loads."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ DEFAULT = "26.10"
 # Nothing is claimed about the torch, the ABI or the TensorRT of a later image.
 _NEWEST_KNOWN = "26.10"
 
-# Some images, and their torch.
+# The version of torch in some of the images.
 _TORCH = {
     "22.10": (1, 13),
     "23.10": (2, 1),
@@ -29,7 +29,7 @@ _TORCH = {
     "26.10": (2, 15),
 }
 
-# Each of these three tables names the first image that has a value.
+# In each of these three tables, a value holds from its image until the next entry.
 _PYTHON_SINCE = {"23.05": "3.10", "24.11": "3.12"}
 # ABI_VERSION in core/runtime/runtime.h, on Torch-TensorRT's release/ngc/YY.MM branches.
 _ENGINE_ABI_SINCE = {
@@ -64,10 +64,10 @@ class Release:
 
     @classmethod
     def parse(cls, text: str) -> "Release":
-        if not (match := re.fullmatch(r"r?([0-9]{2}\.[0-9]{2})(-py3)?", text.strip())):
-            raise InputError(
-                f"'{text}' is no Triton release.", f"Write the image's tag, as in {DEFAULT}."
-            )
+        match = re.fullmatch(r"r?([0-9]{2}\.[0-9]{2})(-py3)?", text.strip())
+        if not match:
+            message = f"'{text}' is no Triton release."
+            raise InputError(message, f"Write the image's tag, as in {DEFAULT}.")
         return cls(match[1])
 
     def __str__(self) -> str:
@@ -75,7 +75,7 @@ class Release:
 
     @property
     def newest_torch(self) -> tuple[int, int] | None:
-        """A bound from above: that of this image, or of the next one that is known."""
+        """An upper bound on the image's torch: its own version, or the next known image's."""
         return next((version for tag, version in _TORCH.items() if tag >= self.tag), None)
 
     @property
@@ -98,6 +98,6 @@ class Release:
         return _TENSORRT.get(self.tag) or self._look_up(_TENSORRT_MAJOR_SINCE)
 
     def _look_up(self, since: dict[str, str]) -> str | None:
-        """The value of the latest entry that is no newer than this image."""
+        """Return the value of the latest entry that is no newer than this image."""
         earlier = [tag for tag in since if tag <= self.tag]
         return since[max(earlier)] if earlier else None

@@ -13,10 +13,12 @@ from triton_parity.core.triton import libtorch_rules
 from triton_parity.core.triton.config import Config
 
 VERSIONS_KEY = "triton_parity_serve_versions"
+# TorchScript optimises a model on its second run.
+_WARMUP_RUNS = 2
 
 
 class TimeoutAction(Enum):
-    """What becomes of a request that has waited past its timeout."""
+    """What happens to a request that times out in the queue: it fails, or it is served last."""
 
     REJECT = "REJECT"
     DELAY = "DELAY"
@@ -24,7 +26,14 @@ class TimeoutAction(Enum):
 
 @dataclass
 class QueuePolicy:
-    """A timeout or a size of 0 means none."""
+    """Limits on a queue of Triton's dynamic batcher.
+
+    Attributes:
+        timeout_action: Whether a request that times out is rejected or delayed.
+        default_timeout_microseconds: How long a request may wait. 0 means no timeout.
+        allow_timeout_override: Whether a request may set its own timeout.
+        max_queue_size: How many requests may wait. 0 means no limit.
+    """
 
     timeout_action: TimeoutAction = TimeoutAction.REJECT
     default_timeout_microseconds: int = 0
@@ -32,6 +41,7 @@ class QueuePolicy:
     max_queue_size: int = 0
 
     def write(self, message: Any) -> None:
+        """Copy this policy into `message`, a config's `ModelQueuePolicy`."""
         message.SetInParent()
         for name, value in vars(self).items():
             setattr(message, name, value.value if isinstance(value, Enum) else value)
@@ -39,10 +49,23 @@ class QueuePolicy:
 
 @dataclass(frozen=True)
 class ServingOptions:
-    """Changes to a config. A field left at None, or empty, changes nothing.
+    """Changes to how Triton serves a model. A field that is None or empty changes nothing.
 
-    `queue_policies` are by priority level, with 0 for the default policy. `serve_versions` is how
-    many of the newest versions stay loaded. An empty value removes one of the `parameters`.
+    Attributes:
+        instances: How many copies of the model run at once, on each device.
+        device: Where the instances run.
+        gpus: The GPUs to run on, by index. Implies `device="gpu"`.
+        dynamic_batching: Whether Triton joins requests into batches. The next six fields imply it.
+        queue_delay_microseconds: How long a request may wait for others to join its batch.
+        preferred_batch_sizes: The batch sizes that the batcher tries to form.
+        preserve_ordering: Whether responses keep the order of their requests.
+        priority_levels: How many priority levels there are.
+        default_priority: The level of a request that names none. 1 is the highest.
+        queue_policies: A QueuePolicy for each priority level. Key 0 is the default policy.
+        warmup: Whether Triton runs the model on zeros before it takes requests.
+        response_cache: Whether Triton may answer a repeated request from its cache.
+        serve_versions: How many of the newest versions stay loaded.
+        parameters: The backend's parameters. An empty value removes that parameter.
     """
 
     instances: int | None = None
@@ -62,9 +85,11 @@ class ServingOptions:
 
 
 def apply(options: ServingOptions, config: Config, signature: Signature) -> None:
-    for name in ("instances", "serve_versions"):
-        if (count := getattr(options, name)) is not None and count < 1:
-            raise InputError(f"--{name.replace('_', '-')} must be at least 1, not {count}.")
+    """Edit `config` in place as `options` say, or raise InputError."""
+    counts = {"--instances": options.instances, "--serve-versions": options.serve_versions}
+    for flag, count in counts.items():
+        if count is not None and count < 1:
+            raise InputError(f"{flag} must be at least 1, not {count}.")
     try:
         _apply_instances(options, config)
         _apply_batching(options, config)
@@ -94,9 +119,12 @@ def _apply_instances(options: ServingOptions, config: Config) -> None:
     for group in config.instance_group or [config.instance_group.add()]:
         if options.instances is not None:
             group.count = options.instances
-        if device := options.device or ("gpu" if options.gpus else None):
-            group.kind = f"KIND_{device.upper()}"
-            group.gpus[:] = options.gpus or (list(group.gpus) if device == "gpu" else ())
+        if options.device or options.gpus:
+            group.kind = f"KIND_{(options.device or 'gpu').upper()}"
+        if options.gpus:
+            group.gpus[:] = options.gpus
+        elif options.device and options.device != "gpu":
+            del group.gpus[:]
 
 
 def _apply_batching(options: ServingOptions, config: Config) -> None:
@@ -115,34 +143,38 @@ def _apply_batching(options: ServingOptions, config: Config) -> None:
     if not (tuned or options.dynamic_batching):
         return
     if not config.max_batch_size:
-        raise InputError(
-            "Dynamic batching needs a batched model.", "Trace it with --max-batch-size above 0."
-        )
+        message = "Dynamic batching needs a batched model."
+        raise InputError(message, "Trace it with --max-batch-size above 0.")
     batcher = config.dynamic_batching
     batcher.SetInParent()
     for name, value in given.items():
         setattr(batcher, name, value)
+    if options.preferred_batch_sizes is not None:
+        batcher.preferred_batch_size[:] = options.preferred_batch_sizes
+    _apply_queues(options, batcher)
+
+
+def _apply_queues(options: ServingOptions, batcher: Any) -> None:
     if options.default_priority is None and options.priority_levels is not None:
         levels = options.priority_levels
         batcher.default_priority_level = min(batcher.default_priority_level or levels, levels)
-    if options.preferred_batch_sizes is not None:
-        batcher.preferred_batch_size[:] = options.preferred_batch_sizes
     for level, policy in options.queue_policies.items():
-        policy.write(
-            batcher.priority_queue_policy[level] if level else batcher.default_queue_policy
-        )
+        queue = batcher.priority_queue_policy[level] if level else batcher.default_queue_policy
+        policy.write(queue)
 
 
 def add_warmup(config: Config, signature: Signature) -> None:
-    """Zeros at the smallest and the largest batch, twice: TorchScript optimises on its second
-    run."""
-    shapes = synthetic.shapes_between(signature.inputs, 0.25)
+    """Make Triton run the model on zeros when it loads, at the smallest and the largest batch."""
+    shapes = synthetic.shapes_between(signature.inputs, synthetic.TYPICAL_FRACTION)
     for size in sorted({1, signature.batch_limit}):
-        sample = config.model_warmup.add(name=f"zeros_{size}", batch_size=size, count=2)
+        sample = config.model_warmup.add(name=f"zeros_{size}", batch_size=size, count=_WARMUP_RUNS)
         for tensor in config.input:
             entry = sample.inputs[tensor.name]
-            entry.data_type, entry.zero_data = tensor.data_type, True
-            fixed = -1 not in tensor.dims or len(shapes[tensor.name]) == len(tensor.dims)
-            entry.dims[:] = (
-                tensor.dims if -1 not in tensor.dims else (1,) * (not fixed) + shapes[tensor.name]
-            )
+            entry.data_type = tensor.data_type
+            entry.zero_data = True
+            if -1 not in tensor.dims:
+                entry.dims[:] = tensor.dims
+            elif len(shapes[tensor.name]) == len(tensor.dims):
+                entry.dims[:] = shapes[tensor.name]
+            else:  # The config has the batch dimension in its dims.
+                entry.dims[:] = (1, *shapes[tensor.name])

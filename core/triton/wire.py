@@ -11,25 +11,28 @@ from typing import Any
 
 import numpy as np
 
-from triton_parity.core.precision import (
-    BF16,
-)
+from triton_parity.core.precision import BF16
 from triton_parity.core.signature import NUMPY_TYPES, Array, Arrays, triton_type
+
+# Each item of a BYTES tensor is preceded by its length.
+_LENGTH = struct.Struct("<I")
+# What reading a header of the wrong structure can raise.
+_HEADER_ERRORS = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
 
 class MalformedError(ValueError):
-    """A body is cut, or contradicts itself."""
+    """A body is truncated, or contradicts its own header."""
 
 
 def encode_tensor(array: Array) -> bytes:
     if triton_type(array.dtype) != "BYTES":
         return array.tobytes()
     items = (item if isinstance(item, bytes) else str(item).encode() for item in array.flat)
-    return b"".join(struct.pack("<I", len(item)) + item for item in items)
+    return b"".join(_LENGTH.pack(len(item)) + item for item in items)
 
 
 def as_buffer(array: Array) -> bytes | memoryview:
-    """Without a copy, where the array's memory will do."""
+    """Return a tensor's bytes, without a copy if the array is contiguous and numeric."""
     plain = array.size and array.flags.c_contiguous and array.dtype.kind in "fiub"
     return array.reshape(-1).view(np.uint8).data if plain else encode_tensor(array)
 
@@ -37,7 +40,7 @@ def as_buffer(array: Array) -> bytes | memoryview:
 def encode_request(
     inputs: Arrays, outputs: Sequence[str] = (), parameters: Mapping[str, object] | None = None
 ) -> tuple[bytes, int]:
-    """The body, and the size of its header. With no `outputs` it asks for all of them."""
+    """Return a request's body and its header's size. With no `outputs`, it asks for all of them."""
     blobs = [as_buffer(array) for array in inputs.values()]
     header: dict[str, Any] = {
         "parameters": {"binary_data_output": True, **(parameters or {})},
@@ -58,58 +61,59 @@ def encode_request(
 
 
 def decode(body: bytes, header_size: int | None = None) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The header and the tensors of a reply or a request. Finds the header's end if need be."""
+    """Return the header and tensors of a request or a reply. `header_size` may be unknown."""
     try:
         return _decode(body, header_size)
     except MalformedError:
         raise
-    except (
-        ValueError,
-        TypeError,
-        KeyError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except _HEADER_ERRORS as error:
         raise MalformedError(f"its header is cut or malformed ({error!r})") from None
 
 
-def _decode(body: bytes, size: int | None) -> tuple[dict[str, Any], dict[str, Array]]:
-    found = size is None
-    if size is None:
-        # Latin-1 has one character for each byte, so the offset is one in bytes.
-        start = len(body) - len(body.lstrip())
-        size = json.JSONDecoder().raw_decode(body.decode("latin-1"), start)[1]
-    if not 0 < size <= len(body):
-        raise MalformedError(f"its header should have {size} bytes, and the body has {len(body)}")
-    header = json.loads(body[:size].decode("utf-8", "surrogateescape"))
+def _decode(body: bytes, header_size: int | None) -> tuple[dict[str, Any], dict[str, Array]]:
+    offset = _end_of_json(body) if header_size is None else header_size
+    if not 0 < offset <= len(body):
+        raise MalformedError(f"its header should have {offset} bytes, and the body has {len(body)}")
+    header = json.loads(body[:offset].decode("utf-8", "surrogateescape"))
     if "error" in header:
         raise MalformedError(f"it is an error from the server: {header['error']}")
     entries = header["inputs"] if "inputs" in header else header["outputs"]
-    sizes = [entry.get("parameters", {}).get("binary_data_size") for entry in entries]
-    if any(each is not None and (type(each) is not int or each < 0) for each in sizes):
-        raise MalformedError("a binary_data_size is not a size")
-    promised = sum(each or 0 for each in sizes)
-    if found and not promised:
-        size = len(body) - len(body[size:].lstrip())
-    if len(body) - size != promised:
+    sizes = [_binary_size(entry) for entry in entries]
+    promised = sum(size or 0 for size in sizes)
+    if header_size is None and not promised:  # A body that is all JSON may end in white space.
+        offset = len(body) - len(body[offset:].lstrip())
+    if len(body) - offset != promised:
         raise MalformedError(
-            f"its header promises {promised} bytes of tensors, and {len(body) - size} follow"
+            f"its header promises {promised} bytes of tensors, and {len(body) - offset} follow"
         )
     tensors = {}
-    for entry, length in zip(entries, sizes, strict=True):
+    for entry, size in zip(entries, sizes, strict=True):
         name, dtype, shape = entry["name"], entry["datatype"], entry["shape"]
         if not isinstance(name, str) or name in tensors:
-            raise MalformedError(f"the tensor name {name!r} is repeated or is no text")
-        if length is None:
+            raise MalformedError(f"the tensor name {name!r} is repeated or is not a string")
+        if size is None:
             tensors[name] = _from_json(name, dtype, shape, entry["data"])
         else:
-            tensors[name] = decode_tensor(name, dtype, shape, body[size : size + length])
-            size += length
+            tensors[name] = decode_tensor(name, dtype, shape, body[offset : offset + size])
+            offset += size
     return header, tensors
 
 
-def _count(name: str, dtype: str, shape: Sequence[int]) -> int:
+def _end_of_json(body: bytes) -> int:
+    start = len(body) - len(body.lstrip())
+    # Latin-1 has one character for each byte, so the offset in the text is also that in the body.
+    return json.JSONDecoder().raw_decode(body.decode("latin-1"), start)[1]
+
+
+def _binary_size(entry: Mapping[str, Any]) -> int | None:
+    """Return how many bytes a tensor has after the header, or None if its values are in JSON."""
+    size: int | None = entry.get("parameters", {}).get("binary_data_size")
+    if size is not None and (type(size) is not int or size < 0):
+        raise MalformedError("a binary_data_size is not a size")
+    return size
+
+
+def _element_count(name: str, dtype: str, shape: Sequence[int]) -> int:
     if dtype not in NUMPY_TYPES and dtype != "BF16":
         raise MalformedError(f"'{name}' has the unknown data type {dtype!r}")
     if any(type(size) is not int or size < 0 for size in shape):
@@ -118,15 +122,15 @@ def _count(name: str, dtype: str, shape: Sequence[int]) -> int:
 
 
 def decode_tensor(name: str, dtype: str, shape: Sequence[int], raw: bytes) -> Array:
-    """BF16, which numpy lacks, is widened to FP32."""
-    count = _count(name, dtype, shape)
+    """Decode one binary tensor. BF16, which numpy lacks, is widened to FP32."""
+    count = _element_count(name, dtype, shape)
     if dtype == "BYTES":
-        items, at = [], 0
-        while at + 4 <= len(raw):
-            end = at + 4 + struct.unpack_from("<I", raw, at)[0]
-            items.append(raw[at + 4 : end])
-            at = end
-        if at != len(raw) or len(items) != count:
+        items, offset = [], 0
+        while offset + _LENGTH.size <= len(raw):
+            start = offset + _LENGTH.size
+            offset = start + _LENGTH.unpack_from(raw, offset)[0]
+            items.append(raw[start:offset])
+        if offset != len(raw) or len(items) != count:
             raise MalformedError(f"'{name}' does not hold the {count} strings of its shape")
         return np.array(items, dtype=object).reshape(shape)
     stored = BF16.dtype if dtype == "BF16" else NUMPY_TYPES[dtype]
@@ -140,14 +144,14 @@ def decode_tensor(name: str, dtype: str, shape: Sequence[int], raw: bytes) -> Ar
 
 
 def _from_json(name: str, dtype: str, shape: Sequence[int], data: Any) -> Array:
-    count = _count(name, dtype, shape)
+    count = _element_count(name, dtype, shape)
     flat = np.array(data, dtype=object).ravel()
     if flat.size != count:
         raise MalformedError(f"'{name}' has {flat.size} values, and {list(shape)} needs {count}")
     if dtype == "BYTES":
         items = [item.encode("utf-8", "surrogateescape") for item in flat]
         return np.array(items, dtype=object).reshape(shape)
-    allowed = (int, float) if "F" in dtype else (int, bool)
+    allowed = (int, float) if dtype.startswith(("FP", "BF")) else (int, bool)
     if any(type(item) not in allowed for item in flat):
         raise MalformedError(f"'{name}' holds a value that is not {dtype}")
     return flat.astype(NUMPY_TYPES.get(dtype, "f4")).reshape(shape)
