@@ -32,7 +32,7 @@ LINES = "\r\n".join(NAMES)
         ("l.json", json.dumps({"2": NAMES[2], "0": NAMES[0], "1": ["n01", NAMES[1]]}).encode()),
         (
             "l.json",
-            json.dumps({name: at for at, name in reversed(list(enumerate(NAMES)))}).encode(),
+            json.dumps({name: index for index, name in reversed(list(enumerate(NAMES)))}).encode(),
         ),
         ("config", json.dumps({"id2label": dict(enumerate(NAMES))}).encode()),
     ],
@@ -80,14 +80,15 @@ def test_any_bytes_are_names_or_a_clear_error(tmp_path, content, suffix):
         names = labels.read_labels(tmp_path / f"l.{suffix}")
     except InputError:
         return
-    assert names and not any("\n" in name for name in names)
+    assert names
+    assert not any("\n" in name for name in names)
 
 
 def test_folders_match_classes_by_name_and_not_by_sorting():
-    found = labels.match_classes(
+    matched = labels.match_classes(
         ["Car", "PLANE", "tinca_tinca"], ["plane", "car", "tench, Tinca tinca"], 3, "here"
     )
-    assert found == {"PLANE": 0, "Car": 1, "tinca_tinca": 2}
+    assert matched == {"PLANE": 0, "Car": 1, "tinca_tinca": 2}
     with pytest.raises(InputError, match="Did you mean: plane"):
         labels.match_classes(["car", "plain"], ["plane", "car"], 2, "here")
     assert labels.match_classes(["a", "b"], [], 3, "here") is None

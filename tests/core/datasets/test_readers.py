@@ -16,27 +16,28 @@ from torchvision import transforms
 
 from triton_parity import convert
 from triton_parity.core import InputError, Preprocessing, Signature, TensorSpec
-from triton_parity.core.datasets import batches as samples
 from triton_parity.core.datasets import csv_rows, images, labels
-from triton_parity.core.datasets.batches import DataSpec
+from triton_parity.core.datasets.batches import Batch, DataSpec, join, rebatch
 from triton_parity.core.datasets.readers import open_data
 
 CLASSES = labels.read_labels("cifar10")
-STEPS = Preprocessing((0.4, 0.5, 0.6), (0.2, 0.25, 0.3))
-WANTED = DataSpec(
+PREPROCESSING = Preprocessing((0.4, 0.5, 0.6), (0.2, 0.25, 0.3))
+DATA_SPEC = DataSpec(
     Signature((TensorSpec("x", "FP32", (3, 32, 32)),), (TensorSpec("y", "FP32", (10,)),)),
-    STEPS,
+    PREPROCESSING,
     CLASSES,
 )
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 32, 32, 3), np.uint8)
 LABELS = np.arange(20) // 2
-NORMALISE = transforms.Compose([transforms.ToTensor(), transforms.Normalize(STEPS.mean, STEPS.std)])
+NORMALISE = transforms.Compose(
+    [transforms.ToTensor(), transforms.Normalize(PREPROCESSING.mean, PREPROCESSING.std)]
+)
 EXPECTED = np.stack([NORMALISE(each) for each in PIXELS])
 CHW = PIXELS.transpose(0, 3, 1, 2)
 
 
-def read(data, wanted=WANTED):
-    return samples.join(list(open_data(data, wanted).batches(7)))
+def read(data, data_spec=DATA_SPEC):
+    return join(list(open_data(data, data_spec).batches(7)))
 
 
 def npz(**arrays):
@@ -48,11 +49,11 @@ def npz(**arrays):
 
 
 def messy_folder(folder):
-    for at, pixels in enumerate(PIXELS):
-        home = folder / "test" / CLASSES[LABELS[at]].title()
+    for index, pixels in enumerate(PIXELS):
+        home = folder / "test" / CLASSES[LABELS[index]].title()
         home.mkdir(parents=True, exist_ok=True)
-        suffix = ("PNG", "bmp", "Tiff", "webp")[at % 4]
-        Image.fromarray(pixels).save(home / f"{at:02} 猫.{suffix}", lossless=True)
+        suffix = ("PNG", "bmp", "Tiff", "webp")[index % 4]
+        Image.fromarray(pixels).save(home / f"{index:02} 猫.{suffix}", lossless=True)
         for junk in ("._00.png", "Thumbs.db", "notes.txt"):
             (home / junk).write_bytes(b"junk")
     (folder / ".cache").mkdir()
@@ -63,9 +64,11 @@ def messy_folder(folder):
 def spreadsheet(folder):
     rows = ["Exported;;", "Label;File;Note"]
     (folder / "img").mkdir()
-    for at, pixels in enumerate(PIXELS):
-        Image.fromarray(pixels).save(folder / "img" / f"{at}.png")
-        rows.append(f"{CLASSES[LABELS[at]].upper() if at % 2 else LABELS[at]};img\\{at}.png;ok")
+    for index, pixels in enumerate(PIXELS):
+        Image.fromarray(pixels).save(folder / "img" / f"{index}.png")
+        rows.append(
+            f"{CLASSES[LABELS[index]].upper() if index % 2 else LABELS[index]};img\\{index}.png;ok"
+        )
     (folder / "d.csv").write_text("\r\n".join([*rows, ";;"]), encoding="utf-16")
     return folder / "d.csv"
 
@@ -115,8 +118,8 @@ def test_every_form_gives_torchvisions_tensors(tmp_path, form):
     assert batch.inputs["x"].flags.c_contiguous
 
 
-def test_a_limit_takes_an_arrays_first_and_spreads_over_a_folder(tmp_path):
-    limited = replace(WANTED, limit=4)
+def test_a_limit_takes_the_first_rows_of_an_array_and_every_class_of_a_folder(tmp_path):
+    limited = replace(DATA_SPEC, limit=4)
     assert read(FORMS["nhwc"](tmp_path), limited).labels.tolist() == [0, 0, 1, 1]
     assert read(messy_folder(tmp_path), limited).labels.tolist() == [0, 1, 2, 3]
 
@@ -125,9 +128,11 @@ def test_a_limit_takes_an_arrays_first_and_spreads_over_a_folder(tmp_path):
 def test_resize_and_crop_are_torchvisions(height, width, method):
     image = Image.fromarray(PIXELS[0]).resize((width, height))
     resize = transforms.Resize(37, transforms.InterpolationMode(method))
-    wanted = replace(WANTED, preprocessing=replace(STEPS, resize=(37,), interpolation=method))
+    data_spec = replace(
+        DATA_SPEC, preprocessing=replace(PREPROCESSING, resize=(37,), interpolation=method)
+    )
     expected = NORMALISE(transforms.CenterCrop(32)(resize(image)))
-    np.testing.assert_allclose(read([image], wanted).inputs["x"][0], expected, atol=1e-6)
+    np.testing.assert_allclose(read([image], data_spec).inputs["x"][0], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -156,16 +161,17 @@ def test_exif_rotation_is_applied():
 
 def test_an_unreadable_image_is_named(tmp_path, caplog):
     (messy_folder(tmp_path) / "test" / "Cat" / "cut.jpg").write_bytes(b"\xff\xd8\xff")
-    dataset = open_data(tmp_path, WANTED)
+    dataset = open_data(tmp_path, DATA_SPEC)
     assert sum(map(len, dataset.read())) == 20
-    assert dataset.skipped == ["test/Cat/cut.jpg"] and "cut.jpg" in caplog.text
+    assert dataset.skipped == ["test/Cat/cut.jpg"]
+    assert "cut.jpg" in caplog.text
     with pytest.raises(InputError, match=r"cut\.jpg"):
         read(tmp_path / "test" / "Cat" / "cut.jpg")
 
 
 def test_pixels_need_a_normalisation(tmp_path):
     with pytest.raises(InputError, match="--mean"):
-        read(FORMS["nhwc"](tmp_path), replace(WANTED, preprocessing=Preprocessing()))
+        read(FORMS["nhwc"](tmp_path), replace(DATA_SPEC, preprocessing=Preprocessing()))
 
 
 def test_several_inputs_go_by_name(tmp_path):
@@ -173,9 +179,10 @@ def test_several_inputs_go_by_name(tmp_path):
         TensorSpec("ids", "INT64", (-1,), ((1, 8),)),
         TensorSpec("mask", "FP32", (-1,), ((1, 8),)),
     )
-    wanted = DataSpec(Signature(specs, ()))
-    batch = read(npz(mask=np.ones((3, 5), bool), ids=np.full((3, 5), 7, "i2"))(tmp_path), wanted)
-    assert batch.inputs["ids"].dtype == np.int64 and (batch.inputs["ids"] == 7).all()
+    data_spec = DataSpec(Signature(specs, ()))
+    batch = read(npz(mask=np.ones((3, 5), bool), ids=np.full((3, 5), 7, "i2"))(tmp_path), data_spec)
+    assert batch.inputs["ids"].dtype == np.int64
+    assert (batch.inputs["ids"] == 7).all()
     for arrays, cause in (
         ({"a": np.ones((3, 5)), "b": np.ones((3, 5))}, "Name each array"),
         ({"ids": np.ones((3, 9)), "mask": np.ones((3, 9))}, r"1\.\.8"),
@@ -183,7 +190,7 @@ def test_several_inputs_go_by_name(tmp_path):
         ({"ids": np.ones((3, 5)), "mask": np.ones((2, 5))}, "number of samples"),
     ):
         with pytest.raises(InputError, match=cause):
-            read(npz(**arrays)(tmp_path), wanted)
+            read(npz(**arrays)(tmp_path), data_spec)
 
 
 def test_no_pickle_is_run(tmp_path):
@@ -208,8 +215,8 @@ def test_a_damaged_file_is_read_or_gets_a_clear_error(tmp_path, form):
     whole = path.read_bytes()
 
     @given(st.integers(-200, 200), st.binary(max_size=3), st.booleans())
-    def check(at, patch, cut):
-        path.write_bytes(whole[:at] + patch + (b"" if cut else whole[at:][len(patch) :]))
+    def check(index, patch, cut):
+        path.write_bytes(whole[:index] + patch + (b"" if cut else whole[index:][len(patch) :]))
         try:
             batch = read(path)
         except InputError:
@@ -222,20 +229,18 @@ def test_a_damaged_file_is_read_or_gets_a_clear_error(tmp_path, form):
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=8), st.integers(1, 12))
 def test_rebatching_keeps_every_sample_in_order(sizes, size):
     parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    batches = list(
-        samples.rebatch((samples.Batch({"x": p}, tuple(map(str, p)), p) for p in parts), size)
-    )
+    batches = list(rebatch((Batch({"x": p}, tuple(map(str, p)), p) for p in parts), size))
     assert {len(batch) for batch in batches[:-1]} <= {size}
-    assert samples.join(batches).inputs["x"].tolist() == list(range(sum(sizes)))
+    assert join(batches).inputs["x"].tolist() == list(range(sum(sizes)))
 
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
 
 
 def forty_images(folder):
-    for at in range(40):
-        Image.fromarray(PIXELS[at % 20]).save(folder / f"{at}.png")
-    return [f"{at}.png,cat,fine" for at in range(40)]
+    for index in range(40):
+        Image.fromarray(PIXELS[index % 20]).save(folder / f"{index}.png")
+    return [f"{index}.png,cat,fine" for index in range(40)]
 
 
 def write_list(folder, rows):
@@ -275,12 +280,25 @@ def test_one_lfs_pointer_among_the_images_is_refused(tmp_path):
 
 def test_up_to_a_tenth_of_the_images_may_be_unreadable(tmp_path):
     forty_images(tmp_path)
-    for at in range(4):
-        (tmp_path / f"{at}.png").write_bytes(b"")
+    for index in range(4):
+        (tmp_path / f"{index}.png").write_bytes(b"")
     assert len(read(tmp_path)) == 36
     (tmp_path / "4.png").write_text("<html>Not found</html>")
     with pytest.raises(InputError, match="5 of the 40 images"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["images.csv", "batch.bin"])
+def test_a_folder_is_read_as_images_whatever_its_name(tmp_path, name):
+    (tmp_path / name).mkdir()
+    Image.fromarray(PIXELS[0]).save(tmp_path / name / "0.png")
+    assert read(tmp_path / name).names == ("0.png",)
+
+
+def test_a_file_that_no_reader_matches_is_refused(tmp_path):
+    (tmp_path / "d.xyz").write_text("something else")
+    with pytest.raises(InputError, match="not a supported kind of data"):
+        read(tmp_path / "d.xyz")
 
 
 def test_an_empty_path_is_not_the_current_folder(tmp_path, monkeypatch):
@@ -314,9 +332,9 @@ def test_a_value_that_is_not_finite_is_blamed_on_the_data(tmp_path, cli, value, 
 
 
 def test_a_value_beyond_the_inputs_type_is_refused(tmp_path):
-    wanted = DataSpec(Signature((TensorSpec("x", "FP16", (2,)),), ()))
+    data_spec = DataSpec(Signature((TensorSpec("x", "FP16", (2,)),), ()))
     with pytest.raises(InputError, match="70000 overflows"):
-        read(npz(x=np.array([[1.0, 7e4]]))(tmp_path), wanted)
+        read(npz(x=np.array([[1.0, 7e4]]))(tmp_path), data_spec)
 
 
 def test_reading_an_image_leaves_other_threads_warnings_alone():

@@ -15,14 +15,18 @@ import resource, sys
 from pathlib import Path
 resource.setrlimit(resource.RLIMIT_DATA, (600 << 20, 600 << 20))
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-from triton_parity.core import *
-from triton_parity.core import config, data, labels, samples
+from triton_parity.core import InputError, Signature, TensorSpec
+from triton_parity.core.datasets import batches, labels, readers
+from triton_parity.core.triton import config
 path = Path(sys.argv[1])
-wanted = samples.DataSpec(Signature((TensorSpec("x", "UINT8", (3, 32, 32)),), ()))
+data_spec = batches.DataSpec(Signature((TensorSpec("x", "UINT8", (3, 32, 32)),), ()))
 try:
-    {"labels": labels.read_labels, "config": config.read}.get(
-        path.stem, lambda p: list(data.open_data(p, wanted).read())
-    )(path)
+    if path.stem == "labels":
+        labels.read_labels(path)
+    elif path.stem == "config":
+        config.read(path)
+    else:
+        list(readers.open_data(path, data_spec).read())
 except InputError as error:
     print(error)
 """
@@ -79,7 +83,7 @@ CASES = {
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
 @pytest.mark.parametrize("name", CASES)
-def test_a_limit(tmp_path, name):
+def test_a_file_past_a_limit_is_refused(tmp_path, name):
     write, cause = CASES[name]
     write(tmp_path / name)
     done = subprocess.run(

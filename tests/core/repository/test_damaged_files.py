@@ -6,13 +6,15 @@ import shutil
 import zipfile
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 
 import pytest
 from helpers import ROOT
 
 from triton_parity import convert, validate
 from triton_parity.convert.tensorrt.job import Layer, Network, Unsupported
-from triton_parity.core import InputError, Signature, TensorSpec
+from triton_parity.core import InputError, Preprocessing, Signature, TensorSpec
 from triton_parity.core.repository import results
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Repository
@@ -21,6 +23,9 @@ from triton_parity.validate import golden
 STORED = ROOT / "tests" / "stored" / "format-1"
 WRONG_VALUES = (None, "x", -7, 1.5, True, [], [None], {}, {"a": [1]})
 REMOVED = object()
+TENSOR_KEYS = ("name", "dtype", "shape")
+# Maps whose keys are data, so that an added key is no new field.
+FREE_FORM = ("libraries", "arguments")
 
 
 @pytest.fixture
@@ -29,7 +34,7 @@ def stored(tmp_path):
 
 
 def places(node, place=()):
-    """The keys that lead to each value in a JSON document."""
+    """Yield the keys that lead to each value in a JSON document."""
     if isinstance(node, dict | list):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
             yield (*place, key)
@@ -66,8 +71,11 @@ def test_any_field_of_a_manifest_is_usable_or_a_clear_error(stored, model):
             refused += 1
             continue
         manifest = artifact.manifest
-        assert str(artifact.signature) and manifest.rebuild_command(model) and manifest.description
-        assert all(map(TensorSpec.from_json, manifest.options.get("inputs", ())))
+        assert " -> " in str(artifact.signature)
+        assert manifest.rebuild_command(model).startswith("convert ")
+        assert manifest.description
+        for fields in manifest.options.get("inputs", ()):
+            assert TensorSpec.from_json(fields).dtype == "FP32"
         assert Manifest.from_bytes(manifest.render().encode(), "copy") == manifest
     assert refused > 200
 
@@ -103,11 +111,79 @@ def test_a_wrong_type_is_named_with_its_place():
 
 def test_missing_fields_get_defaults_and_unknown_ones_are_ignored():
     document = json.loads((STORED / "pt" / "1" / "manifest.json").read_text())
-    least = {key: document[key] for key in ("format_version", "kind", "signature")}
-    manifest = Manifest.from_bytes(json.dumps(least | {"added_later": 1}).encode(), "it")
+    required = {key: document[key] for key in ("format_version", "kind", "signature")}
+    manifest = Manifest.from_bytes(json.dumps(required | {"added_later": 1}).encode(), "it")
     assert str(manifest.signature) == "input__0 FP32 [1, 2, 2] -> output__0 FP32 [2]"
     assert (manifest.precision, manifest.labels, manifest.parent) == ("fp32", (), None)
     assert (manifest.libraries, manifest.created) == ({}, "")
+
+
+def required_keys(document, read):
+    """Return the keys that `read` cannot do without, and check that it ignores unknown ones."""
+    required = set()
+    read(document | {"added_later": 1})
+    for place in places(document):
+        value = reduce(getitem, place, document)
+        if isinstance(value, dict) and place[-1] not in FREE_FORM:
+            read(changed(document, (*place, "added_later"), 1))
+        if isinstance(place[-1], str):
+            try:
+                read(changed(document, place, REMOVED))
+            except InputError:
+                required.add(".".join(key for key in place if isinstance(key, str)))
+    return required
+
+
+def under(parent, *keys):
+    return {f"{parent}.{key}" for key in keys}
+
+
+@pytest.mark.parametrize("model", ["pt", "fp16"])
+def test_a_manifest_needs_only_the_keys_that_can_have_no_default(model):
+    document = json.loads((STORED / model / "1" / "manifest.json").read_text())
+    expected = {"format_version", "kind", "signature", *under("signature", "inputs", "outputs")}
+    expected |= under("signature.inputs", *TENSOR_KEYS) | under("signature.outputs", *TENSOR_KEYS)
+    if document["parent"]:
+        expected |= under("parent", "name", "version")
+    if "inputs" in document["options"]:
+        expected |= under("options.inputs", *TENSOR_KEYS)
+    if document["preprocessing"]:
+        expected |= under("preprocessing", "mean", "std")  # Each needs the other.
+
+    def read(edited):
+        Manifest.from_bytes(json.dumps(edited).encode(), "it")
+
+    assert required_keys(document, read) == expected
+
+
+def test_an_engines_report_needs_only_its_batch_sizes():
+    document = json.loads((STORED / "fp16" / "1" / "manifest.json").read_text())
+    document |= {"kind": "tensorrt", "options": {"network": {"batch": [1, 8, 16]}}}
+    manifest = Manifest.from_bytes(json.dumps(document).encode(), "it")
+    assert Network.from_json(manifest.options["network"]) == Network((1, 8, 16), libraries={})
+
+
+def test_results_need_only_the_keys_that_can_have_no_default(tmp_path):
+    def read(edited):
+        (tmp_path / results.FILE).write_text(json.dumps(edited))
+        results.read(Repository(tmp_path))
+
+    expected = {"format_version", "verdicts.verdict"}
+    expected |= under("profiles.points", "batch_size", "concurrency", "throughput")
+    expected |= under("profiles.points", "p50_ms", "p95_ms", "p99_ms")
+    for version in ("verdicts.subject", "profiles.subject", "choices.subject", "choices.reference"):
+        expected |= {version, *under(version, "name", "version", "sha256")}
+    expected |= under("verdicts.reference", "name", "version", "sha256")
+    assert required_keys(json.loads((STORED / results.FILE).read_text()), read) == expected
+
+
+def test_from_json_gives_defaults_and_ignores_unknown_keys():
+    tensor = {"name": "x", "dtype": "FP32", "shape": [3], "added_later": 1}
+    spec = TensorSpec("x", "FP32", (3,))
+    assert TensorSpec.from_json(tensor) == spec
+    fields = {"inputs": [tensor], "outputs": [], "added_later": 1}
+    assert Signature.from_json(fields) == Signature((spec,), ())
+    assert Preprocessing.from_json({"crop": [8], "added_later": 1}) == Preprocessing(crop=(8,))
 
 
 @pytest.mark.parametrize("model", ["pt", "fp16"])
@@ -157,12 +233,12 @@ def test_any_field_of_the_results_is_usable_or_a_clear_error(stored):
     for text in every_change(json.loads(path.read_text())):
         path.write_text(text)
         try:
-            noted = results.read(Repository(stored))
+            recorded = results.read(Repository(stored))
         except InputError as error:
             assert str(path) in error.message
             continue
-        assert all(isinstance(each.subject.version, int) for each in noted.verdicts)
-        assert all(point.throughput * 1.0 for each in noted.profiles for point in each.points)
+        assert all(isinstance(each.subject.version, int) for each in recorded.verdicts)
+        assert all(point.throughput * 1.0 for each in recorded.profiles for point in each.points)
 
 
 def test_any_field_of_a_golden_file_is_usable_or_a_clear_error(tmp_path):

@@ -16,7 +16,7 @@ from triton_parity.core.repository.store import Repository
 
 @contextmanager
 def files_limited_to(size):
-    """The system fails any write beyond this size, as it does on a full disk."""
+    """Make any write beyond this size fail, as it does on a full disk."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
@@ -30,12 +30,15 @@ def no_space(*_):
 
 
 def fill_disk_at(monkeypatch, name):
+    """Make the disk run out when the model `name` is written."""
     land = atomic_write.land
-    monkeypatch.setattr(
-        atomic_write,
-        "land",
-        lambda model, *rest: (no_space if model.name == name else land)(model, *rest),
-    )
+
+    def land_or_fail(model, *rest):
+        if model.name == name:
+            no_space()
+        land(model, *rest)
+
+    monkeypatch.setattr(atomic_write, "land", land_or_fail)
 
 
 def served(repo):
@@ -43,30 +46,32 @@ def served(repo):
 
 
 @pytest.fixture
-def judged(repo):
+def compared(repo):
     assert validate.compare("pt", "fp16", location=validate.Location(repo, "local")).passed
     return repo
 
 
-def test_a_promotion_that_stops_halfway_says_so_and_can_be_repeated(judged, tmp_path, monkeypatch):
+def test_a_promotion_that_stops_halfway_says_so_and_can_be_repeated(
+    compared, tmp_path, monkeypatch
+):
     live = tmp_path / "live"
     with monkeypatch.context() as patch:
         fill_disk_at(patch, "pt")
         with pytest.raises(UnavailableError, match="It now serves fp16:1; the other models are"):
-            convert.promote(live, repo=judged)
+            convert.promote(live, repo=compared)
     assert served(live) == ["fp16:1"]
     with monkeypatch.context() as patch:
         patch.setattr(results, "carry", no_space)
         with pytest.raises(UnavailableError, match="It now serves fp16:1, pt:1;"):
-            convert.promote(live, repo=judged)
-    convert.promote(live, repo=judged)
+            convert.promote(live, repo=compared)
+    convert.promote(live, repo=compared)
     assert served(live) == ["fp16:1", "pt:1"]
     assert convert.list_versions("fp16", repo=live)[0].verdict == "pass"
 
 
-def test_a_promotion_that_copies_nothing_says_so(judged, tmp_path):
+def test_a_promotion_that_copies_nothing_says_so(compared, tmp_path):
     with pytest.raises(UnavailableError, match="is unchanged") as raised, files_limited_to(4096):
-        convert.promote(tmp_path / "live", repo=judged)
+        convert.promote(tmp_path / "live", repo=compared)
     assert "Free some space" in raised.value.hint
     assert tree(tmp_path / "live") == {}
 
