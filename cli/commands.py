@@ -1,4 +1,4 @@
-"""Declaring commands whose options come in groups that several commands share."""
+"""Helpers that declare commands, so that several commands can share a group of options."""
 
 import dataclasses
 import functools
@@ -30,29 +30,30 @@ def group(help: str) -> typer.Typer:
 def command(
     app: typer.Typer, name: str | None = None
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """As `app.command`, where a dataclass argument stands for the options of its fields."""
+    """Register a command like `app.command`, expanding each dataclass parameter into options."""
 
     def register(function: Callable[..., None]) -> Callable[..., None]:
         groups: dict[str, Any] = {}
-        flat: list[inspect.Parameter] = []
+        parameters: list[inspect.Parameter] = []
         for parameter in inspect.signature(function).parameters.values():
             if dataclasses.is_dataclass(parameter.annotation):
                 groups[parameter.name] = parameter.annotation
             else:
-                flat.append(parameter)
-        for kind in groups.values():
-            flat += inspect.signature(kind).parameters.values()
-        flat = [each.replace(kind=each.KEYWORD_ONLY) for each in (*flat, _DEBUG)]
+                parameters.append(parameter)
+        for flags in groups.values():
+            parameters += inspect.signature(flags).parameters.values()
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*parameters, _DEBUG)]
 
         @functools.wraps(function)
-        def call(**given: Any) -> None:
-            del given["debug"]  # The boundary in main.py reads it.
-            for key, kind in groups.items():
-                given[key] = kind(**{f.name: given.pop(f.name) for f in dataclasses.fields(kind)})
-            function(**given)
+        def call(**values: Any) -> None:
+            del values["debug"]  # main.run reads --debug from the raw arguments.
+            for key, flags in groups.items():
+                fields = dataclasses.fields(flags)
+                values[key] = flags(**{field.name: values.pop(field.name) for field in fields})
+            function(**values)
 
-        call.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-        call.__annotations__ = {each.name: each.annotation for each in flat}
+        call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        call.__annotations__ = {each.name: each.annotation for each in parameters}
         app.command(name)(call)
         return function
 

@@ -1,4 +1,4 @@
-"""Results go to standard output; progress, notes and errors to standard error."""
+"""Terminal output: results go to standard output; progress, logs and errors to standard error."""
 
 import logging
 import time
@@ -13,17 +13,20 @@ from rich.text import Text
 
 from triton_parity.validate.reports.render import printable
 
-# Users' text is never markup.
+# Markup is off, so that brackets in a user's names and labels print unchanged.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
+# The colour of a table cell, or of one argument of `say`, that is exactly one of these words.
 _STYLES = {
     **dict.fromkeys(("pass", "PASS", "READY", "ok"), "green"),
     **dict.fromkeys(("fail", "FAIL", "UNAVAILABLE", "error", "broken"), "bold red"),
     **dict.fromkeys(("warning", "Warning:"), "yellow"),
     "Error:": "bold red",
 }
-_LOG_SECONDS = 5
+_PROGRESS_LINE_SECONDS = 5
+_MIN_WRAPPED_WIDTH = 24
+_LOG_WIDTH = 1000
 
 
 def _text(value: object) -> Text:
@@ -36,33 +39,32 @@ def say(*parts: object, to: Console = out) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Columns that are empty throughout are left out. In a log, nothing is wrapped."""
+    """Print a table without its empty columns. Cells are wrapped only on a terminal."""
     cells = [list(map(_text, row)) for row in rows]
-    used = [at for at in range(len(headings)) if any(row[at] for row in cells)]
+    used = [index for index in range(len(headings)) if any(row[index] for row in cells)]
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for at in used:
-        grid.add_column(
-            headings[at], overflow="fold", no_wrap=max(len(row[at]) for row in cells) < 24
-        )
+    for index in used:
+        width = max(len(row[index]) for row in cells)
+        grid.add_column(headings[index], overflow="fold", no_wrap=width < _MIN_WRAPPED_WIDTH)
     for row in cells:
-        grid.add_row(*(row[at] for at in used))
-    wide = out if out.is_terminal else Console(width=1000)
-    for line in wide.render_lines(grid, pad=False):
+        grid.add_row(*(row[index] for index in used))
+    renderer = out if out.is_terminal else Console(width=_LOG_WIDTH)
+    for line in renderer.render_lines(grid, pad=False):
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
         out.print(text)
 
 
-class _Notes(logging.Handler):
+class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = ["Warning:"] * (record.levelno >= logging.WARNING)
+        prefix = ["Warning:"] if record.levelno >= logging.WARNING else []
         say(*prefix, record.getMessage(), to=err)
 
 
 @contextmanager
-def showing_notes(debug: bool) -> Iterator[None]:
-    logger, handler = logging.getLogger("triton_parity"), _Notes()
-    before = logger.level, logger.propagate
+def showing_logs(debug: bool) -> Iterator[None]:
+    logger, handler = logging.getLogger("triton_parity"), _LogHandler()
+    old_level, old_propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG if debug else logging.INFO)
     logger.propagate = False
@@ -70,25 +72,26 @@ def showing_notes(debug: bool) -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
-        logger.setLevel(before[0])
-        logger.propagate = before[1]
+        logger.setLevel(old_level)
+        logger.propagate = old_propagate
 
 
 @contextmanager
 def progress(verb: str) -> Iterator[Callable[[int, int | None], None]]:
-    """A bar on a terminal, and a line now and then in a log."""
+    """Yield a progress callback: it draws a bar on a terminal, and prints lines in a log."""
     if err.is_terminal:
         columns = (verb, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
         with Progress(*columns, console=err, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(verb, total=None)
             yield lambda done, total: bar.update(task, completed=done, total=total)
         return
-    last = time.monotonic()
+    last_printed = time.monotonic()
 
-    def line(done: int, total: int | None) -> None:
-        nonlocal last
-        if time.monotonic() - last > _LOG_SECONDS or done == total:
-            last = time.monotonic()
-            say(f"{verb}: {done:,}{f' of {total:,}' if total else ''} samples", to=err)
+    def print_line(done: int, total: int | None) -> None:
+        nonlocal last_printed
+        if time.monotonic() - last_printed > _PROGRESS_LINE_SECONDS or done == total:
+            last_printed = time.monotonic()
+            count = f"{done:,} of {total:,}" if total else f"{done:,}"
+            say(f"{verb}: {count} samples", to=err)
 
-    yield line
+    yield print_line

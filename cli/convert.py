@@ -1,7 +1,6 @@
-"""The `convert` commands that make an artifact."""
+"""The `convert` commands that create a model version."""
 
 import ast
-from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,48 +8,38 @@ import typer
 from typer import Argument, Option
 
 from triton_parity import convert
-from triton_parity.cli import commands, console, options
-from triton_parity.cli.options import PixelFlags, PublishFlags
+from triton_parity.cli import commands, console, options, show
+from triton_parity.cli.options import PreprocessingFlags, PublishFlags
 from triton_parity.convert import Artifact, EngineOptions
-from triton_parity.convert.tensorrt import compile as trt_compile
-from triton_parity.convert.tensorrt.job import ATTENTION_LAYER, MATH_LAYERS, Network
+from triton_parity.convert.tensorrt.compile import run_job
+from triton_parity.convert.tensorrt.job import Network
 from triton_parity.core import files
-from triton_parity.core.precision import (
-    ENGINE_PRECISIONS,
-)
+from triton_parity.core.precision import ENGINE_PRECISIONS
+from triton_parity.core.repository import store
 
-app = commands.group("Make, check and publish models.")
+app = commands.group("Convert models and manage the model repository.")
 Engine = Annotated[
     Literal["embedded", "compose"] | None,
-    Option(help="The server to build for. Default: compose if Docker has an NVIDIA runtime."),
+    Option(
+        help="The Triton server to build for: embedded (no Docker) or compose (NVIDIA's image). "
+        "Default: compose if Docker has an NVIDIA runtime."
+    ),
 ]
 
 
 def _literal(text: str) -> Any:
+    """Read an --arg value as a Python literal, or else as a string."""
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except (ValueError, SyntaxError):
         return text
 
 
-def published(artifact: Artifact) -> None:
-    assert artifact.manifest is not None
-    signature = artifact.signature
-    batches = (
-        f"batches of up to {signature.max_batch_size}" if signature.max_batch_size else "unbatched"
-    )
-    console.say(
-        f"Published {artifact} in {artifact.folder.parent}: {artifact.manifest.description}"
-    )
-    console.say(f"  {signature}, {batches}")
-
-
-def _next_compare(artifact: Artifact, parent: str, repo: Path) -> None:
-    where = "" if repo == options.DEFAULT_REPO else f" --repo {repo}"
-    console.say(
-        f"Next: validate compare {parent} {artifact.name} --data DATA --start-server{where}",
-        to=console.err,
-    )
+def _suggest_compare(artifact: Artifact, parent: str, repo: Path) -> None:
+    command = f"validate compare {parent} {artifact.name} --data DATA --start-server"
+    if repo != options.DEFAULT_REPO:
+        command += f" --repo {repo}"
+    console.say(f"Next: {command}", to=console.err)
 
 
 @commands.command(app)
@@ -58,53 +47,49 @@ def trace(
     source: Annotated[
         str,
         Argument(
-            help=(
-                "file.py:name, package.module:name, torchvision:name, timm:name, hf:id, "
-                "or a model file."
-            )
+            help="The PyTorch model: file.py:name, package.module:name, torchvision:name, "
+            "timm:name, hf:id, or a model file."
         ),
     ],
-    pixels: PixelFlags,
+    pixels: PreprocessingFlags,
     publish: PublishFlags,
     weights: Annotated[
-        Path | None, Option(metavar="FILE", help="A state dict, checkpoint or safetensors.")
+        Path | None, Option(metavar="FILE", help="A state dict, checkpoint or safetensors file.")
     ] = None,
     input_shape: Annotated[
         list[str] | None,
         Option(
             metavar="SHAPE",
-            help="One sample, as [NAME=]SHAPE[:TYPE[:LOW..HIGH]], once for each input: 3,32,32 or "
-            "tokens=1..128:int64. 32..128/8 goes in steps of 8, state.0=8 is an item of a tuple "
-            "argument, and 2,N,8 has the batch in the middle. "
-            "Default: the source's own, or 3,32,32.",
+            help="The shape of one sample, as [NAME=]SHAPE[:TYPE[:LOW..HIGH]]. Repeat for each "
+            "input. Examples: 3,32,32; tokens=1..128:int64 (variable length); 32..128/8 (steps of "
+            "8); state.0=8 (item 0 of a tuple argument); 2,N,8 (N marks the batch axis). "
+            "Default: the shape that SOURCE declares, or 3,32,32.",
         ),
     ] = None,
     name: options.Name = "pt",
     max_batch_size: Annotated[
-        int | None, Option(metavar="N", help="Default: 0, one sample a request.")
+        int | None, Option(metavar="N", help="Largest batch. Default: 0, which means no batching.")
     ] = None,
     labels: options.Labels = None,
     data: options.DataPath = None,
     embed_preprocessing: Annotated[
-        bool | None, Option(help="Normalise in the model; clients send uint8 [H, W, C].")
+        bool | None, Option(help="Normalise inside the model, so clients send uint8 [H, W, C].")
     ] = None,
     arg: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="An argument for SOURCE. Repeatable.")
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="Keyword argument for SOURCE. Repeatable."),
     ] = None,
     weights_key: Annotated[
-        str | None, Option(metavar="KEY", help="Where in a checkpoint the weights are.")
+        str | None, Option(metavar="KEY", help="The checkpoint key that holds the weights.")
     ] = None,
     ignore_weights: Annotated[
         list[str] | None,
-        Option(
-            metavar="PATTERN",
-            help="Leave out a checkpoint's extra keys, such as n_averaged or 'ema_*'. Repeatable.",
-        ),
+        Option(metavar="PATTERN", help="Ignore extra checkpoint keys, like 'ema_*'. Repeatable."),
     ] = None,
     pretrained: Annotated[bool, Option(help="Download a hub model's weights.")] = True,
     trust_pickle: options.Trust = False,
 ) -> None:
-    """Publish a model as TorchScript, once an audit shows the file to equal it."""
+    """Convert a PyTorch model to TorchScript. It is published only if its outputs match."""
     artifact = convert.trace(
         source,
         weights=weights,
@@ -115,19 +100,20 @@ def trace(
         preprocessing=pixels.preprocessing(),
         embed_preprocessing=embed_preprocessing,
         data=data,
-        arguments={key: _literal(value) for key, value in options.pairs(arg, "--arg").items()},
+        arguments={
+            key: _literal(value) for key, value in options.parse_pairs(arg, "--arg").items()
+        },
         weights_key=weights_key,
         ignore_weights=ignore_weights or (),
         pretrained=pretrained,
         trust_pickle=trust_pickle,
         **publish.arguments(),
     )
-    published(artifact)
+    show.published(artifact)
     for stale in convert.stale_variants(artifact):
         assert stale.manifest is not None
-        console.say(
-            f"{stale} is now stale. Rebuild it: {stale.manifest.rebuild_command(stale.name)}"
-        )
+        command = stale.manifest.rebuild_command(stale.name)
+        console.say(f"{stale} is now stale. Rebuild it: {command}")
 
 
 @commands.command(app)
@@ -144,57 +130,58 @@ def trt(
     ] = "fp16",
     keep_fp32: options.KeepFp32 = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Only build the network and report it. Needs no GPU.")
+        bool, Option("--dry-run", help="Only report each layer's precision. Needs no GPU.")
     ] = False,
     json: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the network's report as JSON.")
+        Path | None, Option(metavar="FILE", help="Write the report of the layers as JSON.")
     ] = None,
     format: Annotated[
-        Literal["torchscript", "plan"], Option(help="model.pt or model.plan.")
+        Literal["torchscript", "plan"], Option(help="Write model.pt or a bare model.plan.")
     ] = "torchscript",
     opt_batch: Annotated[
-        int | None, Option(metavar="N", help="The batch to tune for. Default: 8 at most.")
+        int | None, Option(metavar="N", help="Batch size to tune for. Default: min(8, largest).")
     ] = None,
     workspace_mib: Annotated[
-        int | None, Option(metavar="N", help="Scratch memory. Default: no limit.")
+        int | None, Option(metavar="N", help="TensorRT's workspace in MiB. Default: no limit.")
     ] = None,
     hardware_compatible: Annotated[
-        bool, Option("--hardware-compatible", help="Run on Ampere and later.")
+        bool, Option("--hardware-compatible", help="Build for any GPU from Ampere onwards.")
     ] = False,
     tf32: Annotated[bool, Option("--tf32", help="Let FP32 layers use TF32.")] = False,
     allow_fallback: Annotated[
-        bool, Option("--allow-fallback", help="Leave what TensorRT lacks to PyTorch.")
+        bool, Option("--allow-fallback", help="Run operators that TensorRT lacks in PyTorch.")
     ] = False,
     timing_cache: Annotated[
-        Path | None, Option(metavar="FILE", help="Default: in the user's cache.")
+        Path | None, Option(metavar="FILE", help="TensorRT's timing cache. Default: in your cache.")
     ] = None,
     force: Annotated[bool, Option("--force", help="Compile even if nothing has changed.")] = False,
     engine: Engine = None,
     data: options.DataPath = None,
 ) -> None:
-    """Compile a TensorRT engine, check it against the model, and publish it."""
-    chosen = EngineOptions(
-        precision,
-        tuple(keep_fp32 or ()),
-        format,
-        opt_batch,
-        workspace_mib,
-        hardware_compatible,
-        tf32,
-        allow_fallback,
+    """Compile a TensorRT engine. It is published only if its outputs match the model's."""
+    engine_options = EngineOptions(
+        precision=precision,
+        keep_fp32=tuple(keep_fp32 or ()),
+        format=format,
+        opt_batch=opt_batch,
+        workspace_mib=workspace_mib,
+        hardware_compatible=hardware_compatible,
+        tf32=tf32,
+        allow_fallback=allow_fallback,
     )
     if dry_run:
-        network = convert.trt_dry_run(parent, options=chosen, repo=publish.repo)
+        network = convert.trt_dry_run(parent, options=engine_options, repo=publish.repo)
         if json:
             files.write_json(json, network.to_json())
-        _show_network(network, chosen)
-        if network.is_refused(chosen):
+        show.dry_run(network, engine_options)
+        if network.is_refused(engine_options):
             raise typer.Exit(1)
         return
+    old_versions = store.versions(store.Repository(publish.repo).path / store.check_name(name))
     artifact = convert.trt(
         parent,
         name=name,
-        options=chosen,
+        options=engine_options,
         engine=engine,
         data=data,
         timing_cache=timing_cache,
@@ -205,46 +192,12 @@ def trt(
     network = Network.from_json(artifact.manifest.options["network"])
     if json:
         files.write_json(json, network.to_json())
-    published(artifact)
-    console.say(
-        f"  {_counts(network.math_layers)} convolutions and matrix products, "
-        f"on {artifact.manifest.gpu}"
-    )
-
-
-def _counts(counts: dict[str, int]) -> str:
-    return f"{counts['fp16']} FP16 and {counts['fp32']} FP32"
-
-
-def _show_network(network: Network, chosen: EngineOptions) -> None:
-    math = Counter(
-        (layer.module or "forward()", layer.kind.removesuffix("_output"), layer.precision.upper())
-        for layer in network.layers
-        if layer.kind in (*MATH_LAYERS, ATTENTION_LAYER)
-    )
-    if math:
-        rows = ((*key, f"x{count}" if count > 1 else "") for key, count in math.items())
-        console.table(("Module", "Layer", "Precision", ""), rows)
-        console.say()
-    if network.engines:
-        console.say(f"Convolutions and matrix products: {_counts(network.math_layers)}")
-        if any(network.attention_layers.values()):
-            console.say(f"Fused attention: {_counts(network.attention_layers)}")
-        for each in network.inputs:
-            console.say(
-                f"Input: {each['precision'].upper()}, from {each['min']} to {each['max']}, "
-                f"tuned for {each['opt']}"
-            )
-        console.say(f"Output: {', '.join(each['precision'].upper() for each in network.outputs)}")
-    console.say("Batch: min {}, opt {}, max {}".format(*network.batch))
-    problem = "TensorRT would not take" if network.exported else "Could not export"
-    for operator in network.unsupported:
-        console.say(f"{problem} {operator}")
-    if network.is_refused(chosen):
-        console.say(network.advice(chosen))
-    elif network.unsupported:
-        console.say("Those operators would run in PyTorch.")
-    console.say("This was a dry run: no engine was run, and nothing was published.")
+    if artifact.version in old_versions:
+        console.say(f"{artifact} is up to date, so nothing was built. --force builds it again.")
+    else:
+        show.published(artifact)
+    counts = show.layer_counts(network.math_layers)
+    console.say(f"  {counts} convolutions and matrix products, on {artifact.manifest.gpu}")
 
 
 @commands.command(app)
@@ -254,37 +207,34 @@ def fp16(
     name: options.Name = "fp16",
     keep_fp32: options.KeepFp32 = None,
 ) -> None:
-    """Publish the FP16 twin, which simulates FP16's rounding anywhere. It is no TensorRT engine."""
+    """Publish a simulated FP16 model. It rounds like FP16 without a GPU or TensorRT."""
     artifact = convert.fp16(parent, name=name, keep_fp32=keep_fp32 or (), **publish.arguments())
-    published(artifact)
-    _next_compare(artifact, parent, publish.repo)
+    show.published(artifact)
+    _suggest_compare(artifact, parent, publish.repo)
 
 
 @commands.command(app)
 def freeze(
     publish: PublishFlags, parent: options.Parent = "pt", name: options.Name = "frozen"
 ) -> None:
-    """Publish the FP32 form that is fastest on this device: frozen, channels-last, or as it is."""
+    """Publish the fastest FP32 form for this device. Tries frozen, channels-last and unchanged."""
     artifact = convert.freeze(parent, name=name, **publish.arguments())
     assert artifact.manifest is not None
-    tuned = artifact.manifest.options
-    rates = tuned["samples_per_second"].items()
-    console.table(
-        ("Form", f"Samples/s on {tuned['device']}", ""),
-        (
-            (form, f"{rate:,.0f}", "chosen" if form == tuned["method"] else "")
-            for form, rate in rates
-        ),
-    )
-    published(artifact)
-    _next_compare(artifact, parent, publish.repo)
+    tuning = artifact.manifest.options
+    rows = [
+        (form, f"{rate:,.0f}", "chosen" if form == tuning["method"] else "")
+        for form, rate in tuning["samples_per_second"].items()
+    ]
+    console.table(("Form", f"Samples/s on {tuning['device']}", ""), rows)
+    show.published(artifact)
+    _suggest_compare(artifact, parent, publish.repo)
 
 
 @commands.command(app)
 def replay(
-    job: Annotated[Path, Argument(help="The folder that a crashed compile left.")],
+    job: Annotated[Path, Argument(help="The job folder that a crashed `convert trt` kept.")],
     engine: Engine = "embedded",
 ) -> None:
-    """Run a TensorRT compile job again, showing its output. Nothing is published."""
-    trt_compile.run_job(job, engine or "embedded", echo=True)
+    """Rerun a TensorRT compile job and show its output. Nothing is published."""
+    run_job(job, engine or "embedded", echo=True)
     console.say(f"The job finished; its result is in {job}.")

@@ -1,4 +1,4 @@
-"""`triton-parity demo`: the main job from end to end, with nothing to supply."""
+"""`triton-parity demo`: convert, serve and compare a small model, with no files from the user."""
 
 import tempfile
 from contextlib import ExitStack
@@ -10,7 +10,6 @@ import typer
 
 from triton_parity import convert, validate
 from triton_parity.cli import console, show
-from triton_parity.cli.convert import published
 from triton_parity.core import InputError, Preprocessing, UnavailableError
 from triton_parity.core.repository.store import Repository
 from triton_parity.serve import EmbeddedServer, Endpoint
@@ -21,7 +20,7 @@ _OWN_MODEL = """For your own model:
 
   convert trace my_model.py:MyNet --weights weights.pt --input-shape 3,224,224 \\
       --max-batch-size 8 --labels classes.txt --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225
-  convert trt                     # on a GPU; without one, `convert fp16` makes the twin
+  convert trt                     # on a GPU; without one, `convert fp16` simulates FP16
   triton-parity serve             # in another terminal
   validate compare pt trt --data images/"""
 
@@ -32,82 +31,75 @@ def demo(
         typer.Option(help="Keep the models in this new folder. Default: a temporary one."),
     ] = None,
 ) -> None:
-    """Train a tiny model, convert and serve it, and see a sound variant pass and a broken one
-    fail."""
+    """Run an end-to-end example. A correct conversion passes, and a broken one fails."""
     if repo and Repository(repo).names():
-        raise InputError(f"{repo} holds models already.", "Give the demo an empty folder.")
+        raise InputError(f"{repo} already contains models.", "Give the demo an empty folder.")
     from triton_parity.cli import demo_model
 
     with ExitStack() as stack:
-        folder = Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="triton-parity-demo-"))
-        )
+        temporary = tempfile.TemporaryDirectory(prefix="triton-parity-demo-")
+        folder = Path(stack.enter_context(temporary))
         repo = repo or folder / "models"
-        _step(1, "Training a small ResNet for a few seconds, on shapes that the demo draws itself")
+        _step(1, "Training a small ResNet for a few seconds, on generated images of shapes")
         model = demo_model.train()
         images, labels = demo_model.draw(1000, seed=1)
         np.savez(folder / "shapes.npz", images=images, labels=labels)
 
         def trace(name: str) -> None:
-            steps = Preprocessing(demo_model.MEAN, demo_model.STD)
-            published(
-                convert.trace(
-                    model,
-                    name=name,
-                    max_batch_size=32,
-                    labels=demo_model.CLASSES,
-                    preprocessing=steps,
-                    repo=repo,
-                )
+            artifact = convert.trace(
+                model,
+                name=name,
+                max_batch_size=32,
+                labels=demo_model.CLASSES,
+                preprocessing=Preprocessing(mean=demo_model.MEAN, std=demo_model.STD),
+                repo=repo,
             )
+            show.published(artifact)
 
         _step(2, "convert trace")
         trace("pt")
         _step(3, "convert trt")
-        sound = _half_precision(repo)
-        _step(4, "A broken conversion, with one channel of one convolution dead")
+        variant = _publish_fp16(repo)
+        _step(4, "A broken conversion, with one channel of one convolution set to zero")
         demo_model.damage(model)
         trace("broken")
-        _step(5, f"validate compare pt {sound} broken")
+        _step(5, f"validate compare pt {variant} broken")
         location = Location(repo, "local")
         if reason := install.unsupported_reason():
             console.say(f"NVIDIA's server cannot run here ({reason}), so the demo uses --local.")
         else:
-            server = stack.enter_context(EmbeddedServer(repo, models=["pt", sound, "broken"]))
+            server = stack.enter_context(EmbeddedServer(repo, models=["pt", variant, "broken"]))
             console.say(f"NVIDIA's tritonserver is serving at {server.url}.\n")
             location = Location(repo, server=Endpoint(server.url))
         report = validate.compare(
             "pt",
-            [sound, "broken"],
+            [variant, "broken"],
             data=folder / "shapes.npz",
             location=location,
-            policy=Policy("fp16"),
+            policy=Policy(precision="fp16"),
         )
     show.report(report, brief=True)
     if [each.verdict for each in report.candidates] != ["pass", "fail"]:
-        console.say("\nError:", f"'{sound}' should have passed, and 'broken' should have failed.")
+        console.say("\nError:", f"'{variant}' should have passed, and 'broken' should have failed.")
         raise typer.Exit(1)
-    console.say(
-        f"\nThat is the outcome wanted: '{sound}' passed, and 'broken' was caught.\n\n{_OWN_MODEL}"
-    )
+    console.say(f"\nAs expected, '{variant}' passed and 'broken' failed.\n\n{_OWN_MODEL}")
 
 
 def _step(number: int, title: str) -> None:
     console.out.print(f"\n[{number}/5] {title}", style="bold")
 
 
-def _half_precision(repo: Path) -> str:
+def _publish_fp16(repo: Path) -> str:
+    """Publish a TensorRT engine if possible, or else a simulated FP16 model. Return its name."""
     import torch
 
     reason = "there is no GPU"
     if torch.cuda.is_available():
         try:
-            published(convert.trt(engine="embedded", repo=repo))
+            show.published(convert.trt(engine="embedded", repo=repo))
             return "trt"
         except UnavailableError as error:
             reason = error.message
-    console.say(
-        f"No TensorRT engine can be built here ({reason}), so `convert fp16` makes the twin."
-    )
-    published(convert.fp16(repo=repo))
+    console.say(f"TensorRT cannot build here ({reason}), so `convert fp16` simulates FP16 instead.")
+    show.published(convert.fp16(repo=repo))
     return "fp16"

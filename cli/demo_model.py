@@ -1,4 +1,4 @@
-"""The demo's data and network: shapes that it draws, and a small CIFAR-style ResNet."""
+"""The demo's data and network: generated images of shapes, and a small CIFAR-style ResNet."""
 
 import numpy as np
 import torch
@@ -8,16 +8,17 @@ from torch import Tensor, nn
 from triton_parity.core.signature import Array
 
 CLASSES = ("disc", "ring", "square", "triangle", "cross", "bars")
-MEAN, STD = (0.3, 0.3, 0.3), (0.25, 0.25, 0.25)
+MEAN = (0.3, 0.3, 0.3)
+STD = (0.25, 0.25, 0.25)
 
 
 def draw(count: int, seed: int) -> tuple[Array, Array]:
-    """Bright shapes on dark noise, as uint8 [count, 32, 32, 3], and their classes."""
+    """Return bright shapes on dark noise, as uint8 [count, 32, 32, 3], and their classes."""
     rng = np.random.default_rng(seed)
     labels = rng.integers(len(CLASSES), size=count)
     images = rng.integers(0, 110, (count, 32, 32, 3), np.uint8)
-    for at, label in enumerate(labels):
-        image = Image.fromarray(images[at])
+    for index, label in enumerate(labels):
+        image = Image.fromarray(images[index])
         pen, colour = ImageDraw.Draw(image), tuple(rng.integers(130, 256, 3).tolist())
         x, y, r = map(int, rng.integers((12, 12, 7), (21, 21, 12)))
         box = (x - r, y - r, x + r, y + r)
@@ -36,27 +37,27 @@ def draw(count: int, seed: int) -> tuple[Array, Array]:
             case _:
                 for row in range(y - r, y + r, 5):
                     pen.line((x - r, row, x + r, row), colour, 2)
-        images[at] = np.asarray(image)
+        images[index] = np.asarray(image)
     return images, labels
 
 
-def _unit(width_in: int, width: int, stride: int = 1) -> nn.Sequential:
+def _conv_bn(in_channels: int, channels: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(
-        nn.Conv2d(width_in, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width)
+        nn.Conv2d(in_channels, channels, 3, stride, 1, bias=False), nn.BatchNorm2d(channels)
     )
 
 
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, channels: int) -> None:
         super().__init__()
-        self.first, self.second = _unit(width, width), _unit(width, width)
+        self.first, self.second = _conv_bn(channels, channels), _conv_bn(channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.relu(x + self.second(self.first(x).relu()))
 
 
 def network() -> nn.Sequential:
-    stages = (_unit(3, 16, 2), nn.ReLU(), Block(16), _unit(16, 32, 2), nn.ReLU(), Block(32))
+    stages = (_conv_bn(3, 16, 2), nn.ReLU(), Block(16), _conv_bn(16, 32, 2), nn.ReLU(), Block(32))
     return nn.Sequential(
         *stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, len(CLASSES))
     )
@@ -80,7 +81,7 @@ def train(steps: int = 150) -> nn.Sequential:
 
 
 def damage(model: nn.Sequential) -> None:
-    """One channel of one convolution goes dead: too little to show in the accuracy."""
+    """Zero one channel of the last convolution: a fault too small to show in the accuracy."""
     convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
     with torch.no_grad():
         convolutions[-1].weight[0] = 0

@@ -5,6 +5,7 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,7 @@ from typer import Argument, Option
 
 from triton_parity import deploy
 from triton_parity.cli import commands, console, options, sagemaker
-from triton_parity.cli.options import DEFAULT_REPO, DataFlags, PlaceFlags
+from triton_parity.cli.options import DEFAULT_REPO, DataFlags, LocationFlags
 from triton_parity.cli.sagemaker import EndpointFlags
 from triton_parity.core import InputError, files
 from triton_parity.core.errors import missing_extra
@@ -24,8 +25,10 @@ from triton_parity.deploy.python_backend.generate import Generated
 from triton_parity.deploy.sagemaker import archives, batch_job, endpoints
 from triton_parity.serve.embedded.server import HOST, claim_port
 
-app = commands.group("Carry a validated model on: PyTriton, Python models, handlers and SageMaker.")
-Selected = Annotated[str | None, Argument(help="Default: what `validate select` chose, or pt.")]
+app = commands.group("Deploy models to SageMaker, PyTriton or the Python backend.")
+Selected = Annotated[
+    str | None, Argument(help="Default: the model `validate select` chose, or pt.")
+]
 MAX_BODY_BYTES = 1 << 30
 
 
@@ -36,7 +39,7 @@ def _published(model: Generated) -> None:
 @commands.command(app)
 def pytriton(
     model: Selected = None,
-    http_port: Annotated[int, Option(help="On loopback.")] = 8000,
+    http_port: Annotated[int, Option(help="The HTTP port, on 127.0.0.1.")] = 8000,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
     """Serve a model through PyTriton until Ctrl-C."""
@@ -59,7 +62,7 @@ def pytriton(
         adapter.bind(triton, artifact.name)
         console.say(
             f"PyTriton serves {artifact} as '{artifact.name}' at http://{HOST}:{port}. "
-            "Ctrl-C stops."
+            "Press Ctrl-C to stop."
         )
         threading.Event().wait()
 
@@ -67,45 +70,46 @@ def pytriton(
 @commands.command(app)
 def python(
     source: Annotated[
-        str | None, Argument(help="A model, or file.py:function. Default: the selected model.")
+        str | None,
+        Argument(help="A model or file.py:function. Default: the selected model, or pt."),
     ] = None,
     name: Annotated[
-        str | None, Option(help="Default: MODEL_python, or the function's name.")
+        str | None, Option(help="Name to publish under. Default: MODEL_python, or the function's.")
     ] = None,
     input: Annotated[
         list[str] | None,
-        Option(metavar="NAME=SHAPE[:TYPE]", help="A function's input. Repeatable."),
+        Option(metavar="NAME=SHAPE[:TYPE]", help="An input of the function. Repeatable."),
     ] = None,
     output: Annotated[
-        list[str] | None, Option(metavar="NAME=SHAPE[:TYPE]", help="Default: found by running it.")
+        list[str] | None,
+        Option(metavar="NAME=SHAPE[:TYPE]", help="An output of the function. Default: inferred."),
     ] = None,
     max_batch_size: Annotated[
-        int | None, Option(metavar="N", help="Default: the model's, or 0.")
+        int | None, Option(metavar="N", help="Largest batch. Default: the model's, or 0.")
     ] = None,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Generate a Python-backend model.py that loads with no config.pbtxt."""
+    """Generate a model.py for Triton's Python backend. It needs no config.pbtxt."""
     if source and ".py" in source:
         limit = max_batch_size or 0
-        _published(
-            deploy.python_function(
-                source, input or (), output or (), name=name, max_batch_size=limit, repo=repo
-            )
+        model = deploy.python_function(
+            source, input or (), output or (), name=name, max_batch_size=limit, repo=repo
         )
     elif input or output:
-        raise InputError("--input and --output are for a function; a model has its signature.")
+        raise InputError("--input and --output apply only to a function, not to a model.")
     else:
-        _published(deploy.python_model(source, name=name, max_batch_size=max_batch_size, repo=repo))
+        model = deploy.python_model(source, name=name, max_batch_size=max_batch_size, repo=repo)
+    _published(model)
 
 
 @commands.command(app)
 def ensemble(
     model: Selected = None,
     name: options.Name = "classify",
-    top: Annotated[int, Option(metavar="N", help="How many classes it returns.")] = 5,
+    top: Annotated[int, Option(metavar="N", help="How many classes to return.")] = 5,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Generate an ensemble that takes encoded images and returns labels and scores."""
+    """Generate an image classification ensemble. It maps encoded images to labels and scores."""
     _published(deploy.ensemble(model, name=name, top=top, repo=repo))
     console.say(f"Try it: validate predict {name} IMAGE --start-server", to=console.err)
 
@@ -113,30 +117,30 @@ def ensemble(
 @commands.command(app)
 def handler(
     script: Annotated[
-        str, Argument(help="model_handler.py[:function], or a toolkit inference.py.")
+        str, Argument(help="An MMS handler, as file.py[:function], or a SageMaker inference.py.")
     ],
     name: options.Name = "handler",
     model_dir: Annotated[
-        Path | None, Option(help="The model's files. Default: the script's folder.")
+        Path | None, Option(help="Folder with the model's files. Default: the script's folder.")
     ] = None,
     requirements: Annotated[
-        Path | None, Option(metavar="FILE", help="Pack these with conda-pack.")
+        Path | None, Option(metavar="FILE", help="A requirements.txt to pack with conda-pack.")
     ] = None,
     environment: Annotated[
-        Path | None, Option(metavar="FILE", help="Use one that is packed already.")
+        Path | None, Option(metavar="FILE", help="An existing conda-pack archive to use.")
     ] = None,
     release: Annotated[
-        str, Option(metavar="YY.MM", help="The Triton image that will serve it.")
+        str, Option(metavar="YY.MM", help="The Triton release that will serve the handler.")
     ] = archives.DEFAULT_RELEASE,
     python: Annotated[
-        str | None, Option(metavar="3.X", help="Default: that image's. For embedded, your own.")
+        str | None, Option(metavar="3.X", help="The server's Python. Default: that of --release.")
     ] = None,
     decode: Annotated[
-        bool, Option("--decode", help="Decode JSON and text for an MMS handler.")
+        bool, Option("--decode", help="Give an MMS handler decoded JSON and text, not bytes.")
     ] = False,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Wrap an unchanged MMS handler or SageMaker toolkit script as a Triton model."""
+    """Wrap a SageMaker inference script as a Triton model. Takes MMS handlers too, unchanged."""
     wrapped = deploy.handler(
         script,
         name=name,
@@ -148,57 +152,60 @@ def handler(
         repo=repo,
     )
     _published(wrapped)
-    console.say(
-        f"Its clients must change. Try it: triton-parity deploy call {name} BODY --start-server",
-        to=console.err,
-    )
+    console.say("Clients must now send Triton's request format.", to=console.err)
+    console.say(f"Try it: triton-parity deploy call {name} BODY --start-server", to=console.err)
 
 
 @commands.command(app)
 def call(
-    model: Annotated[str, Argument(help="A wrapped handler.")],
-    body: Annotated[
-        Path, Argument(help="A file with the request's body, or - for standard input.")
-    ],
-    place: PlaceFlags,
-    content_type: Annotated[str, Option(help="The body's.")] = "application/octet-stream",
-    accept: Annotated[str | None, Option(help="The type wanted back.")] = None,
+    model: Annotated[str, Argument(help="A model packaged by `deploy handler`.")],
+    body: Annotated[Path, Argument(help="A file with the request body, or - for standard input.")],
+    where: LocationFlags,
+    content_type: Annotated[str, Option(help="The body's MIME type.")] = "application/octet-stream",
+    accept: Annotated[str | None, Option(help="The MIME type to ask for in the reply.")] = None,
 ) -> None:
     """Call a wrapped handler and print its reply. Exit 1 if its status is 400 or above."""
-    sent = (
-        sys.stdin.buffer.read()
-        if str(body) == "-"
-        else files.read_bytes(body, "body", MAX_BODY_BYTES)
-    )
+    if str(body) == "-":
+        request_body = sys.stdin.buffer.read()
+    else:
+        request_body = files.read_bytes(body, "body", MAX_BODY_BYTES)
     reply = deploy.call_handler(
-        model, sent, content_type=content_type, accept=accept, location=place.location()
+        model, request_body, content_type=content_type, accept=accept, location=where.location()
     )
     console.say(f"{reply.status} {reply.content_type}", to=console.err)
     sys.stdout.buffer.write(reply.body)
-    if reply.status >= 400:
+    if reply.status >= HTTPStatus.BAD_REQUEST:
         raise typer.Exit(1)
 
 
 @commands.command(app)
 def package(
     models: Annotated[
-        list[str] | None, Argument(help="Default: what `validate select` chose, or pt.")
+        list[str] | None, Argument(help="Default: the model `validate select` chose, or pt.")
     ] = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Default: model.tar.gz, or the folder models.")
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            help="Where to write. Default: model.tar.gz, or models/ with --multi-model.",
+        ),
     ] = None,
     multi_model: Annotated[
-        bool, Option("--multi-model", help="One archive for each model.")
+        bool,
+        Option("--multi-model", help="Write an archive per model, for a multi-model endpoint."),
     ] = False,
     release: Annotated[
         str, Option(metavar="YY.MM", help="The tag of SageMaker's Triton image.")
     ] = archives.DEFAULT_RELEASE,
-    region: Annotated[str | None, Option(help="Default: AWS_REGION, or us-east-1.")] = None,
-    image: Annotated[str | None, Option(metavar="URI", help="Your own image.")] = None,
+    region: Annotated[
+        str | None, Option(help="The AWS region. Default: AWS_REGION, or us-east-1.")
+    ] = None,
+    image: Annotated[str | None, Option(metavar="URI", help="Use this container image.")] = None,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Lint and write SageMaker's model.tar.gz, and print what its endpoint needs."""
-    made = deploy.package(
+    """Package models as model.tar.gz for SageMaker. Lints them, and prints endpoint settings."""
+    packaged = deploy.package(
         models or (),
         output=output,
         multi_model=multi_model,
@@ -207,56 +214,55 @@ def package(
         image=image,
         repo=repo,
     )
-    for archive in made.archives:
+    for archive in packaged.archives:
         console.say(f"Wrote {archive}, sha256 {files.sha256(archive)}", to=console.err)
-    console.say(
-        "Upload to S3, add ModelDataUrl, and give CreateModel this container:", to=console.err
-    )
-    console.say(
-        jsonlib.dumps(
-            {"Image": made.image, "Mode": made.mode, "Environment": made.environment}, indent=2
-        )
-    )
-    if made.inference_ami_version:
+    console.say("Upload to S3. Add ModelDataUrl to this container for CreateModel:", to=console.err)
+    container = {
+        "Image": packaged.image,
+        "Mode": packaged.mode,
+        "Environment": packaged.environment,
+    }
+    console.say(jsonlib.dumps(container, indent=2))
+    if packaged.inference_ami_version:
         console.say(
-            "On a GPU instance, the default driver may be too old for this image. Give "
-            "CreateEndpointConfig's production variant:\n"
-            f'  "InferenceAmiVersion": "{made.inference_ami_version}"',
+            "On a GPU instance, the default driver may be too old for this image. Add this to "
+            "the production variant in CreateEndpointConfig:\n"
+            f'  "InferenceAmiVersion": "{packaged.inference_ami_version}"',
             to=console.err,
         )
 
 
 @commands.command(app)
 def decode(
-    file: Annotated[str, Argument(help="A reply's body: a file, or s3://bucket/key.")],
-    content_type: Annotated[str | None, Option(help="The reply's, if it is known.")] = None,
+    file: Annotated[str, Argument(help="The saved reply: a file, or s3://bucket/key.")],
+    content_type: Annotated[str | None, Option(help="The reply's Content-Type, if known.")] = None,
 ) -> None:
-    """Print a binary reply as a JSON object from output name to nested lists."""
-    if not file.startswith("s3://"):
-        body, stored = files.read_bytes(file, "body", MAX_BODY_BYTES), None
-    elif found := endpoints.fetch(endpoints.client("s3"), file):
-        body, stored = found
+    """Print a binary Triton reply as JSON. Each output name maps to nested lists."""
+    if file.startswith("s3://"):
+        fetched = endpoints.fetch(endpoints.client("s3"), file)
+        if not fetched:
+            raise InputError(f"{file} does not exist.")
+        body, stored_type = fetched
     else:
-        raise InputError(f"{file} does not exist.")
-    tensors = deploy.decode(body, content_type or stored)
-    sys.stdout.write(
-        jsonlib.dumps({name: batch_job.as_lists(array) for name, array in tensors.items()}) + "\n"
-    )
+        body, stored_type = files.read_bytes(file, "body", MAX_BODY_BYTES), None
+    tensors = deploy.decode(body, content_type or stored_type)
+    outputs = {name: batch_job.as_lists(array) for name, array in tensors.items()}
+    sys.stdout.write(jsonlib.dumps(outputs) + "\n")
 
 
 @commands.command(app)
 def batch(
-    endpoint: Annotated[str, Argument(help="sagemaker://ENDPOINT[/MODEL]")],
+    endpoint: Annotated[str, Argument(help="The endpoint, as sagemaker://ENDPOINT[/MODEL].")],
     output: Annotated[
-        Path, Option("--output", "-o", metavar="FILE", help="JSON lines, one for each sample.")
+        Path, Option("--output", "-o", metavar="FILE", help="Write one JSON line per sample here.")
     ],
     data: DataFlags,
     flags: EndpointFlags,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Send a data set through an endpoint. Run again, an interrupted async job resumes."""
+    """Send a data set through a SageMaker endpoint. Rerun to resume an interrupted async job."""
     if data.data is None:
-        raise InputError("A job needs --data.")
+        raise InputError("`deploy batch` needs --data.")
     flags = replace(flags, journal=flags.journal or output.with_name(f"{output.name}.journal"))
     address = sagemaker.SCHEME + endpoint.removeprefix(sagemaker.SCHEME)
     with flags.resolved([address], repo) as (runner,), console.progress("Sending") as progress:
@@ -264,4 +270,4 @@ def batch(
         count = deploy.run_job(
             runner, data.data, output, data_options=data.options(), progress=progress
         )
-    console.say(f"Wrote {count:,} answers to {output}.")
+    console.say(f"Wrote {count:,} results to {output}.")

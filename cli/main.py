@@ -22,6 +22,7 @@ from triton_parity.cli import (
     defaults,
     demo,
     deploy,
+    options,
     repository,
     serve,
     validate,
@@ -29,9 +30,7 @@ from triton_parity.cli import (
 from triton_parity.core import InputError, ParityError, UnavailableError, files
 from triton_parity.core.errors import first_line
 
-app = commands.group(
-    "Convert a PyTorch model for Triton, and prove that it is still the same model."
-)
+app = commands.group("Convert a PyTorch model for Triton, and prove that its outputs still match.")
 repository.register(convert.app)
 app.add_typer(convert.app, name="convert")
 app.add_typer(validate.app, name="validate")
@@ -40,6 +39,9 @@ commands.command(app)(serve.serve)
 commands.command(app)(demo.demo)
 
 INTERRUPTED = 130
+# Parameters of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def _show_version(asked: bool) -> None:
@@ -58,22 +60,21 @@ def _root(
 
 
 def run(arguments: Sequence[str], group: typer.Typer = app, name: str = "triton-parity") -> int:
+    """Run a command line and return its exit code. Errors are printed, not raised."""
     debug = "--debug" in arguments
     try:
-        with console.showing_notes(debug):
+        with console.showing_logs(debug):
             command = typer.main.get_command(group)
-            everything = command if group is app else typer.main.get_command(app)
-            command(
-                list(arguments),
-                name,
-                default_map=defaults.default_map(command, everything, list(arguments)),
-            )
-    except SystemExit as done:
-        return done.code if isinstance(done.code, int) else UnavailableError.exit_code
+            all_commands = command if group is app else typer.main.get_command(app)
+            options.refuse_empty(arguments)
+            default_map = defaults.default_map(command, all_commands, arguments)
+            command(list(arguments), name, default_map=default_map)
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else UnavailableError.exit_code
     except KeyboardInterrupt:
         return INTERRUPTED
-    except Exception as error:  # Exit code 1 must never mean a crash.
-        shown = _full_disk(error) or _explain(error)
+    except Exception as error:  # Python would exit 1, which must only mean a failed check.
+        shown = _as_full_disk_error(error) or _as_parity_error(error)
         with suppress(OSError):  # Standard error may be on the full disk too.
             if debug:
                 traceback.print_exc()
@@ -84,8 +85,8 @@ def run(arguments: Sequence[str], group: typer.Typer = app, name: str = "triton-
     return 0
 
 
-def _full_disk(error: Exception) -> UnavailableError | None:
-    """One line for a write that ran out of space, in whatever a library has wrapped it."""
+def _as_full_disk_error(error: Exception) -> UnavailableError | None:
+    """Return a one-line error if a full disk is anywhere in the exception's chain of causes."""
     cause: BaseException | None = error
     while cause is not None and not _is_full_disk(cause):
         cause = cause.__cause__ or cause.__context__
@@ -103,44 +104,44 @@ def _full_disk(error: Exception) -> UnavailableError | None:
 def _is_full_disk(error: BaseException) -> bool:
     if files.is_disk_full(error):
         return True
-    # torch, safetensors and shutil.copytree pass on only the system's words.
-    words = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
-    return not isinstance(error, ParityError) and any(each in str(error) for each in words)
+    # torch, safetensors and shutil.copytree drop the errno, and keep only its text.
+    texts = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+    return not isinstance(error, ParityError) and any(text in str(error) for text in texts)
 
 
-def _explain(error: Exception) -> ParityError:
+def _as_parity_error(error: Exception) -> ParityError:
+    """Give any exception a message and an exit code. A wrong path counts as bad input."""
     if isinstance(error, ParityError):
         return error
     if isinstance(error, OSError) and error.filename:
         wrong_path = FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError
         kind = InputError if isinstance(error, wrong_path | PermissionError) else UnavailableError
         return kind(f"{error.filename}: {error.strerror}.")
-    return UnavailableError(
-        f"{type(error).__name__}: {first_line(error)}", "--debug shows where it happened."
-    )
+    message = f"{type(error).__name__}: {first_line(error)}"
+    return UnavailableError(message, "Run again with --debug to see the traceback.")
 
 
 def _start(group: typer.Typer, name: str) -> NoReturn:
-    # As Ctrl-C, so that servers are stopped and half-made files removed. A shell starts
-    # background jobs with SIGINT ignored.
+    # Treat both signals as Ctrl-C, so that servers are stopped and partial files removed. SIGINT
+    # needs a handler too, because a shell starts background jobs with SIGINT ignored.
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, signal.default_int_handler)
     with suppress(AttributeError, OSError, TypeError):
-        # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. Page faults halve CPU inference's speed.
-        for setting in (-1, -3):
+        # Make glibc reuse freed memory: page faults halve the speed of CPU inference.
+        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(setting, 1 << 30)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For names in an ASCII locale.
-    # Importing torch makes a million objects, and a third of its time goes on scanning them.
+    # Collect garbage less often: scanning torch's objects takes a third of its import time.
     gc.set_threshold(200_000)
     code = run(sys.argv[1:], group, name)
     if code in (UnavailableError.exit_code, INTERRUPTED):
-        # Threads may still be in a call that cannot be aborted.
+        # Exit without joining threads, which may be stuck in a call that cannot be aborted.
         for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError):  # A stream on a full disk still holds what it could not write.
+            with suppress(OSError):  # Flushing fails if the stream is on a full disk.
                 stream.flush()
         os._exit(code)
-    # Spares the second that Python would spend collecting torch's objects on its way out.
+    # Skip the garbage collection at exit, which takes a second with torch loaded.
     gc.freeze()
     sys.exit(code)
 

@@ -1,4 +1,4 @@
-"""The options that several commands share, and what they mean to the Python API."""
+"""Options that several commands share, and their conversion to the Python API's types."""
 
 import re
 from collections.abc import Sequence
@@ -17,234 +17,233 @@ from triton_parity.validate import DataOptions, Location
 
 DEFAULT_REPO = Path(store.DEFAULT)
 Repo = Annotated[Path, Option("--repo", envvar="TRITON_PARITY_REPO", help="The model repository.")]
-Name = Annotated[str, Option("--name", help="The name to publish under.")]
-Parent = Annotated[str, Option("--from", metavar="MODEL", help="The model to make it from.")]
+Name = Annotated[str, Option("--name", help="The name to publish the new model under.")]
+Parent = Annotated[str, Option("--from", metavar="MODEL", help="The model to convert.")]
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the result as JSON.")]
 Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Write a plot as PNG.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show what would happen, and change nothing.")]
 Trust = Annotated[
-    bool, Option("--trust-pickle", help="Allow weights whose unpickling can run code.")
+    bool, Option("--trust-pickle", help="Load pickled weights even if they can run code.")
 ]
 DataPath = Annotated[
     str | None,
     Option(
         "--data",
         metavar="DATA",
-        help="An image, a folder, a CSV, .npy, .npz, CIFAR-10 batches, or 'cifar10'.",
+        help="Sample inputs: an image, a folder, a CSV, .npy, .npz, CIFAR-10 files or 'cifar10'.",
     ),
 ]
 Labels = Annotated[
     str | None,
-    Option("--labels", metavar="FILE", help="Class names: text, CSV or JSON, or 'cifar10'."),
+    Option("--labels", metavar="FILE", help="Class names: a text, CSV or JSON file, or 'cifar10'."),
 ]
 KeepFp32 = Annotated[
     list[str] | None,
-    Option(
-        "--keep-fp32", metavar="MODULE", help="Keep a module, and all in it, in FP32. Repeatable."
-    ),
+    Option(metavar="MODULE", help="Keep this module and its submodules in FP32. Repeatable."),
 ]
 EditedConfig = Annotated[
     Literal["refuse", "keep", "replace"],
-    Option("--edited-config", help="What to do with a config.pbtxt that a person wrote or edited."),
+    Option(help="If config.pbtxt was edited by hand: stop, keep the edits, or overwrite them."),
 ]
 
 
 def refuse_empty(arguments: Sequence[str]) -> None:
     """Raise InputError for an empty value, which is what an unset shell variable leaves.
 
-    It would otherwise mean the current folder, or that the option was not given.
+    An empty value would otherwise mean the current folder, or that the option was not given.
     """
     hint = "If it comes from a variable, check that the variable is set."
-    before = ""
+    previous = ""
     for word in arguments:
         if re.fullmatch(r"--[\w-]+=\s*", word):
             raise InputError(f"The value of {word.partition('=')[0]} is empty.", hint)
-        # The root module's name is empty.
-        if not word.strip() and before != "--keep-fp32":
-            where = f" after {before}" if before else ""
+        # `--keep-fp32 ''` is valid, because the root module's name is empty.
+        if not word.strip() and previous != "--keep-fp32":
+            where = f" after {previous}" if previous else ""
             raise InputError(f"The argument{where} is empty.", hint)
-        before = word
+        previous = word
 
 
-def pairs(items: Sequence[str] | None, option: str, between: str = "=") -> dict[str, str]:
-    found = {}
+def parse_pairs(items: Sequence[str] | None, option: str, separator: str = "=") -> dict[str, str]:
+    """Parse the NAME=VALUE items of a repeatable option."""
+    pairs = {}
     for item in items or ():
-        key, mark, value = item.partition(between)
-        if not mark or not key.strip():
-            raise InputError(f"{option} takes NAME{between}VALUE.")
-        found[key.strip()] = value.strip()
-    return found
+        key, has_separator, value = item.partition(separator)
+        if not has_separator or not key.strip():
+            raise InputError(f"{option} takes NAME{separator}VALUE.")
+        pairs[key.strip()] = value.strip()
+    return pairs
 
 
-def sizes(text: str | None, option: str) -> tuple[int, ...] | None:
+def parse_sizes(text: str | None, option: str) -> tuple[int, ...] | None:
     return None if text is None else shape_syntax.parse_sizes(text, option)
 
 
+def _parse_numbers(text: str | None, option: str) -> tuple[float, ...] | None:
+    return None if text is None else shape_syntax.parse_numbers(text, option)
+
+
 @dataclass(frozen=True)
-class PixelFlags:
+class PreprocessingFlags:
     mean: Annotated[
-        str | None, Option(metavar="A,B,C", help="Subtracted from pixels in 0..1, or 'none'.")
+        str | None, Option(metavar="A,B,C", help="Channel means of pixels in 0..1, or 'none'.")
     ] = None
-    std: Annotated[str | None, Option(metavar="A,B,C", help="Divides them after that.")] = None
+    std: Annotated[str | None, Option(metavar="A,B,C", help="Channel standard deviations.")] = None
     resize: Annotated[
-        str | None, Option(metavar="SIZE", help="The shorter side, or height,width.")
+        str | None, Option(metavar="SIZE", help="Resize images: shorter side, or height,width.")
     ] = None
     crop: Annotated[
-        str | None, Option(metavar="SIZE", help="The centre crop. Default: the model's size.")
+        str | None,
+        Option(metavar="SIZE", help="Centre crop size. Default: the model's input size."),
     ] = None
     interpolation: Annotated[
-        str | None, Option(help="bilinear, bicubic, nearest, lanczos, box or hamming.")
+        str | None,
+        Option(help="For resizing: bilinear, bicubic, nearest, lanczos, box or hamming."),
     ] = None
 
     def preprocessing(self) -> Preprocessing:
         mean, std = (text and text.strip().lower() for text in (self.mean, self.std))
-        if "none" in (mean, std):
-            mean, std = (
-                ("0" if mean in ("none", None) else mean),
-                ("1" if std in ("none", None) else std),
-            )
+        if "none" in (mean, std):  # No normalisation: subtract 0 and divide by 1.
+            mean = "0" if mean in ("none", None) else mean
+            std = "1" if std in ("none", None) else std
         return Preprocessing(
-            None if mean is None else shape_syntax.parse_numbers(mean, "--mean"),
-            None if std is None else shape_syntax.parse_numbers(std, "--std"),
-            sizes(self.resize, "--resize"),
-            sizes(self.crop, "--crop"),
-            self.interpolation and self.interpolation.lower(),
+            mean=_parse_numbers(mean, "--mean"),
+            std=_parse_numbers(std, "--std"),
+            resize=parse_sizes(self.resize, "--resize"),
+            crop=parse_sizes(self.crop, "--crop"),
+            interpolation=self.interpolation and self.interpolation.lower(),
         )
 
 
 @dataclass(frozen=True)
-class DataFlags(PixelFlags):
+class DataFlags(PreprocessingFlags):
     data: DataPath = None
     limit: Annotated[
-        int | None, Option(metavar="N", help="Use N samples, spread over a folder's classes.")
+        int | None, Option(metavar="N", help="Use only N samples, spread over a folder's classes.")
     ] = None
     labels: Labels = None
-    preprocessed: Annotated[bool, Option("--preprocessed", help="Send arrays as they are.")] = False
+    preprocessed: Annotated[
+        bool, Option("--preprocessed", help="Send arrays unchanged, even if they look like pixels.")
+    ] = False
 
     def options(self) -> DataOptions:
-        return DataOptions(self.limit, self.preprocessing(), self.labels, self.preprocessed)
+        return DataOptions(
+            limit=self.limit,
+            preprocessing=self.preprocessing(),
+            labels=self.labels,
+            preprocessed=self.preprocessed,
+        )
 
 
 @dataclass(frozen=True)
 class ServerFlags:
     url: Annotated[
-        str | None,
-        Option(help="The server, over HTTP or gRPC. Default: TRITON_URL, or localhost:8000."),
+        str | None, Option(help="Triton's HTTP or gRPC URL. Default: TRITON_URL or localhost:8000.")
     ] = None
     header: Annotated[
-        list[str] | None,
-        Option(metavar="'NAME: VALUE'", help="Sent with each request. Repeatable."),
+        list[str] | None, Option(metavar="'NAME: VALUE'", help="A request header. Repeatable.")
     ] = None
-    timeout: Annotated[
-        float, Option(metavar="SECONDS", help="The longest that one request may take.")
-    ] = 60
-    wait: Annotated[
-        float, Option(metavar="SECONDS", help="The longest to wait for a model to load.")
-    ] = 60
-    ca_cert: Annotated[
-        Path | None, Option(help="The authority that signed the server's certificate.")
-    ] = None
-    client_cert: Annotated[Path | None, Option(help="A certificate for mutual TLS.")] = None
-    client_key: Annotated[Path | None, Option(help="Its key.")] = None
+    timeout: Annotated[float, Option(metavar="SECONDS", help="Timeout for one request.")] = 60
+    wait: Annotated[float, Option(metavar="SECONDS", help="Timeout for a model to load.")] = 60
+    ca_cert: Annotated[Path | None, Option(help="CA certificate to verify the server with.")] = None
+    client_cert: Annotated[Path | None, Option(help="Client certificate for mutual TLS.")] = None
+    client_key: Annotated[Path | None, Option(help="Private key of --client-cert.")] = None
 
     def endpoint(self) -> Endpoint:
-        headers = pairs(self.header, "--header", ":")
         return Endpoint(
-            self.url,
-            headers,
-            self.timeout,
-            self.wait,
-            self.ca_cert,
-            self.client_cert,
-            self.client_key,
+            url=self.url,
+            headers=parse_pairs(self.header, "--header", ":"),
+            timeout=self.timeout,
+            wait=self.wait,
+            ca_cert=self.ca_cert,
+            client_cert=self.client_cert,
+            client_key=self.client_key,
         )
 
 
 @dataclass(frozen=True)
-class PlaceFlags(ServerFlags):
+class LocationFlags(ServerFlags):
     start_server: Annotated[
-        bool, Option("--start-server", help="Run the embedded server for this command.")
+        bool, Option("--start-server", help="Start a local Triton server just for this command.")
     ] = False
-    local: Annotated[bool, Option("--local", help="Run the files in process, with no server.")] = (
-        False
-    )
+    local: Annotated[bool, Option("--local", help="Run models in process, with no server.")] = False
     repo: Repo = DEFAULT_REPO
 
     def location(self) -> Location:
-        if self.local + self.start_server + bool(self.url) > 1:
+        if [self.local, self.start_server, bool(self.url)].count(True) > 1:
             raise InputError("--url, --start-server and --local exclude each other.", "Give one.")
-        mode: Any = "local" if self.local else "start-server" if self.start_server else "server"
-        return Location(self.repo, mode, self.endpoint())
+        if self.local:
+            return Location(self.repo, "local", self.endpoint())
+        return Location(
+            self.repo, "start-server" if self.start_server else "server", self.endpoint()
+        )
 
 
 @dataclass(frozen=True)
 class ServingFlags:
-    instances: Annotated[
-        int | None, Option(metavar="N", help="Copies of the model on each device.")
+    instances: Annotated[int | None, Option(metavar="N", help="Model instances per device.")] = None
+    device: Annotated[
+        Literal["auto", "cpu", "gpu"] | None, Option(help="Where Triton runs the model.")
     ] = None
-    device: Annotated[Literal["auto", "cpu", "gpu"] | None, Option(help="Where they run.")] = None
-    gpus: Annotated[str | None, Option(metavar="0,1", help="Which GPUs.")] = None
+    gpus: Annotated[str | None, Option(metavar="0,1", help="The GPUs to run the model on.")] = None
     dynamic_batching: Annotated[
-        bool | None, Option(help="Merge requests. Default: on, if batched.")
+        bool | None, Option(help="Merge requests into batches. Default: on for a batched model.")
     ] = None
     queue_delay_us: Annotated[
         int | None, Option(metavar="N", help="Microseconds to wait for a fuller batch.")
     ] = None
     preferred_batch_sizes: Annotated[
-        str | None, Option(metavar="4,8", help="Batches to send at once.")
+        str | None, Option(metavar="4,8", help="Batch sizes to run without waiting, or 'none'.")
     ] = None
-    preserve_ordering: Annotated[
-        bool | None, Option(help="Reply in the order of the requests.")
-    ] = None
+    preserve_ordering: Annotated[bool | None, Option(help="Reply in request order.")] = None
     priority_levels: Annotated[
-        int | None, Option(metavar="N", help="Priorities, from 1 (first) to N.")
+        int | None, Option(metavar="N", help="Number of request priorities; 1 is the highest.")
     ] = None
     default_priority: Annotated[
-        int | None, Option(metavar="N", help="For requests with none. Default: the last.")
+        int | None, Option(metavar="N", help="Priority if a request sets none. Default: lowest.")
     ] = None
     queue_policy: Annotated[
         list[str] | None,
         Option(
             metavar="POLICY",
-            help="[level=1,]max-size=16,timeout-us=5000,action=reject|delay,override=true. "
-            "Repeatable.",
+            help="Limits on the request queue, or on one priority level's. Repeatable. Form: "
+            "[level=1,]max-size=16,timeout-us=5000,action=reject|delay,override=true",
         ),
     ] = None
-    warmup: Annotated[bool | None, Option(help="Run the smallest and largest batch at load.")] = (
-        None
-    )
-    response_cache: Annotated[
-        bool | None, Option(help="Answer repeated requests from a cache.")
+    warmup: Annotated[
+        bool | None, Option(help="Run the smallest and the largest batch when the model loads.")
     ] = None
+    response_cache: Annotated[bool | None, Option(help="Cache replies to repeated inputs.")] = None
     serve_versions: Annotated[
         int | None, Option(metavar="N", help="Keep the N newest versions loaded.")
     ] = None
     parameter: Annotated[
         list[str] | None,
-        Option(metavar="KEY=VALUE", help="A libtorch parameter; KEY= removes it. Repeatable."),
+        Option(metavar="KEY=VALUE", help="Set a libtorch parameter; KEY= removes it. Repeatable."),
     ] = None
 
     def options(self) -> ServingOptions:
-        gpus = None if self.gpus is None else shape_syntax.parse_numbers(self.gpus, "--gpus")
-        if gpus and not all(each >= 0 and each.is_integer() for each in gpus):
-            raise InputError(f"--gpus takes the GPUs' numbers, not '{self.gpus}'.")
+        gpus = _parse_numbers(self.gpus, "--gpus")
+        if gpus and not all(gpu >= 0 and gpu.is_integer() for gpu in gpus):
+            raise InputError(f"--gpus takes GPU numbers such as 0,1, not '{self.gpus}'.")
+        preferred_sizes: tuple[int, ...] | None = ()
+        if self.preferred_batch_sizes != "none":
+            preferred_sizes = parse_sizes(self.preferred_batch_sizes, "--preferred-batch-sizes")
         return ServingOptions(
-            self.instances,
-            self.device,
-            tuple(map(int, gpus)) if gpus else None,
-            self.dynamic_batching,
-            self.queue_delay_us,
-            ()
-            if self.preferred_batch_sizes == "none"
-            else sizes(self.preferred_batch_sizes, "--preferred-batch-sizes"),
-            self.preserve_ordering,
-            self.priority_levels,
-            self.default_priority,
-            dict(map(_queue_policy, self.queue_policy or ())),
-            self.warmup,
-            self.response_cache,
-            self.serve_versions,
-            pairs(self.parameter, "--parameter"),
+            instances=self.instances,
+            device=self.device,
+            gpus=tuple(map(int, gpus)) if gpus else None,
+            dynamic_batching=self.dynamic_batching,
+            queue_delay_microseconds=self.queue_delay_us,
+            preferred_batch_sizes=preferred_sizes,
+            preserve_ordering=self.preserve_ordering,
+            priority_levels=self.priority_levels,
+            default_priority=self.default_priority,
+            queue_policies=dict(map(_parse_queue_policy, self.queue_policy or ())),
+            warmup=self.warmup,
+            response_cache=self.response_cache,
+            serve_versions=self.serve_versions,
+            parameters=parse_pairs(self.parameter, "--parameter"),
         )
 
 
@@ -257,24 +256,19 @@ class PublishFlags(ServingFlags):
         return {"serving": self.options(), "edited_config": self.edited_config, "repo": self.repo}
 
 
-def _queue_policy(text: str) -> tuple[int, QueuePolicy]:
-    fields = {
-        "level": "0",
-        "max-size": "0",
-        "timeout-us": "0",
-        "action": "reject",
-        "override": "false",
-    }
-    given = pairs(text.lower().split(","), "--queue-policy")
-    for key in given.keys() - fields.keys():
-        raise InputError(f"--queue-policy has no field '{key}'.", suggest(key, fields))
-    fields |= given
+def _parse_queue_policy(text: str) -> tuple[int, QueuePolicy]:
+    """Return the priority level, which is 0 for the default policy, and the policy."""
+    known = ("level", "max-size", "timeout-us", "action", "override")
+    fields = parse_pairs(text.lower().split(","), "--queue-policy")
+    unknown = [key for key in fields if key not in known]
+    if unknown:
+        raise InputError(f"--queue-policy has no field '{unknown[0]}'.", suggest(unknown[0], known))
     try:
-        return int(fields["level"]), QueuePolicy(
-            TimeoutAction(fields["action"].upper()),
-            int(fields["timeout-us"]),
-            {"true": True, "false": False}[fields["override"]],
-            int(fields["max-size"]),
+        return int(fields.get("level", 0)), QueuePolicy(
+            timeout_action=TimeoutAction(fields.get("action", "reject").upper()),
+            default_timeout_microseconds=int(fields.get("timeout-us", 0)),
+            allow_timeout_override={"true": True, "false": False}[fields.get("override", "false")],
+            max_queue_size=int(fields.get("max-size", 0)),
         )
     except (ValueError, KeyError):
         hint = "Write, for example: level=1,max-size=16,timeout-us=5000,action=delay,override=true"

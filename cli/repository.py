@@ -1,4 +1,4 @@
-"""The `convert` commands that look at a repository, or look after it."""
+"""The `convert` commands that inspect and maintain a model repository."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,12 +11,15 @@ from triton_parity.cli import commands, console, options
 from triton_parity.cli.options import DEFAULT_REPO, ServingFlags
 from triton_parity.core import files
 from triton_parity.core.errors import listing
+from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Repository, split_reference
 from triton_parity.validate.reports.report import plain
 
 FORMAT_VERSION = 1
+_MAX_CLASSES_LISTED = 20
+_MAX_VERSIONS_LISTED = 1000
 Model = Annotated[str, Argument(help="The model's name.")]
-AnyModel = Annotated[str | None, Argument(help="One model. Default: all.")]
+AnyModel = Annotated[str | None, Argument(help="A model's name. Default: all models.")]
 
 
 def config(
@@ -25,41 +28,49 @@ def config(
     dry_run: options.DryRun = False,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Change how a model is served, keeping the rest of its config, and show the difference."""
+    """Change a model's serving options. Keeps the rest of config.pbtxt, and prints the diff."""
     diff = convert.configure(model, serving.options(), dry_run=dry_run, repo=repo)
     console.say(diff.rstrip() or "Nothing changes.")
 
 
 def inspect(
-    path: Annotated[str, Argument(help="A file, or a model's folder or name.")],
+    path: Annotated[str, Argument(help="A model file, a model's folder or a model's name.")],
     json: options.Json = None,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Say what a model file is, with no GPU and without unpickling it."""
+    """Describe a model file. Needs no GPU, and does not unpickle the file."""
     info = convert.inspect(path, repo=repo)
     if json:
         files.write_json(json, {"format_version": FORMAT_VERSION, **plain(info)})
-    console.say(f"{info.path} is {info.description}, of {info.size:,} bytes.")
+    console.say(f"{info.path} is {info.description} ({info.size:,} bytes).")
     rows = [("sha256", info.sha256), ("forward", info.forward), ("tensors", info.tensors)]
     rows += [("engine", str(engine)) for engine in info.engines]
-    rows.append(("unpickles", listing(info.pickled, 20)))
-    if made := info.manifest:
+    rows.append(("unpickles", listing(info.pickled, _MAX_CLASSES_LISTED)))
+    manifest = info.manifest
+    if manifest:
         rows += [
-            ("kind", f"{made.description}, {made.precision.upper()}"),
-            ("signature", f"{made.signature}, max_batch_size {made.signature.max_batch_size}"),
+            ("kind", f"{manifest.description}, {manifest.precision.upper()}"),
             (
-                "made from",
-                f"{made.parent.name}:{made.parent.version}"
-                if made.parent
-                else made.source.get("name"),
+                "signature",
+                f"{manifest.signature}, max_batch_size {manifest.signature.max_batch_size}",
             ),
-            ("kept in FP32", listing(made.keep_fp32)),
-            ("made with", listing(f"{name} {version}" for name, version in made.libraries.items())),
-            ("GPU", made.gpu),
+            ("made from", _origin(manifest)),
+            ("kept in FP32", listing(manifest.keep_fp32)),
+            (
+                "made with",
+                listing(f"{name} {version}" for name, version in manifest.libraries.items()),
+            ),
+            ("GPU", manifest.gpu),
         ]
     for name, value in rows:
         if value:
             console.say(f"  {name:<13}{value}")
+
+
+def _origin(manifest: Manifest) -> str | None:
+    """Return the parent of a variant, or the source of a traced model."""
+    parent = manifest.parent
+    return f"{parent.name}:{parent.version}" if parent else manifest.source.get("name")
 
 
 def list_(
@@ -74,35 +85,35 @@ def list_(
                 "version": v.artifact.version,
                 "served": v.served,
                 "verdict": v.verdict,
+                "manifest": v.artifact.manifest.to_json() if v.artifact.manifest else None,
             }
-            | {"manifest": v.artifact.manifest and v.artifact.manifest.to_json()}
             for v in versions
         ]
         files.write_json(json, {"format_version": FORMAT_VERSION, "versions": entries})
     rows = []
     for each in versions:
-        made = each.artifact.manifest
-        origin = made and (
-            f"{made.parent.name}:{made.parent.version}" if made.parent else made.source.get("name")
-        )
-        about = (
-            (made.description, origin, made.sha256[:12], made.created)
-            if made
-            else ("no manifest", "", "", "")
-        )
-        rows.append((each.artifact, "yes" * each.served, each.verdict or "", *about))
+        manifest = each.artifact.manifest
+        details: tuple[str | None, ...] = ("no manifest", "", "", "")
+        if manifest:
+            details = (
+                manifest.description,
+                _origin(manifest),
+                manifest.sha256[:12],
+                manifest.created,
+            )
+        rows.append((each.artifact, "yes" if each.served else "", each.verdict or "", *details))
     if rows:
-        console.table(
-            ("Version", "Served", "Compare", "What it is", "Made from", "sha256", "Created"), rows
-        )
+        headings = ("Version", "Served", "Verdict", "Description", "Made from", "sha256", "Created")
+        console.table(headings, rows)
     else:
-        console.say(f"{repo} holds no model.")
+        console.say(f"There are no models in {repo}.")
 
 
 def rollback(
     model: Model,
     to: Annotated[
-        int | None, Option(metavar="VERSION", help="Default: the one served before.")
+        int | None,
+        Option(metavar="VERSION", help="The version to serve. Default: the previous one."),
     ] = None,
     edited_config: options.EditedConfig = "refuse",
     repo: options.Repo = DEFAULT_REPO,
@@ -120,32 +131,32 @@ def rollback(
 def prune(
     model: AnyModel = None,
     keep: Annotated[
-        int, Option(metavar="N", help="The newest versions to keep, besides those served.")
+        int, Option(metavar="N", help="How many newest versions to keep, besides those served.")
     ] = 2,
     dry_run: options.DryRun = False,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Remove old versions."""
+    """Delete old versions of models."""
     removed = convert.prune(model, keep=keep, dry_run=dry_run, repo=repo)
-    console.say(
-        f"{'Would remove' if dry_run else 'Removed'} {listing(removed, 1000) or 'nothing'}."
-    )
+    verb = "Would remove" if dry_run else "Removed"
+    console.say(f"{verb} {listing(removed, _MAX_VERSIONS_LISTED) or 'nothing'}.")
 
 
 def promote(
     to: Annotated[Path, Option(metavar="REPOSITORY", help="The repository to copy into.")],
-    models: Annotated[list[str] | None, Argument(help="Default: every model that passed.")] = None,
+    models: Annotated[
+        list[str] | None, Argument(help="Models to copy. Default: all that passed.")
+    ] = None,
     edited_config: options.EditedConfig = "refuse",
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Copy exactly the versions that passed `validate compare` into another repository."""
+    """Copy validated models into another repository. They must have passed `validate compare`."""
     promoted = convert.promote(to, models or (), edited_config=edited_config, repo=repo)
-    console.say(f"{to} now serves {listing(promoted, 1000)}.")
-    left = [
-        each for each in Repository(repo).current() if each.name not in {p.name for p in promoted}
-    ]
+    console.say(f"{to} now serves {listing(promoted, _MAX_VERSIONS_LISTED)}.")
+    promoted_names = {each.name for each in promoted}
+    left = [each for each in Repository(repo).current() if each.name not in promoted_names]
     if left and not models:
-        console.say(f"Left out, as they have not passed: {listing(left, 1000)}.")
+        console.say(f"Not copied, as they have not passed: {listing(left, _MAX_VERSIONS_LISTED)}.")
 
 
 def register(app: typer.Typer) -> None:

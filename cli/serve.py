@@ -13,33 +13,37 @@ from triton_parity.serve import compose, watch
 from triton_parity.serve.clients import model_states
 from triton_parity.validate import lint
 
+_TITLE_WIDTH = 16
+
 
 def serve(
     engine: Annotated[
         Literal["embedded", "compose"] | None,
-        Option(help="Default: compose if Docker has an NVIDIA runtime."),
+        Option(
+            help="How to run Triton: embedded (no Docker) or compose (NVIDIA's image). "
+            "Default: compose if Docker has an NVIDIA runtime."
+        ),
     ] = None,
     http_port: Annotated[
-        int, Option(min=0, max=65535, help="On loopback. With 0, embedded takes free ports.")
+        int, Option(min=0, max=65535, help="Port on 127.0.0.1. 0 picks free ports (embedded only).")
     ] = 8000,
-    grpc_port: Annotated[int | None, Option(help="Default: the next after the HTTP port.")] = None,
-    metrics_port: Annotated[int | None, Option(help="Default: the next after that.")] = None,
-    no_grpc: Annotated[bool, Option("--no-grpc", help="Serve no gRPC.")] = False,
-    no_metrics: Annotated[bool, Option("--no-metrics", help="Serve no metrics.")] = False,
-    poll_seconds: Annotated[int, Option(min=1, help="How often the repository is read.")] = 1,
-    cpu: Annotated[bool, Option("--cpu", help="Use no GPU.")] = False,
-    log: Annotated[Path | None, Option(metavar="FILE", help="Keep Triton's log here.")] = None,
+    grpc_port: Annotated[int | None, Option(help="Default: the HTTP port + 1.")] = None,
+    metrics_port: Annotated[int | None, Option(help="Default: the HTTP port + 2.")] = None,
+    no_grpc: Annotated[bool, Option("--no-grpc", help="Disable the gRPC endpoint.")] = False,
+    no_metrics: Annotated[bool, Option("--no-metrics", help="Disable metrics.")] = False,
+    poll_seconds: Annotated[int, Option(min=1, help="Seconds between repository scans.")] = 1,
+    cpu: Annotated[bool, Option("--cpu", help="Run on the CPU even if there is a GPU.")] = False,
+    log: Annotated[Path | None, Option(metavar="FILE", help="Write Triton's log here.")] = None,
     export_compose: Annotated[
         Path | None,
         Option(metavar="FOLDER", help="Only write docker-compose.yml into this folder."),
     ] = None,
     repo: options.Repo = options.DEFAULT_REPO,
 ) -> None:
-    """Run NVIDIA's tritonserver in poll mode, and show each model's state until Ctrl-C."""
+    """Serve the model repository with Triton. Shows each model's state until Ctrl-C."""
     if export_compose:
-        console.say(
-            f"Wrote {compose.export(export_compose)}. Start it there with: docker compose up --wait"
-        )
+        path = compose.export(export_compose)
+        console.say(f"Wrote {path}. Start the server from that folder: docker compose up --wait")
         return
     engine = engine or compose.default_engine()
     if engine == "compose" and not http_port:
@@ -54,8 +58,8 @@ def serve(
             repo,
             engine,
             http_port=http_port,
-            grpc_port=None if no_grpc else grpc_port or (http_port and http_port + 1),
-            metrics_port=None if no_metrics else metrics_port or (http_port and http_port + 2),
+            grpc_port=None if no_grpc else grpc_port or _port_after(http_port, 1),
+            metrics_port=None if no_metrics else metrics_port or _port_after(http_port, 2),
             poll_seconds=poll_seconds,
             gpu=not cpu,
             log_file=log,
@@ -63,29 +67,35 @@ def serve(
     ):
         for count, changed in enumerate(watch.changes(server, repo)):
             for state in changed:
-                _show(state, Repository(repo))
-            if not count:
+                _show_state(state, Repository(repo))
+            if count == 0:
                 urls = " and ".join(filter(None, (server.url, server.grpc_url)))
-                console.say(
-                    f"Serving at {urls}. New versions load as they are published. Ctrl-C stops."
-                )
+                console.say(f"Serving at {urls}. New versions load automatically. Ctrl-C stops.")
 
 
-def _show(state: model_states.ModelState, repo: Repository) -> None:
-    title, artifact = f"{state.name}:{state.version}".rstrip(":"), None
+def _port_after(http_port: int, offset: int) -> int:
+    """Return a default port. An HTTP port of 0 asks for free ports, so the others are 0 too."""
+    return http_port + offset if http_port else 0
+
+
+def _show_state(state: model_states.ModelState, repo: Repository) -> None:
+    title = f"{state.name}:{state.version}".rstrip(":")
+    artifact = None
     with suppress(InputError):
         artifact = repo.find(title)
-    about = state.reason or (
-        artifact.manifest.description if artifact and artifact.manifest else ""
-    )
-    advice = model_states.advice(state, artifact)
-    console.say(f"{title:<16}", state.state, *filter(None, [about]))
+    parts = [title.ljust(_TITLE_WIDTH), state.state]
+    if state.reason:
+        parts.append(state.reason)
+    elif artifact and artifact.manifest:
+        parts.append(artifact.manifest.description)
+    console.say(*parts)
     if state.state != "READY":
-        console.say(f"{'':<16}", _lint_advice(state, repo) or advice)
+        advice = _lint_advice(state, repo) or model_states.advice(state, artifact)
+        console.say(" " * _TITLE_WIDTH, advice)
 
 
 def _lint_advice(state: model_states.ModelState, repo: Repository) -> str | None:
-    """For a fault in a config or a layout, the linter can add the fix to Triton's reason."""
+    """Return the linter's first error and its fix, if a model failed before any version loaded."""
     if state.version:
         return None
     with suppress(InputError):

@@ -1,9 +1,13 @@
-"""Results, as the terminal shows them."""
+"""Printing each command's result on the terminal."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from triton_parity.cli import console
+from triton_parity.convert import Artifact, EngineOptions
+from triton_parity.convert.tensorrt.job import ATTENTION_LAYER, MATH_LAYERS, Network
+from triton_parity.core.precision import ENGINE_PRECISIONS, FP16
 from triton_parity.validate import Diagnosis, Finding, Report
 from triton_parity.validate.diagnosis import CAVEAT
 from triton_parity.validate.profiling import ModelProfile
@@ -11,60 +15,96 @@ from triton_parity.validate.reports.render import percent
 from triton_parity.validate.reports.report import CandidateResult
 from triton_parity.validate.selection import Selection
 
-_MODULES_SHOWN = 12
+# How many of the worst modules `diagnose` shows, for each measure.
+_SHOWN_BY_HEADROOM = 6
+_SHOWN_BY_GROWTH = 4
+_SHOWN_BY_UNDERFLOW = 3
+_STATUS_TEXT = {"pass": "pass", "fail": "FAIL", "not applicable": "n/a"}
 
 
-def report(found: Report, *, brief: bool = False) -> None:
-    """`brief` leaves out the checks that passed."""
-    for candidate in found.candidates:
-        _candidate(found, candidate, brief)
-    reference = found.reference
+def published(artifact: Artifact) -> None:
+    assert artifact.manifest is not None
+    description, limit = artifact.manifest.description, artifact.signature.max_batch_size
+    console.say(f"Published {artifact} in {artifact.folder.parent}: {description}")
+    console.say(f"  {artifact.signature},", f"batches of up to {limit}" if limit else "unbatched")
+
+
+def layer_counts(counts: dict[str, int]) -> str:
+    return " and ".join(f"{counts[each.name]} {each}" for each in ENGINE_PRECISIONS)
+
+
+def dry_run(network: Network, options: EngineOptions) -> None:
+    """Print the layers that `convert trt` would build, and the operators that it would refuse."""
+    layers = Counter(
+        (layer.module or "forward()", layer.kind.removesuffix("_output"), layer.precision.upper())
+        for layer in network.layers
+        if layer.kind in (*MATH_LAYERS, ATTENTION_LAYER)
+    )
+    if layers:
+        rows = ((*layer, f"x{count}" if count > 1 else "") for layer, count in layers.items())
+        console.table(("Module", "Layer", "Precision", ""), rows)
+        console.say()
+    if network.engines:
+        console.say(f"Convolutions and matrix products: {layer_counts(network.math_layers)}")
+        if any(network.attention_layers.values()):
+            console.say(f"Fused attention: {layer_counts(network.attention_layers)}")
+        for each in network.inputs:
+            shapes = f"from {each['min']} to {each['max']}, tuned for {each['opt']}"
+            console.say(f"Input: {each['precision'].upper()}, {shapes}")
+        console.say(f"Output: {', '.join(each['precision'].upper() for each in network.outputs)}")
+    console.say("Batch: min {}, opt {}, max {}".format(*network.batch))
+    problem = "TensorRT does not support" if network.exported else "Could not export"
+    for operator in network.unsupported:
+        console.say(f"{problem} {operator}")
+    if network.is_refused(options):
+        console.say(network.advice(options))
+    elif network.unsupported:
+        console.say("These operators would run in PyTorch.")
+    console.say("This was a dry run: no engine was run, and nothing was published.")
+
+
+def report(result: Report, *, brief: bool = False) -> None:
+    """Print the result of `compare`. With `brief`, leave out the checks that passed."""
+    for candidate in result.candidates:
+        _candidate(candidate, result.reference.title, brief)
+    reference = result.reference
     rows = [(reference.title, reference.description, percent(reference.top1), "", "reference")]
-    for each in found.candidates:
+    for each in result.candidates:
         speedup = f"{each.speedup:.2f}x" if each.speedup else "-"
-        rows.append(
-            (each.title, each.description, percent(each.top1), speedup, each.verdict.upper())
-        )
-    console.table(("Model", "What it is", "Top-1", "Speed-up", "Verdict"), rows)
+        verdict = each.verdict.upper()
+        rows.append((each.title, each.description, percent(each.top1), speedup, verdict))
+    console.table(("Model", "Description", "Top-1", "Speed-up", "Verdict"), rows)
     console.say()
-    for warning in found.warnings:
+    for warning in result.warnings:
         console.say("Warning:", warning)
+    samples = "samples" if result.samples > 1 else "sample"
     console.say(
-        found.verdict.upper(),
-        f"on {found.samples:,} sample{'s' * (found.samples > 1)} of {found.data.description}, "
-        f"{found.candidates[0].location}, in {found.seconds:.1f} s",
+        result.verdict.upper(),
+        f"on {result.samples:,} {samples} of {result.data.description}, "
+        f"{result.candidates[0].location}, in {result.seconds:.1f} s",
     )
 
 
-def _candidate(found: Report, candidate: CandidateResult, brief: bool) -> None:
-    checks = [check for check in candidate.checks if check.failed or not brief]
-    several = len({check.output for check in candidate.checks if check.output}) > 1
-    console.say(
-        f"{candidate.title} against {found.reference.title}, "
-        f"judged as {candidate.precision.upper()}:",
-        candidate.verdict.upper(),
-    )
-    if checks:
-        console.table(
-            ("Check", "Output", "Result", "Value", "Limit", "Detail"),
-            (
-                (
-                    c.name,
-                    several * (c.output or ""),
-                    "FAIL" if c.failed else c.status.replace("not applicable", "n/a"),
-                    c.value_text,
-                    c.limit_text,
-                    c.remark,
-                )
-                for c in checks
-            ),
-        )
+def _candidate(candidate: CandidateResult, reference: str, brief: bool) -> None:
+    heading = f"{candidate.title} against {reference}, at {candidate.precision.upper()} tolerances:"
+    console.say(heading, candidate.verdict.upper())
+    several_outputs = len({check.output for check in candidate.checks if check.output}) > 1
+    rows = []
+    for check in candidate.checks:
+        if check.failed or not brief:
+            output = check.output if several_outputs else None
+            figures = (check.value_text, check.limit_text, check.remark)
+            rows.append((check.name, output or "", _STATUS_TEXT[check.status], *figures))
+    if rows:
+        console.table(("Check", "Output", "Result", "Value", "Tolerance", "Detail"), rows)
     for output, source in candidate.limits.items():
-        console.say(f"Limits{f' of {output}' * several} come from {source}.")
+        subject = f"Tolerances for {output}" if several_outputs else "Tolerances"
+        console.say(f"{subject} come from {source}.")
     for cause in candidate.causes:
         console.say("Likely cause:", cause)
-    for hop in candidate.hops:
-        console.say(f"  {hop.step}:", hop.status, *[f"({hop.detail})"] * bool(hop.detail))
+    for stage in candidate.hops:
+        detail = [f"({stage.detail})"] if stage.detail else []
+        console.say(f"  {stage.step}:", stage.status, *detail)
     if candidate.would_pass:
         console.say("It would pass with:", candidate.would_pass_flags)
     for warning in candidate.warnings:
@@ -72,103 +112,104 @@ def _candidate(found: Report, candidate: CandidateResult, brief: bool) -> None:
     console.say()
 
 
-def findings(found: Sequence[Finding]) -> None:
-    for each in found:
+def findings(results: Sequence[Finding]) -> None:
+    for each in results:
         console.say(f"{each.model}:", each.severity, f"[{each.rule}] {each.message}.")
         if each.fix:
             console.say(f"  {each.fix}")
-    errors = sum(each.severity == "error" for each in found)
-    console.say(f"{errors} error(s), {len(found) - errors} warning(s).")
+    errors = sum(each.severity == "error" for each in results)
+    console.say(f"{errors} error(s), {len(results) - errors} warning(s).")
 
 
-def diagnosis(found: Diagnosis) -> None:
-    """The modules that stand out in any respect, in the order in which they run."""
-    modules = found.modules
-    notable = {m for m in modules if m.module in (found.keep_fp32 or ())}
-    notable |= {*sorted(modules, key=lambda m: m.headroom)[: _MODULES_SHOWN // 2]}
-    notable |= {*sorted(modules, key=lambda m: -m.growth)[: _MODULES_SHOWN // 3]}
-    notable |= {m for m in sorted(modules, key=lambda m: -m.underflow)[:3] if m.underflow}
-    console.say(
-        f"{found.model} in FP16, on {found.samples:,} samples; "
-        f"{len(notable)} of {len(modules)} modules:"
-    )
-    console.table(
-        ("Module", "Largest value", "Headroom to 65504", "Underflow", "Error", "Growth"),
-        (
-            (
-                m.module or "forward()",
-                f"{m.peak:.4g}",
-                f"{m.headroom:,.0f}x"
-                if m.headroom >= 10
-                else f"{m.headroom:.2g}x" + " OVERFLOWS" * (m.headroom < 1),
-                f"{m.underflow:.2%}",
-                f"{m.error:.2%}" if math.isfinite(m.error) else "not finite",
-                f"{m.growth:,.1f}x" if math.isfinite(m.growth) else "-",
-            )
-            for m in modules
-            if m in notable
-        ),
-    )
+def diagnosis(result: Diagnosis) -> None:
+    _worst_modules(result)
     console.say()
-    if found.first_broken:
-        console.say(f"FP16 first breaks at {found.first_broken}.")
-    if found.keep_fp32 is None:
+    if result.first_broken:
+        console.say(f"FP16 first breaks at {result.first_broken}.")
+    if result.keep_fp32 is None:
         console.say(
-            "No set of modules was found that makes `compare` pass. An operator of the model's own "
-            "forward() cannot be kept: move it into a module, or put .float() before it. "
-            "Or build in FP32:"
+            "Found no set of modules to keep in FP32 that makes `compare` pass. --keep-fp32 cannot "
+            "select an operator in the top-level forward(): move the operator into a submodule, "
+            "or call .float() before it. Or build in FP32:"
         )
-    elif found.keep_fp32:
-        console.say(f"With {', '.join(found.keep_fp32)} kept in FP32, `compare` passes:")
+    elif result.keep_fp32:
+        console.say(f"With {', '.join(result.keep_fp32)} kept in FP32, `compare` passes:")
     else:
-        console.say("FP16 is sound on these data, with nothing kept in FP32:")
-    for command in found.commands:
+        console.say("FP16 passes on this data, with no module kept in FP32:")
+    for command in result.commands:
         console.say(f"  {command}")
-    if found.generated_data:
+    if result.generated_data:
         console.say(
-            "Warning:", "These were random inputs; real ones can overflow elsewhere. Pass --data."
+            "Warning:", "The inputs were random; real ones may overflow elsewhere. Pass --data."
         )
     console.say(CAVEAT)
 
 
-def profiles(found: Sequence[ModelProfile]) -> None:
-    def ms(value: float | None) -> str:
-        return "-" if value is None else f"{value:.1f}"
+def _worst_modules(result: Diagnosis) -> None:
+    """Print the modules kept in FP32 and the worst by each measure, in execution order."""
+    modules = result.modules
+    shown = {m for m in modules if m.module in (result.keep_fp32 or ())}
+    shown.update(sorted(modules, key=lambda m: m.headroom)[:_SHOWN_BY_HEADROOM])
+    shown.update(sorted(modules, key=lambda m: -m.growth)[:_SHOWN_BY_GROWTH])
+    underflowing = [m for m in modules if m.underflow]
+    shown.update(sorted(underflowing, key=lambda m: -m.underflow)[:_SHOWN_BY_UNDERFLOW])
+    count = f"{len(shown)} of {len(modules)} modules"
+    console.say(f"{result.model} in FP16, on {result.samples:,} samples; showing {count}:")
+    rows = [
+        (
+            m.module or "forward()",
+            f"{m.peak:.4g}",
+            _headroom_text(m.headroom),
+            f"{m.underflow:.2%}",
+            f"{m.error:.2%}" if math.isfinite(m.error) else "not finite",
+            f"{m.growth:,.1f}x" if math.isfinite(m.growth) else "-",
+        )
+        for m in modules
+        if m in shown
+    ]
+    headroom = f"Headroom to {FP16.max:g}"
+    console.table(("Module", "Largest value", headroom, "Underflow", "Error", "Error growth"), rows)
 
+
+def _headroom_text(headroom: float) -> str:
+    if headroom < 1:
+        return f"{headroom:.2g}x OVERFLOWS"
+    return f"{headroom:,.0f}x" if headroom >= 10 else f"{headroom:.2g}x"
+
+
+def _milliseconds(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
+
+
+def profiles(results: Sequence[ModelProfile]) -> None:
+    rows = []
+    for profile in results:
+        for point in profile.points:
+            notes = [] if point.stable else ["not stable"]
+            if point.client_bound:
+                notes.append("the client is the bottleneck")
+            load = (point.batch_size, point.concurrency, f"{point.throughput:,.0f}")
+            times = (point.p50_ms, point.p95_ms, point.p99_ms, point.queue_ms, point.compute_ms)
+            rows.append((profile.model.title, *load, *map(_milliseconds, times), ", ".join(notes)))
     console.table(
         ("Model", "Batch", "Clients", "Samples/s", "p50", "p95", "p99", "Queue", "Compute", "Note"),
-        (
-            (
-                *(each.model.title, p.batch_size, p.concurrency, f"{p.throughput:,.0f}"),
-                *map(ms, (p.p50_ms, p.p95_ms, p.p99_ms, p.queue_ms, p.compute_ms)),
-                ", ".join(
-                    ["not stable"] * (not p.stable)
-                    + ["the client is the bottleneck"] * p.client_bound
-                ),
-            )
-            for each in found
-            for p in each.points
-        ),
+        rows,
     )
-    console.say(
-        "Times are in ms. Queue and compute are means for a request, from Triton's statistics."
-    )
-    for each in found:
+    console.say("Times are in ms. Queue and Compute are means per request, as Triton reports them.")
+    for each in results:
         console.say(f"{each.model.title}: {each.model.description}, device {each.model.device}")
 
 
-def selection(found: Selection) -> None:
-    console.table(
-        ("Model", "What it is", "Best samples/s", "Least p50 ms", "Note"),
+def selection(result: Selection) -> None:
+    rows = [
         (
-            (
-                each.artifact,
-                each.artifact.manifest.description if each.artifact.manifest else "no manifest",
-                "-" if each.throughput is None else f"{each.throughput:,.0f}",
-                "-" if each.latency_ms is None else f"{each.latency_ms:.1f}",
-                each.excluded or "",
-            )
-            for each in found.contenders
-        ),
-    )
-    console.say(f"Selected {found.winner}, by {found.strategy}.")
+            each.artifact,
+            each.artifact.manifest.description if each.artifact.manifest else "no manifest",
+            "-" if each.throughput is None else f"{each.throughput:,.0f}",
+            _milliseconds(each.latency_ms),
+            each.excluded or "",
+        )
+        for each in result.contenders
+    ]
+    console.table(("Model", "Description", "Best samples/s", "Best p50 ms", "Note"), rows)
+    console.say(f"Selected {result.winner} (strategy: {result.strategy}).")

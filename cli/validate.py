@@ -9,25 +9,24 @@ from typer import Argument, Option
 
 from triton_parity import validate
 from triton_parity.cli import commands, console, defaults, options, show
-from triton_parity.cli.options import DEFAULT_REPO, DataFlags, PixelFlags, PlaceFlags, ServerFlags
+from triton_parity.cli.options import DEFAULT_REPO, DataFlags, LocationFlags
 from triton_parity.cli.sagemaker import EndpointFlags
 from triton_parity.core import InputError, files, shape_syntax
-from triton_parity.core.precision import (
-    PRECISIONS,
-)
+from triton_parity.core.precision import PRECISIONS
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton import findings
-from triton_parity.validate import DataOptions, Policy, Strategy, golden, profiling
+from triton_parity.validate import DataOptions, Policy, Report, Strategy, golden, profiling
 from triton_parity.validate.reports import plots
 from triton_parity.validate.reports.render import Format
 from triton_parity.validate.reports.report import plain
 
-app = commands.group("Judge models, configs and speed.")
-Model = Annotated[str, Argument(help="NAME or NAME:VERSION.")]
+app = commands.group("Check models' outputs, configs and speed.")
+_MAX_FULL_TABLES = 2  # With more candidates, `compare` prints only the failed checks.
+Model = Annotated[str, Argument(help="The model: NAME or NAME:VERSION.")]
 
 
-def _prepare(*paths: Path | None) -> None:
-    """A path that cannot be written should fail before the run, and not after it."""
+def _prepare_outputs(*paths: Path | None) -> None:
+    """Create the output files' folders now, so that a bad path fails before the slow work."""
     for path in filter(None, paths):
         if path.is_dir():
             raise InputError(f"{path} is a folder.", "Name a file.")
@@ -35,7 +34,7 @@ def _prepare(*paths: Path | None) -> None:
 
 
 def _data_for(context: typer.Context, model: str, data: str | None, repo: Path) -> str | None:
-    """Return the data to use. A golden file's own inputs take the place of the project's."""
+    """Return --data, but ignore pyproject.toml's for a golden file, which has its own inputs."""
     is_golden = golden.names_golden_file(model, Repository(repo))
     return None if is_golden and defaults.is_from_file(context, "data") else data
 
@@ -44,72 +43,85 @@ def _data_for(context: typer.Context, model: str, data: str | None, repo: Path) 
 def compare(
     context: typer.Context,
     data: DataFlags,
-    place: PlaceFlags,
+    where: LocationFlags,
     endpoints: EndpointFlags,
-    reference: Annotated[str, Argument(help="NAME, NAME:VERSION or a golden file.")] = "pt",
+    reference: Annotated[
+        str, Argument(help="The trusted model: NAME, NAME:VERSION or a golden file.")
+    ] = "pt",
     candidates: Annotated[
-        list[str] | None, Argument(help="The same, or sagemaker://ENDPOINT[/MODEL]. Default: trt.")
+        list[str] | None,
+        Argument(
+            help="Models to check: as REFERENCE, or sagemaker://ENDPOINT[/MODEL]. Default: trt."
+        ),
     ] = None,
     precision: Annotated[
         str | None,
         Option(
             metavar="|".join(each.name for each in PRECISIONS),
-            help="The precision whose error is tolerated. Default: the manifest's, or fp16.",
+            help="Tolerate this precision's rounding error. Default: the candidate's, or fp16.",
         ),
     ] = None,
     tolerance: Annotated[
         list[str] | None,
-        Option(metavar="[OUTPUT.]CHECK=LIMIT", help="Your own limit for a check. Repeatable."),
+        Option(metavar="[OUTPUT.]CHECK=LIMIT", help="Override a check's tolerance. Repeatable."),
     ] = None,
     output_kind: Annotated[
         list[str] | None,
-        Option(metavar="OUTPUT=KIND", help="logits, probabilities, embedding or values."),
+        Option(metavar="OUTPUT=KIND", help="KIND is logits, probabilities, embedding or values."),
     ] = None,
     min_top1: Annotated[
-        float | None, Option(metavar="FRACTION", help="Fail below this accuracy.")
+        float | None, Option(metavar="FRACTION", help="Fail if top-1 accuracy is below this.")
     ] = None,
     require_data: Annotated[
-        bool, Option("--require-data", help="Refuse to run on random inputs.")
+        bool, Option("--require-data", help="Stop rather than fall back to random inputs.")
     ] = False,
     eager: Annotated[
-        bool, Option("--eager", help="Build the reference from the source in its manifest.")
+        bool, Option("--eager", help="Run the reference from its PyTorch source, in eager mode.")
     ] = False,
     trust_pickle: options.Trust = False,
     json: options.Json = None,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
-    markdown: Annotated[Path | None, Option(metavar="FILE", help="Write a CI job summary.")] = None,
-    html: Annotated[Path | None, Option(metavar="FILE", help="Write one page with plots.")] = None,
+    markdown: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a Markdown report.")
+    ] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write an HTML report.")] = None,
     save_worst: Annotated[
-        Path | None, Option(metavar="FILE", help="On failure, save the worst samples.")
+        Path | None, Option(metavar="FILE", help="On failure, save the worst samples for replay.")
     ] = None,
 ) -> None:
-    """Send the same inputs to the reference and each candidate. Exit 1 unless they are one
-    model."""
-    limits = {
-        k: shape_syntax.parse_numbers(v, "--tolerance")[0]
-        for k, v in options.pairs(tolerance, "--tolerance").items()
+    """Check that candidate models match a reference model.
+
+    All models get the same inputs. Exit 1 if any candidate's outputs differ beyond tolerance.
+    """
+    tolerances = {
+        check: shape_syntax.parse_numbers(value, "--tolerance")[0]
+        for check, value in options.parse_pairs(tolerance, "--tolerance").items()
     }
     policy = Policy(
-        precision, limits, options.pairs(output_kind, "--output-kind"), min_top1, require_data
+        precision=precision,
+        tolerances=tolerances,
+        output_kinds=options.parse_pairs(output_kind, "--output-kind"),
+        min_top1=min_top1,
+        require_data=require_data,
     )
-    _prepare(json, junit, markdown, html, save_worst)
+    _prepare_outputs(json, junit, markdown, html, save_worst)
     names = [reference, *(candidates or ["trt"])]
-    if defaults.is_from_file(context, "eager"):  # A golden file has no source to build.
-        eager = eager and not golden.names_golden_file(reference, Repository(place.repo))
-    with endpoints.resolved(names, place.repo) as models, console.progress("Comparing") as progress:
+    if defaults.is_from_file(context, "eager"):  # A golden file has no PyTorch source.
+        eager = eager and not golden.names_golden_file(reference, Repository(where.repo))
+    with endpoints.resolved(names, where.repo) as models, console.progress("Comparing") as progress:
         report = validate.compare(
             models[0],
             models[1:],
-            data=_data_for(context, reference, data.data, place.repo),
+            data=_data_for(context, reference, data.data, where.repo),
             data_options=data.options(),
-            location=place.location(),
+            location=where.location(),
             policy=policy,
             eager=eager,
             trust_pickle=trust_pickle,
             save_worst=save_worst,
             progress=progress,
         )
-    show.report(report, brief=len(report.candidates) > 2)
+    show.report(report, brief=len(report.candidates) > _MAX_FULL_TABLES)
     formats: dict[Format, Path | None] = {
         "json": json,
         "junit": junit,
@@ -121,100 +133,105 @@ def compare(
             files.write_text(path, validate.render(report, format))
     if not report.passed:
         if save_worst:
-            failed = [each for each in report.candidates if each.verdict == "fail"]
-            words = ["validate", "compare", str(save_worst), *(each.name for each in failed)]
-            words += ["--repo", str(place.repo)] * (place.repo != DEFAULT_REPO)
-            words += (
-                ["--local"]
-                if place.local
-                else ["--start-server"]
-                if place.start_server
-                else ["--url", failed[0].location]
-            )
-            words += ["--precision", precision] if precision else []
-            console.say("Replay the worst samples:", shlex.join(words))
+            console.say("Replay the worst samples:", _replay(report, save_worst, where, precision))
         raise typer.Exit(1)
+
+
+def _replay(report: Report, samples: Path, where: LocationFlags, precision: str | None) -> str:
+    """Return the command that compares the failed candidates on the saved samples."""
+    failed = [each for each in report.candidates if each.verdict == "fail"]
+    words = ["validate", "compare", str(samples), *(each.name for each in failed)]
+    if where.repo != DEFAULT_REPO:
+        words += ["--repo", str(where.repo)]
+    if where.local:
+        words.append("--local")
+    elif where.start_server:
+        words.append("--start-server")
+    else:
+        words += ["--url", failed[0].location]
+    if precision:
+        words += ["--precision", precision]
+    return shlex.join(words)
 
 
 @commands.command(app)
 def predict(
     model: Model,
-    image: Annotated[Path, Argument(help="An image file.")],
-    pixels: PixelFlags,
-    place: PlaceFlags,
+    image: Annotated[Path, Argument(help="The image file to classify.")],
+    pixels: options.PreprocessingFlags,
+    where: LocationFlags,
     endpoints: EndpointFlags,
     top: Annotated[int, Option(metavar="N", help="How many classes to show.")] = 10,
     labels: options.Labels = None,
 ) -> None:
     """Classify one image."""
-    settings = DataOptions(preprocessing=pixels.preprocessing(), labels=labels)
-    with endpoints.resolved([model], place.repo) as (runner,):
-        found = validate.predict(
-            runner, image, top=top, data_options=settings, location=place.location()
+    data_options = DataOptions(preprocessing=pixels.preprocessing(), labels=labels)
+    with endpoints.resolved([model], where.repo) as (runner,):
+        result = validate.predict(
+            runner, image, top=top, data_options=data_options, location=where.location()
         )
-    console.say(
-        f"Answered by {found.model}" + (f": {found.description}" if found.description else ""),
-        to=console.err,
-    )
-    console.table(
-        ("Class", "Probability"),
-        ((each.label, f"{each.probability:7.2%}") for each in found.guesses),
-    )
+    description = f": {result.description}" if result.description else ""
+    console.say(f"Predicted by {result.model}{description}", to=console.err)
+    rows = [(each.label, f"{each.probability:7.2%}") for each in result.guesses]
+    console.table(("Class", "Probability"), rows)
 
 
 @commands.command(app)
 def record(
     context: typer.Context,
     data: DataFlags,
-    place: PlaceFlags,
+    where: LocationFlags,
     model: Model = "pt",
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="Default: MODEL.golden.")
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="File to write. Default: MODEL.golden."),
     ] = None,
 ) -> None:
-    """Save inputs and the model's answers as a golden file, to stand in for it in `compare`."""
-    output = output or Path(f"{model.rpartition('/')[2].partition(':')[0]}.golden")
-    _prepare(output)
+    """Save a model's inputs and outputs as a golden file. `compare` takes it as a reference."""
+    name = model.rpartition("/")[2].partition(":")[0]
+    output = output or Path(f"{name}.golden")
+    _prepare_outputs(output)
     with console.progress("Recording") as progress:
         count = validate.record(
             model,
             output=output,
-            data=_data_for(context, model, data.data, place.repo),
+            data=_data_for(context, model, data.data, where.repo),
             data_options=data.options(),
-            location=place.location(),
+            location=where.location(),
             progress=progress,
         )
-    console.say(
-        f"Recorded {count:,} samples. Use them: validate compare {shlex.quote(str(output))} trt"
-    )
+    command = shlex.join(["validate", "compare", str(output), "trt"])
+    console.say(f"Recorded {count:,} samples. Use them: {command}")
 
 
 @commands.command(app)
 def lint(
-    server: ServerFlags,
+    server: options.ServerFlags,
     path: Annotated[
-        Path | None, Argument(help="A repository, a model or a config. Default: --repo.")
+        Path | None, Argument(help="A repository, model folder or config file. Default: --repo.")
     ] = None,
     run: Annotated[
-        bool, Option(help="Run each TorchScript file in a child process. That runs its code.")
+        bool, Option(help="Also run each TorchScript file. This executes the file's code.")
     ] = True,
     release: Annotated[
-        str | None, Option(metavar="YY.MM", help="The Triton image that is to load it.")
+        str | None, Option(metavar="YY.MM", help="The Triton release to check against.")
     ] = None,
     json: options.Json = None,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Find what would make Triton fail to load, fail requests or answer wrongly."""
+    """Check configs and model files for mistakes.
+
+    Exit 1 if Triton would fail to load a model, fail requests or return wrong outputs.
+    """
     if server.url and not path:
-        found = validate.lint_server(server.endpoint(), release=release)
+        result = validate.lint_server(server.endpoint(), release=release)
     else:
-        found = validate.lint(path or repo, run=run, release=release)
+        result = validate.lint(path or repo, run=run, release=release)
     if json:
-        files.write_json(
-            json, {"format_version": findings.FORMAT_VERSION, "findings": plain(found)}
-        )
-    show.findings(found)
-    if any(each.severity == "error" for each in found):
+        document = {"format_version": findings.FORMAT_VERSION, "findings": plain(result)}
+        files.write_json(json, document)
+    show.findings(result)
+    if any(each.severity == "error" for each in result):
         raise typer.Exit(1)
 
 
@@ -226,51 +243,48 @@ def diagnose(
     plot: options.Plot = None,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Find where FP16 breaks a model, and which modules to keep in FP32."""
-    _prepare(json, plot)
-    found = validate.diagnose(model, data=data.data, data_options=data.options(), repo=repo)
-    show.diagnosis(found)
+    """Find where FP16 breaks a model. Suggests which modules to keep in FP32."""
+    _prepare_outputs(json, plot)
+    result = validate.diagnose(model, data=data.data, data_options=data.options(), repo=repo)
+    show.diagnosis(result)
     if json:
-        files.write_json(json, found.to_json())
+        files.write_json(json, result.to_json())
     if plot:
-        files.write_bytes(plot, plots.diagnosis(found))
-    if found.keep_fp32 is None:
+        files.write_bytes(plot, plots.diagnosis(result))
+    if result.keep_fp32 is None:
         raise typer.Exit(1)
 
 
 @commands.command(app)
 def profile(
     data: DataFlags,
-    place: PlaceFlags,
-    models: Annotated[list[str] | None, Argument(help="Default: all of the repository's.")] = None,
+    where: LocationFlags,
+    models: Annotated[list[str] | None, Argument(help="Models to measure. Default: all.")] = None,
     batch_sizes: Annotated[
-        str | None, Option(metavar="1,8", help="Default: 1 and the largest.")
+        str | None, Option(metavar="1,8", help="Batch sizes to send. Default: 1 and the largest.")
     ] = None,
-    concurrency: Annotated[str, Option(metavar="1,4", help="Numbers of clients at once.")] = "1,4",
-    window: Annotated[
-        float, Option(metavar="SECONDS", help="The length of one measurement.")
-    ] = 1.0,
+    concurrency: Annotated[str, Option(metavar="1,4", help="Concurrent client counts.")] = "1,4",
+    window: Annotated[float, Option(metavar="SECONDS", help="Duration of one measurement.")] = 1.0,
     json: options.Json = None,
     plot: options.Plot = None,
 ) -> None:
     """Measure served models' throughput and latency."""
-    _prepare(json, plot)
-    found = validate.profile(
+    _prepare_outputs(json, plot)
+    result = validate.profile(
         models or (),
-        batch_sizes=options.sizes(batch_sizes, "--batch-sizes") or (),
+        batch_sizes=options.parse_sizes(batch_sizes, "--batch-sizes") or (),
         concurrency=shape_syntax.parse_sizes(concurrency, "--concurrency"),
         window_seconds=window,
         data=data.data,
         data_options=data.options(),
-        location=place.location(),
+        location=where.location(),
     )
-    show.profiles(found)
+    show.profiles(result)
     if json:
-        files.write_json(
-            json, {"format_version": profiling.FORMAT_VERSION, "profiles": plain(found)}
-        )
+        document = {"format_version": profiling.FORMAT_VERSION, "profiles": plain(result)}
+        files.write_json(json, document)
     if plot:
-        files.write_bytes(plot, plots.profiles(found))
+        files.write_bytes(plot, plots.profiles(result))
 
 
 @commands.command(app)
@@ -278,15 +292,15 @@ def select(
     reference: Model = "pt",
     by: Annotated[
         Literal["throughput", "latency", "both"] | None,
-        Option(help="Default: both; under a budget, throughput."),
+        Option(help="What to optimise. Default: both, or throughput if a budget is given."),
     ] = None,
     latency_budget_ms: Annotated[
-        float | None, Option(metavar="MS", help="Count only measurements with a p99 within this.")
+        float | None, Option(metavar="MS", help="Ignore measurements with a higher p99 latency.")
     ] = None,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Choose the fastest variant that passed `compare`, for `deploy`."""
-    strategy = Strategy(
-        by or ("both" if latency_budget_ms is None else "throughput"), latency_budget_ms
-    )
+    """Choose the fastest variant that passed `compare`. `deploy` then uses it by default."""
+    if by is None:
+        by = "both" if latency_budget_ms is None else "throughput"
+    strategy = Strategy(by=by, latency_budget_ms=latency_budget_ms)
     show.selection(validate.select(reference, strategy=strategy, repo=repo))
