@@ -15,16 +15,10 @@ from triton_parity.convert.tensorrt.compile import run_job
 from triton_parity.convert.tensorrt.job import Network
 from triton_parity.core import files
 from triton_parity.core.precision import ENGINE_PRECISIONS
-from triton_parity.core.repository import store
+from triton_parity.core.repository import atomic_write, store
 
 app = commands.group("Convert models and manage the model repository.")
-Engine = Annotated[
-    Literal["embedded", "compose"] | None,
-    Option(
-        help="The Triton server to build for: embedded (no Docker) or compose (NVIDIA's image). "
-        "Default: compose if Docker has an NVIDIA runtime."
-    ),
-]
+Engine = Literal["embedded", "compose"]
 
 
 def _literal(text: str) -> Any:
@@ -133,13 +127,13 @@ def trt(
         bool, Option("--dry-run", help="Only report each layer's precision. Needs no GPU.")
     ] = False,
     json: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the report of the layers as JSON.")
+        Path | None, Option(metavar="FILE", help="Write each layer's precision as JSON.")
     ] = None,
     format: Annotated[
         Literal["torchscript", "plan"], Option(help="Write model.pt or a bare model.plan.")
     ] = "torchscript",
     opt_batch: Annotated[
-        int | None, Option(metavar="N", help="Batch size to tune for. Default: min(8, largest).")
+        int | None, Option(metavar="N", help="Batch size to tune for. Default: at most 8.")
     ] = None,
     workspace_mib: Annotated[
         int | None, Option(metavar="N", help="TensorRT's workspace in MiB. Default: no limit.")
@@ -155,7 +149,13 @@ def trt(
         Path | None, Option(metavar="FILE", help="TensorRT's timing cache. Default: in your cache.")
     ] = None,
     force: Annotated[bool, Option("--force", help="Compile even if nothing has changed.")] = False,
-    engine: Engine = None,
+    engine: Annotated[
+        Engine | None,
+        Option(
+            help="The Triton server to build for: embedded (no Docker) or compose (NVIDIA's "
+            "image). Default: compose if Docker has an NVIDIA runtime."
+        ),
+    ] = None,
     data: options.DataPath = None,
 ) -> None:
     """Compile a TensorRT engine. It is published only if its outputs match the model's."""
@@ -177,7 +177,8 @@ def trt(
         if network.is_refused(engine_options):
             raise typer.Exit(1)
         return
-    old_versions = store.versions(store.Repository(publish.repo).path / store.check_name(name))
+    folder = store.Repository(publish.repo).path / store.check_name(name)
+    next_version = atomic_write.next_version(folder)
     artifact = convert.trt(
         parent,
         name=name,
@@ -192,7 +193,7 @@ def trt(
     network = Network.from_json(artifact.manifest.options["network"])
     if json:
         files.write_json(json, network.to_json())
-    if artifact.version in old_versions:
+    if artifact.version < next_version:  # convert.trt skipped the build.
         console.say(f"{artifact} is up to date, so nothing was built. --force builds it again.")
     else:
         show.published(artifact)
@@ -233,8 +234,8 @@ def freeze(
 @commands.command(app)
 def replay(
     job: Annotated[Path, Argument(help="The job folder that a crashed `convert trt` kept.")],
-    engine: Engine = "embedded",
+    engine: Annotated[Engine, Option(help="Run the job here, or in NVIDIA's image.")] = "embedded",
 ) -> None:
     """Rerun a TensorRT compile job and show its output. Nothing is published."""
-    run_job(job, engine or "embedded", echo=True)
+    run_job(job, engine, echo=True)
     console.say(f"The job finished; its result is in {job}.")

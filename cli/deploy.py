@@ -71,7 +71,7 @@ def pytriton(
 def python(
     source: Annotated[
         str | None,
-        Argument(help="A model or file.py:function. Default: the selected model, or pt."),
+        Argument(help="A model or file.py:function. Default: as `validate select` chose, or pt."),
     ] = None,
     name: Annotated[
         str | None, Option(help="Name to publish under. Default: MODEL_python, or the function's.")
@@ -133,7 +133,12 @@ def handler(
         str, Option(metavar="YY.MM", help="The Triton release that will serve the handler.")
     ] = archives.DEFAULT_RELEASE,
     python: Annotated[
-        str | None, Option(metavar="3.X", help="The server's Python. Default: that of --release.")
+        str | None,
+        Option(
+            metavar="3.X",
+            help="The server's Python version: your own, for the embedded server. "
+            "Default: that of --release.",
+        ),
     ] = None,
     decode: Annotated[
         bool, Option("--decode", help="Give an MMS handler decoded JSON and text, not bytes.")
@@ -158,7 +163,7 @@ def handler(
 
 @commands.command(app)
 def call(
-    model: Annotated[str, Argument(help="A model packaged by `deploy handler`.")],
+    model: Annotated[str, Argument(help="A model made by `deploy handler`.")],
     body: Annotated[Path, Argument(help="A file with the request body, or - for standard input.")],
     where: LocationFlags,
     content_type: Annotated[str, Option(help="The body's MIME type.")] = "application/octet-stream",

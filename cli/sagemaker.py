@@ -21,7 +21,10 @@ SCHEME = "sagemaker://"
 class EndpointFlags:
     s3: Annotated[
         str | None,
-        Option(metavar="s3://BUCKET/PREFIX", help="Upload an async endpoint's requests here."),
+        Option(
+            metavar="s3://BUCKET/PREFIX",
+            help="Call SageMaker as an async endpoint, and upload the requests here.",
+        ),
     ] = None
     journal: Annotated[
         Path | None, Option(metavar="FILE", help="Record async requests here, so a run can resume.")

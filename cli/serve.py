@@ -27,8 +27,8 @@ def serve(
     http_port: Annotated[
         int, Option(min=0, max=65535, help="Port on 127.0.0.1. 0 picks free ports (embedded only).")
     ] = 8000,
-    grpc_port: Annotated[int | None, Option(help="Default: the HTTP port + 1.")] = None,
-    metrics_port: Annotated[int | None, Option(help="Default: the HTTP port + 2.")] = None,
+    grpc_port: Annotated[int | None, Option(help="gRPC port. Default: HTTP port + 1.")] = None,
+    metrics_port: Annotated[int | None, Option(help="Default: HTTP port + 2.")] = None,
     no_grpc: Annotated[bool, Option("--no-grpc", help="Disable the gRPC endpoint.")] = False,
     no_metrics: Annotated[bool, Option("--no-metrics", help="Disable metrics.")] = False,
     poll_seconds: Annotated[int, Option(min=1, help="Seconds between repository scans.")] = 1,

@@ -51,7 +51,8 @@ def compare(
     candidates: Annotated[
         list[str] | None,
         Argument(
-            help="Models to check: as REFERENCE, or sagemaker://ENDPOINT[/MODEL]. Default: trt."
+            help="The models to check, named like the reference or as "
+            "sagemaker://ENDPOINT[/MODEL]. Default: trt."
         ),
     ] = None,
     precision: Annotated[
@@ -63,7 +64,7 @@ def compare(
     ] = None,
     tolerance: Annotated[
         list[str] | None,
-        Option(metavar="[OUTPUT.]CHECK=LIMIT", help="Override a check's tolerance. Repeatable."),
+        Option(metavar="[OUTPUT.]CHECK=VALUE", help="Override a check's tolerance. Repeatable."),
     ] = None,
     output_kind: Annotated[
         list[str] | None,
@@ -289,10 +290,13 @@ def profile(
 
 @commands.command(app)
 def select(
-    reference: Model = "pt",
+    reference: Annotated[str, Argument(help="The model whose variants are ranked.")] = "pt",
     by: Annotated[
         Literal["throughput", "latency", "both"] | None,
-        Option(help="What to optimise. Default: both, or throughput if a budget is given."),
+        Option(
+            help="What to rank by; 'both' is throughput divided by latency. "
+            "Default: both, or throughput if there is a latency budget."
+        ),
     ] = None,
     latency_budget_ms: Annotated[
         float | None, Option(metavar="MS", help="Ignore measurements with a higher p99 latency.")

@@ -1,7 +1,7 @@
-"""Importing Torch-TensorRT as a user id that the password database does not know.
+"""A workaround for importing Torch-TensorRT under a user id that is not in /etc/passwd.
 
-That is most user ids inside a container. The library looks the user's name up while it is
-imported, only to name a temporary folder, and fails if there is none.
+Such ids are common in containers. On import, the library looks up the user's name to name a
+temporary folder, and fails if the user has none.
 """
 
 import os
@@ -13,7 +13,7 @@ from unittest import mock
 
 @contextmanager
 def named_user() -> Iterator[None]:
-    """Within the block, a user id that has no account gets a name made of its number."""
+    """Patch `pwd.getpwuid` within the block, so that an unknown user id is named `uid<N>`."""
     if sys.platform == "win32":
         yield
         return

@@ -5,12 +5,14 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 from triton_parity.core.datasets import npz
 from triton_parity.core.errors import InputError
 
 MAX_PICKLE_BYTES = 8 << 30
+# A string in a pickle, or the dotted name of a class or function that the pickle imports.
+PickledWord = tuple[Literal["str", "global"], str]
 
 
 def head(path: Path) -> bytes:
@@ -24,7 +26,7 @@ def is_zip(path: Path) -> bool:
 
 
 def member_names(path: Path) -> set[str] | None:
-    """Return the names in an archive without its top folder, or None if it is no sound archive."""
+    """Return an archive's names without the top folder, or None if it is not a valid zip."""
     if not is_zip(path):
         return None
     try:
@@ -40,7 +42,7 @@ def is_torchscript(path: Path) -> bool:
 
 
 def members(path: Path, suffix: str) -> Iterator[tuple[str, bytes]]:
-    """The names and contents of the archive's members that end in `suffix`."""
+    """Yield the names and contents of the archive's members that end in `suffix`."""
     try:
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
@@ -51,19 +53,19 @@ def members(path: Path, suffix: str) -> Iterator[tuple[str, bytes]]:
 
 
 def code_mentions(path: Path, word: str) -> bool:
-    """Whether the code in a TorchScript file contains `word`."""
+    """Return whether the code in a TorchScript file contains `word`."""
     return any(word.encode() in code for _, code in members(path, ".py"))
 
 
 def uses_torchvision(path: Path) -> bool:
-    """Whether a TorchScript file calls operators that only importing torchvision registers."""
+    """Return whether a TorchScript file calls operators that torchvision registers on import."""
     return code_mentions(path, "ops.torchvision.")
 
 
-def pickled_words(raw: bytes | IO[bytes]) -> Iterator[tuple[str, str]]:
-    """The strings and the class names in a pickle, in order, as ("str" or "global", text)."""
-    memo: dict[int, tuple[str, str] | None] = {}
-    last: tuple[str, str] | None = None
+def pickled_words(raw: bytes | IO[bytes]) -> Iterator[PickledWord]:
+    """Yield the strings and imported names in a pickle, in order, stopping at any damage."""
+    memo: dict[int, PickledWord | None] = {}
+    last: PickledWord | None = None
     with suppress(ValueError, MemoryError, OverflowError):
         for opcode, argument, _ in pickletools.genops(raw):
             if opcode.name.endswith("PUT"):

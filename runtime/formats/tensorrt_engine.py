@@ -1,7 +1,6 @@
-"""What a TensorRT engine was built for, read from its file with no GPU and no unpickling."""
+"""Reading what a TensorRT engine was built for from its file, with no GPU and no unpickling."""
 
 import base64
-import binascii
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,11 +16,18 @@ from triton_parity.core.triton.releases import Release
 from triton_parity.runtime.formats import archives
 from triton_parity.runtime.formats.format import ModelFile
 
+_MAGIC = b"ftrt"
+_RTX_MAGIC = b"vtrt"
+_VERSION_BYTES = slice(24, 28)
+_HEADER_BASE64_CHARS = 40
+_MAX_DEVICE_CHARS = 300
+# Torch-TensorRT's device string: id%major%minor%device type%name.
 _DEVICE = re.compile(r"\d+%(\d+)%(\d+)%\d+%(.*)")
+# Patterns in the reason that Triton gives for a failed load, and what each one means.
 _CAUSES = {
     r"tensorrt\.Engine|holds a TensorRT engine": "This server has no GPU or no Torch-TensorRT "
     "runtime. NVIDIA's GPU image has both: triton-parity serve --engine compose.",
-    r"ABI": "The server's Torch-TensorRT has another ABI than the one that built the engine.",
+    r"ABI": "The server's Torch-TensorRT has another ABI version than the engine was built with.",
     r"[Cc]ompute capability|incompatible device|[Nn]o compatible device|expecting compute": (
         "The engine was built for another GPU architecture."
     ),
@@ -36,7 +42,16 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class EngineInfo:
-    """A plan on its own has no ABI, and does not name its GPU."""
+    """What a TensorRT engine was built with. A bare plan records only the first two attributes.
+
+    Attributes:
+        tensorrt: TensorRT's version, or None if the header is not recognised.
+        rtx: Whether TensorRT-RTX built the engine.
+        abi: Torch-TensorRT's ABI version.
+        gpu: The name of the GPU that the engine was built on.
+        compute_capability: That GPU's compute capability, such as "8.6".
+        hardware_compatible: Whether the engine runs on any GPU from Ampere onwards.
+    """
 
     tensorrt: str | None
     rtx: bool = False
@@ -46,71 +61,81 @@ class EngineInfo:
     hardware_compatible: bool = False
 
     def __str__(self) -> str:
-        parts = [f"TensorRT{'-RTX' if self.rtx else ''} {self.tensorrt or 'of unknown version'}"]
-        parts += [f"Torch-TensorRT ABI {self.abi}"] if self.abi else []
-        parts += [f"{self.gpu} (compute capability {self.compute_capability})"] if self.gpu else []
-        parts += ["runs on Ampere and later"] if self.hardware_compatible else []
+        library = "TensorRT-RTX" if self.rtx else "TensorRT"
+        parts = [f"{library} {self.tensorrt or 'of unknown version'}"]
+        if self.abi:
+            parts.append(f"Torch-TensorRT ABI {self.abi}")
+        if self.gpu:
+            parts.append(f"{self.gpu} (compute capability {self.compute_capability})")
+        if self.hardware_compatible:
+            parts.append("runs on Ampere and later")
         return ", ".join(parts)
 
 
 def _plan_version(head: bytes) -> str | None:
-    # Undocumented, so it is read only behind a known magic number.
-    known = head[:4] in (b"ftrt", b"vtrt") and len(head) >= 28
-    return ".".join(map(str, head[24:28])) if known else None
+    # The header's layout is undocumented, so read it only after a known magic number.
+    if not head.startswith((_MAGIC, _RTX_MAGIC)) or len(head) < _VERSION_BYTES.stop:
+        return None
+    return ".".join(map(str, head[_VERSION_BYTES]))
 
 
 def is_plan(path: Path) -> bool:
-    return archives.head(path).startswith((b"ftrt", b"vtrt"))
+    return archives.head(path).startswith((_MAGIC, _RTX_MAGIC))
 
 
 def engines_in(path: Path) -> list[EngineInfo]:
-    """Return the engine that a plan is, or those that a TorchScript file holds."""
+    """Describe the engine in a plan file, or each engine embedded in a TorchScript file."""
     path = files.require_file(path, "model file")
     if is_plan(path):
         head = archives.head(path)
-        return [EngineInfo(_plan_version(head), rtx=head[:4] == b"vtrt")]
+        return [EngineInfo(_plan_version(head), rtx=head.startswith(_RTX_MAGIC))]
     if not archives.is_torchscript(path):
         return []
-    found = []
+    engines: list[EngineInfo] = []
     for _, raw in archives.members(path, "/data.pkl"):
-        if b"tensorrt" not in raw:
+        if b"tensorrt" in raw:
+            engines += _pickled_engines(raw)
+    return engines
+
+
+def _pickled_engines(raw: bytes) -> Iterator[EngineInfo]:
+    """Find each engine by its device string. An engine is pickled as seven strings in a row."""
+    strings = [text for kind, text in archives.pickled_words(raw) if kind == "str"]
+    for start in range(len(strings) - 6):
+        abi, _name, device_text, plan, _inputs, _outputs, compatible = strings[start : start + 7]
+        device = _DEVICE.fullmatch(device_text) if len(device_text) < _MAX_DEVICE_CHARS else None
+        if not device:
             continue
-        words = [text for sort, text in archives.pickled_words(raw) if sort == "str"]
-        # ABI, name, device, plan, input names, output names, hardware compatibility.
-        for at in range(2, len(words) - 4):
-            if len(words[at]) < 300 and (device := _DEVICE.fullmatch(words[at])):
-                head = b""
-                with suppress(binascii.Error, ValueError):
-                    head = base64.b64decode(words[at + 1][:40])
-                found.append(
-                    EngineInfo(
-                        _plan_version(head),
-                        rtx=head[:4] == b"vtrt",
-                        abi=words[at - 2],
-                        gpu=device[3],
-                        compute_capability=f"{device[1]}.{device[2]}",
-                        hardware_compatible=words[at + 4] == "1",
-                    )
-                )
-    return found
+        head = b""
+        with suppress(ValueError):
+            head = base64.b64decode(plan[:_HEADER_BASE64_CHARS])
+        yield EngineInfo(
+            tensorrt=_plan_version(head),
+            rtx=head.startswith(_RTX_MAGIC),
+            abi=abi,
+            gpu=device[3],
+            compute_capability=f"{device[1]}.{device[2]}",
+            hardware_compatible=compatible == "1",
+        )
 
 
 def explain_load_failure(reason: str, artifact: Artifact | None) -> str | None:
-    """Why an engine will not load and how to build it again, or None if this is no such case."""
-    built: list[EngineInfo] = []
+    """Return why an engine did not load and how to rebuild it, or None if no engine is involved."""
+    engines: list[EngineInfo] = []
     with suppress(ParityError):
-        built = engines_in(artifact.path) if artifact else []
-    if not built and "tensorrt" not in reason.lower():
+        engines = engines_in(artifact.path) if artifact else []
+    if not engines and "tensorrt" not in reason.lower():
         return None
     lines = [cause for pattern, cause in _CAUSES.items() if re.search(pattern, reason)][:1]
-    lines += [f"It was built with {engine}." for engine in built[:1]]
+    if engines:
+        lines.append(f"It was built with {engines[0]}.")
     manifest = artifact.manifest if artifact else None
     command = manifest.rebuild_command(artifact.name) if artifact and manifest else "convert trt"
     return " ".join([*lines, f"To build it for the server, run on the server's GPU: {command}"])
 
 
 def check(file: ModelFile) -> Iterator[Finding]:
-    """Find what would stop Triton from loading the engine in a file."""
+    """Report what would stop Triton from loading the engine in a file."""
     engines = engines_in(file.path)
     if not engines:
         return
@@ -119,24 +144,24 @@ def check(file: ModelFile) -> Iterator[Finding]:
         message = "the file holds a TensorRT engine, which cannot run on KIND_CPU"
         yield error("instance-group", message, "Use KIND_GPU.")
     command = file.manifest.rebuild_command(file.model) if file.manifest else "convert trt"
-    rebuild = f"Run, with the server's NGC_TAG: {command}"
+    rebuild = f"Set NGC_TAG to the server's release, and run: {command}"
     if engine.rtx:
-        yield error("engine", "the engine is TensorRT-RTX's, which Triton does not load", rebuild)
-    elif release and (clash := _clash(engine, file.manifest, release)):
-        message = f"Triton {release} cannot load the engine ({engine}): {clash}"
+        yield error("engine", "Triton cannot load an engine built by TensorRT-RTX", rebuild)
+        return
+    conflict = _conflict(engine, file.manifest, release) if release else None
+    if conflict:
+        message = f"Triton {release} cannot load the engine ({engine}): {conflict}"
         yield error("engine", message, rebuild)
 
 
-def _clash(engine: EngineInfo, manifest: Manifest | None, release: Release) -> str | None:
+def _conflict(engine: EngineInfo, manifest: Manifest | None, release: Release) -> str | None:
+    """Return why `release` cannot load the engine, or None if no reason is known."""
     tag = manifest.options.get("ngc_tag") if manifest else None
     if tag:
         return None if tag == release.tag else f"it was built in the image {tag}"
     if engine.abi and release.engine_abi not in (None, engine.abi):
         return f"that image has ABI {release.engine_abi}"
-    if (
-        engine.tensorrt
-        and release.tensorrt
-        and not engine.tensorrt.startswith(f"{release.tensorrt}.")
-    ):
+    version = engine.tensorrt
+    if version and release.tensorrt and not version.startswith(f"{release.tensorrt}."):
         return f"that image has TensorRT {release.tensorrt}"
     return None

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from helpers import NETWORKS, ROOT
 
 from triton_parity import convert, core, deploy, serve, validate
 from triton_parity.cli import main
+from triton_parity.convert.tensorrt.job import Network
 from triton_parity.core.repository import results
 from triton_parity.core.repository.store import Repository
 from triton_parity.deploy.sagemaker.journal import Journal
@@ -22,7 +24,8 @@ def test_help_does_not_import_torch():
         "'--help']); print(*sys.modules)"
     )
     words = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "--start-server" in words and not {"torch", "matplotlib", "boto3"} & set(words)
+    assert "--start-server" in words
+    assert not {"torch", "matplotlib", "boto3"} & set(words)
 
 
 @pytest.mark.parametrize(
@@ -56,17 +59,32 @@ def test_bad_input_is_one_message_and_exit_2(server, shapes, cli, tmp_path, word
     torch.save({"other": torch.ones(1)}, tmp_path / "wrong.pt")
     given = (word.format(net=NETWORKS, tmp=tmp_path, url=server.url) for word in words.split())
     done = cli(*given, "--repo", shapes.repo)
-    assert (done.code, done.out, f"\n{done.err}".count("\nError:")) == (
-        2,
-        "",
-        1,
-    ) and cause in done.err
+    assert (done.code, done.out) == (2, "")
+    assert f"\n{done.err}".count("\nError:") == 1
+    assert cause in done.err
 
 
 def test_a_crash_is_exit_3_and_debug_shows_where(cli, monkeypatch):
     monkeypatch.setattr(convert, "list_versions", lambda *_, **__: 1 / 0)
     assert cli("convert", "list").code == 3
     assert "Traceback" in cli("convert", "list", "--debug").err
+
+
+def test_trt_says_published_only_for_a_new_version(repo, cli, monkeypatch):
+    network = Network((1, 8, 16)).to_json()
+
+    def existing(*_, **__):
+        artifact = Repository(repo).get("fp16")
+        return replace(artifact, manifest=replace(artifact.manifest, options={"network": network}))
+
+    words = ("convert", "trt", "--name", "fp16", "--repo", repo)
+    monkeypatch.setattr(convert, "trt", existing)
+    skipped = cli(*words).out
+    assert "fp16:1 is up to date" in skipped
+    assert "Published" not in skipped
+    (repo / "fp16" / "2").mkdir()  # An empty folder is still a free version.
+    monkeypatch.setattr(convert, "trt", lambda *_, **__: replace(existing(), version=2))
+    assert "Published fp16:2" in cli(*words).out
 
 
 def test_defaults_from_pyproject(repo, shapes, cli, tmp_path, monkeypatch):
@@ -118,21 +136,18 @@ def test_the_public_surface_only_grows():
 def test_what_format_1_stored_still_opens(tmp_path):
     store = Repository(STORED / "format-1")
     variant = store.get("fp16")
-    assert (variant.manifest.parent.name, variant.labels, variant.manifest.preprocessing.std) == (
-        "pt",
-        ("a", "b"),
-        (0.25,),
-    )
+    assert variant.manifest.parent.name == "pt"
+    assert variant.labels == ("a", "b")
+    assert variant.manifest.preprocessing.std == (0.25,)
     assert str(variant.signature) == "input__0 FP32 [1, 2, 2] -> output__0 FP32 [2]"
-    noted = results.read(store)
-    assert (
-        noted.verdicts[0].verdict,
-        noted.profiles[0].points[0].batch_size,
-        noted.choices[0].strategy,
-    ) == ("pass", 1, "both")
+    recorded = results.read(store)
+    assert recorded.verdicts[0].verdict == "pass"
+    assert recorded.profiles[0].points[0].batch_size == 1
+    assert recorded.choices[0].strategy == "both"
     with golden.opened(store.path / "pt.golden") as recording:
         (batch,) = recording.dataset(None).batches(8)
-        assert batch.labels.tolist() == [0, 1] and len(recording.rounding(batch.inputs).errors) == 1
+        assert batch.labels.tolist() == [0, 1]
+        assert len(recording.rounding(batch.inputs).errors) == 1
         assert recording.run(batch.inputs)["output__0"].tolist() == [[-8, 8], [8, -8]]
     assert Journal(store.path / "job.journal", "nightly").get("abc-1") == (
         "s3://b/out",

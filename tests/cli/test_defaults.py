@@ -14,7 +14,7 @@ COMMANDS = typer.main.get_command(main.app)
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    """Writes a pyproject.toml, and returns the defaults that it gives `validate compare`."""
+    """Return a function that writes pyproject.toml and returns `validate compare`'s defaults."""
     monkeypatch.chdir(tmp_path)
 
     def write(text, encoding="utf-8"):
@@ -65,12 +65,12 @@ def test_other_tools_settings_are_left_alone(project, text):
     assert project(text) == {}
 
 
-def test_a_commands_place_overrides_the_shared_one(project):
+def test_a_commands_location_overrides_the_shared_one(project):
     text = "[tool.triton-parity]\nurl = 'localhost:1'\n[tool.triton-parity.compare]\nlocal = true"
     assert project(text) == {"local": True}
 
 
-def test_a_golden_file_takes_the_place_of_the_projects_data(project, repo, shapes, cli):
+def test_a_golden_file_ignores_the_projects_data(project, repo, shapes, cli):
     project(f"[tool.triton_parity]\nrepo = 'models'\nlocal = true\ndata = '{shapes.data}'")
     assert cli("validate", "record", "pt", "--limit", 12).code == 0
     done = cli("validate", "compare", "pt.golden", "fp16", "--require-data")

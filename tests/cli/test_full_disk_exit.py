@@ -1,4 +1,4 @@
-"""Wherever a command meets a full disk, it ends with one line and exit 3."""
+"""A command that hits a full disk prints one line and exits 3."""
 
 import errno
 import os

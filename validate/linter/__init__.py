@@ -1,1 +1,1 @@
-"""`validate lint`: finding what Triton would refuse to load, or serve wrongly."""
+"""`validate lint`: checks for what Triton would refuse to load, or would serve incorrectly."""

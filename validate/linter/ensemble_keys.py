@@ -1,4 +1,4 @@
-"""Keys that an ensemble's step maps more than once. Parsers keep the last, and say nothing."""
+"""Finding keys that an ensemble's step maps more than once. Parsers silently keep the last."""
 
 import functools
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.findings import Finding, error, warning
 
 _FIXES = {
-    "input_map": "Keep one. The key is the model's input, and the value the ensemble's tensor.",
-    "output_map": "Keep one. Any number of steps can read the one tensor that it is mapped to.",
+    "input_map": "Keep one. The key is the model's input, and the value is the ensemble's tensor.",
+    "output_map": "Keep one. Map an output to one tensor, which any number of steps can read.",
 }
 
 

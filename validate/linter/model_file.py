@@ -1,4 +1,4 @@
-"""A model file, without running it: its kind, and whether the target release can load it."""
+"""Checks that do not run the model file: its format, its manifest and the Triton release."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,22 +24,20 @@ def check_format(path: Path, expected: Format) -> Iterator[Finding]:
         return
     if kind == expected.name or (kind == "unknown" and not expected.matches_all):
         return
-    message = (
-        f"{path.parent.name}/{path.name} is {detect.DESCRIPTIONS[kind]}, not {expected.description}"
-    )
+    actual = detect.DESCRIPTIONS[kind]
+    message = f"{path.parent.name}/{path.name} is {actual}, not {expected.description}"
     yield error("model-file", message, expected.how_to_make)
 
 
 def check_release(config: Config, release: Release | None) -> Iterator[Finding]:
+    """Report settings that `release` does not support."""
     if release and config.platform in ("torch_aoti", "libtorch") and release < Release("26.03"):
-        yield error(
-            "release",
-            f"Triton {release} has no platform '{config.platform}'",
-            "Use pytorch_libtorch.",
-        )
-    threads = (libtorch_rules.integer(config, "INTER_OP_THREAD_COUNT") or 0) > 0
-    if threads and (release is None or release < Release("25.11")):
-        yield (error if release else warning)(
+        message = f"Triton {release} has no platform '{config.platform}'"
+        yield error("release", message, "Use pytorch_libtorch.")
+    sets_threads = (libtorch_rules.integer(config, "INTER_OP_THREAD_COUNT") or 0) > 0
+    if sets_threads and (release is None or release < Release("25.11")):
+        report = error if release else warning
+        yield report(
             "inter-op-threads",
             "before 25.11, INTER_OP_THREAD_COUNT aborts the server at the second load: a reload, "
             "another version or another model",

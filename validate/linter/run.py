@@ -1,4 +1,4 @@
-"""`validate lint`: a repository, a model, one config, or a running server's configs."""
+"""The linter's entry points: for a repository, a model, one config or a running server."""
 
 import json
 import subprocess
@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import msgspec
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError, last_line
@@ -26,6 +28,14 @@ _RESULT_BYTES = 64 << 10
 _RUNNER = [sys.executable, "-m", "triton_parity.validate.linter.execute"]
 
 
+@dataclass(frozen=True)
+class RunTask:
+    """A model for the child process to run: its config's text, and its file's path."""
+
+    config: str
+    file: str
+
+
 @dataclass
 class _Model:
     name: str
@@ -37,40 +47,42 @@ class _Model:
 def lint(
     path: files.StrPath = store.DEFAULT, *, run: bool = True, release: str | None = None
 ) -> list[Finding]:
-    """Check what `path` is: a repository, a model's folder, or one config.
+    """Find what would make Triton fail to load a model, fail requests or return wrong outputs.
 
-    With `run`, each TorchScript file is run in a child process, which runs the file's code.
-    `release` is the tag of the Triton image that is to load it.
+    Args:
+        path: A model repository, one model's folder, or one config file.
+        run: Whether to also run each TorchScript file, in a child process. This executes the
+            file's code, so turn it off for files that you do not trust.
+        release: The Triton release to check against, such as "25.04".
+
+    Returns:
+        The errors and warnings of all models. The list is empty if nothing is wrong.
+
+    Raises:
+        InputError: If `path` does not exist or contains no model.
     """
-    found = files.as_path(path, "repository, model or config")
+    path = files.as_path(path, "repository, model or config")
     target = Release.parse(release) if release else None
-    if found.is_file():
-        model = _read(
-            found, found.resolve().parent.name if found.name == configs.FILE else found.stem
-        )
+    if path.is_file():
+        name = path.resolve().parent.name if path.name == configs.FILE else path.stem
+        model = _read(path, name)
         _check_config(model, None, target)
         return _collect([model], run=False)
-    if not found.is_dir():
-        raise InputError(
-            f"{found} does not exist.", "Give a repository, a model's folder or a config."
-        )
-    children = sorted(child for child in found.iterdir() if child.is_dir())
-    numbered = any(
-        child.name.isdecimal() and not (child / configs.FILE).exists() for child in children
-    )
-    one = (found / configs.FILE).exists() or numbered
-    folders = [found.resolve()] if one else children
-    if not folders:
-        raise InputError(f"{found} holds no model.", "Make one with: convert trace SOURCE")
+    folders = _model_folders(path)
     models = [_check_folder(folder, target) for folder in folders]
     for model in models:
         if model.config is not None and model.config.ensemble_scheduling.step:
-            model.findings += ensemble.check_members(model.config, _siblings(folders[0].parent))
+            model.findings += ensemble.check_members(model.config, _read_configs(folders[0].parent))
     return _collect(models, run=run)
 
 
 def lint_server(server: Endpoint | str, *, release: str | None = None) -> list[Finding]:
-    """Check the configs that a running server has loaded, and report the models that it has not."""
+    """Check the configs that a running server has loaded, and report the models that it has not.
+
+    Args:
+        server: The server's URL, or an Endpoint with its headers and certificates.
+        release: The Triton release to check against, such as "25.04".
+    """
     models = []
     with open_server(server) as client:
         client.transport.index()
@@ -80,37 +92,52 @@ def lint_server(server: Endpoint | str, *, release: str | None = None) -> list[F
                 model.config = client.transport.config(state.name, state.version)
                 _check_config(model, None, Release.parse(release) if release else None)
             elif state.failed:
-                model.findings.append(error("not-loaded", state.reason, "Lint its folder."))
+                model.findings.append(error("not-loaded", state.reason, "Lint the model's folder."))
             elif state.state != "LOADING":
-                message = "it is not loaded: nobody asked for it, or its config has a fault"
-                model.findings.append(
-                    warning("not-loaded", message, "See the server's log, or lint its folder.")
-                )
+                message = "the model is not loaded: no load was requested, or its config is invalid"
+                fix = "See the server's log, or lint the model's folder."
+                model.findings.append(warning("not-loaded", message, fix))
             models.append(model)
     return _collect(models, run=False)
 
 
 def lint_pair(name: str, config: Config, file: Path, *, run: bool) -> list[Finding]:
-    """A config and a model file that are not in a repository yet."""
+    """Check a config and a model file that are not in a repository yet."""
     model = _Model(name, config)
     backend = _check_config(model, None, None)
     _check_files(model, backend, [file], None)
     return _collect([model], run=run)
 
 
+def _model_folders(path: Path) -> list[Path]:
+    """Return `path` itself if it is a model's folder, and otherwise its subfolders."""
+    if not path.is_dir():
+        hint = "Give a repository, a model's folder or a config."
+        raise InputError(f"{path} does not exist.", hint)
+    children = sorted(child for child in path.iterdir() if child.is_dir())
+    has_version = any(c.name.isdecimal() and not (c / configs.FILE).exists() for c in children)
+    if has_version or (path / configs.FILE).exists():
+        return [path.resolve()]
+    if not children:
+        raise InputError(f"{path} holds no model.", "Make one with: convert trace SOURCE")
+    return children
+
+
 def _read(path: Path, name: str) -> _Model:
     return _Model(name, *syntax.parse(configs.read_text(path)))
 
 
-def _siblings(root: Path) -> dict[str, Config | None]:
-    found: dict[str, Config | None] = dict.fromkeys(Repository(root).names())
-    for name in found:
+def _read_configs(root: Path) -> dict[str, Config | None]:
+    """Return the config of each model in a repository, or None where it cannot be read."""
+    by_name: dict[str, Config | None] = dict.fromkeys(Repository(root).names())
+    for name in by_name:
         with suppress(InputError):
-            found[name] = _read(root / name / configs.FILE, name).config
-    return found
+            by_name[name] = _read(root / name / configs.FILE, name).config
+    return by_name
 
 
 def _check_config(model: _Model, folder: Path | None, release: Release | None) -> str:
+    """Add the findings on the config alone to `model`, and return the model's backend."""
     if model.config is None:
         return ""
     backend = folder_layout.infer_backend(model.config, folder)
@@ -125,48 +152,44 @@ def _check_folder(folder: Path, release: Release | None) -> _Model:
     try:
         model = _read(path, folder.name) if path.exists() else _Model(folder.name, configs.new())
     except InputError as problem:
-        return _Model(
-            folder.name, None, [error("syntax", problem.message.rstrip("."), problem.hint)]
-        )
-    if not path.exists() and (problems := list(_without_config(folder))):
-        return _Model(folder.name, None, problems)
+        unreadable = error("syntax", problem.message.rstrip("."), problem.hint)
+        return _Model(folder.name, findings=[unreadable])
+    problems = [] if path.exists() else list(_check_without_config(folder))
+    if problems:
+        return _Model(folder.name, findings=problems)
     backend = _check_config(model, folder, release)
     if model.config is not None:
         model.findings += folder_layout.check(model.config, backend, folder)
-        model.findings += folder_layout.check_environment(
-            model.config, folder, release.python if release else None
-        )
-        present = [
-            file
-            for file in folder_layout.served_files(model.config, backend, folder)
-            if file.exists()
-        ]
-        _check_files(model, backend, present, release)
+        python = release.python if release else None
+        model.findings += folder_layout.check_environment(model.config, folder, python)
+        served = folder_layout.served_files(model.config, backend, folder)
+        _check_files(model, backend, [file for file in served if file.exists()], release)
     return model
 
 
-def _without_config(folder: Path) -> Iterator[Finding]:
+def _check_without_config(folder: Path) -> Iterator[Finding]:
     backend = folder_layout.infer_backend(configs.new(), folder)
     deeper = next(folder.glob(f"*/{configs.FILE}"), None)
     if deeper:
-        message = f"{deeper.relative_to(folder.parent)} lies one folder too deep"
+        message = f"{deeper.relative_to(folder.parent)} is one folder too deep"
         yield error("layout", message, "Triton looks for REPOSITORY/MODEL/config.pbtxt.")
     elif not store.versions(folder):
-        message = "Triton takes every folder for a model, hidden ones too, and this one is none"
+        message = "this folder is not a model, but Triton loads every folder, even a hidden one"
         yield error("layout", message, "Move it out of the repository.")
     elif backend == "pytorch":
-        message = "it has no config.pbtxt, and the libtorch backend cannot work one out"
+        message = "there is no config.pbtxt, and the libtorch backend cannot generate one"
         yield error("no-config", message, "`convert trace` on the model file writes one.")
 
 
 def _check_files(
-    model: _Model, backend: str, found: Iterable[Path], release: Release | None
+    model: _Model, backend: str, paths: Iterable[Path], release: Release | None
 ) -> None:
     file_format = formats.for_config(model.config, backend)
     if file_format is None:
         return
-    for path in found:
-        if wrong_format := list(model_file.check_format(path, file_format)):
+    for path in paths:
+        wrong_format = list(model_file.check_format(path, file_format))
+        if wrong_format:
             model.findings += wrong_format
             continue
         model.findings += model_file.check_file(
@@ -177,47 +200,51 @@ def _check_files(
 
 
 def _collect(models: Sequence[_Model], *, run: bool) -> list[Finding]:
+    """Return all findings without repeats. With `run`, first run the models with no error."""
     loadable = [m for m in models if run and all(each.severity != "error" for each in m.findings)]
     _run([(model, file) for model in loadable for file in model.runnable])
     named = (replace(each, model=model.name) for model in models for each in model.findings)
     return list(dict.fromkeys(named))
 
 
-def _run(tasks: list[tuple[_Model, Path]]) -> None:
-    """One child does them all, and another takes over if a model kills it."""
-    while tasks:
-        lines = (
-            json.dumps({"config": configs.render(m.config), "file": str(f.resolve())})
-            for m, f in tasks
-        )
-        with files.temporary_folder() as scratch:
-            results = scratch / "results"
-            # Tries the space first, so that a full disk is not taken for a crash of the model.
-            results.write_bytes(bytes(_RESULT_BYTES))
-            results.write_bytes(b"")
-            try:
-                done = subprocess.run(
-                    [*_RUNNER, str(results)],
-                    input="\n".join(lines).encode(),
-                    capture_output=True,
-                    cwd=scratch,
-                    timeout=RUN_SECONDS,
-                    check=False,
-                )
-                cause = last_line(done.stderr.decode(errors="replace") or "no message")
-                ending: Finding | None = error(
-                    "crash",
-                    f"running it ended the process with status {done.returncode}: {cause}",
-                    "It could do the same to the server. --no-run skips this check.",
-                )
-            except subprocess.TimeoutExpired:
-                ending = None
-            answered = [json.loads(line) for line in results.read_text().split("\n")[:-1]]
-        for (model, _), found in zip(tasks, answered, strict=False):
-            model.findings += [Finding(**each) for each in found]
-        tasks = tasks[len(answered) :]
-        if tasks and (ending or not answered):
-            slow = warning(
-                "not-run", f"running it took more than {RUN_SECONDS} s", "Compare it on a server."
+def _run(pending: list[tuple[_Model, Path]]) -> None:
+    """Run the files in one child process, and start another whenever it crashes or times out."""
+    while pending:
+        tasks = [RunTask(configs.render(m.config), str(file.resolve())) for m, file in pending]
+        results, crash = _run_child(tasks)
+        for (model, _), findings in zip(pending, results, strict=False):
+            model.findings += findings
+        pending = pending[len(results) :]
+        # After a timeout, a model is blamed only if it had the whole time to itself.
+        if pending and (crash or not results):
+            model, _ = pending.pop(0)
+            message = f"running the model took more than {RUN_SECONDS} s"
+            model.findings.append(crash or warning("not-run", message, "Compare it on a server."))
+
+
+def _run_child(tasks: list[RunTask]) -> tuple[list[list[Finding]], Finding | None]:
+    """Return each finished task's findings, and a `crash` for the next task (None on a timeout)."""
+    # Unlike msgspec's own encoder, json can carry a file name that is not valid UTF-8.
+    lines = "\n".join(json.dumps(msgspec.to_builtins(task)) for task in tasks)
+    with files.temporary_folder() as scratch:
+        results = scratch / "results"
+        # Check for free space first, so that a full disk is not reported as a model's crash.
+        results.write_bytes(bytes(_RESULT_BYTES))
+        results.write_bytes(b"")
+        crash = None
+        with suppress(subprocess.TimeoutExpired):
+            child = subprocess.run(
+                [*_RUNNER, str(results)],
+                input=lines.encode(),
+                capture_output=True,
+                cwd=scratch,
+                timeout=RUN_SECONDS,
+                check=False,
             )
-            tasks.pop(0)[0].findings.append(ending or slow)
+            cause = last_line(child.stderr.decode(errors="replace") or "no message")
+            message = f"running the model ended the process with status {child.returncode}: {cause}"
+            crash = error(
+                "crash", message, "It may crash the server too. --no-run skips this check."
+            )
+        complete_lines = results.read_text().split("\n")[:-1]
+    return [msgspec.convert(json.loads(line), list[Finding]) for line in complete_lines], crash

@@ -1,4 +1,4 @@
-"""What lint knows of NVIDIA's images, and which requests it sends to a published model."""
+"""Linting engines against NVIDIA's releases, and the request sizes that the linter sends."""
 
 import base64
 import pickle
@@ -52,10 +52,10 @@ def engine_model(repo, abi, tensorrt):
         ("27.03", None, None, None, "3.12"),
     ],
 )
-def test_what_an_image_holds(tag, torch_version, abi, tensorrt, python):
+def test_the_library_versions_of_a_release(tag, torch_version, abi, tensorrt, python):
     release = Release.parse(tag)
-    found = (release.newest_torch, release.engine_abi, release.tensorrt, release.python)
-    assert found == (torch_version, abi, tensorrt, python)
+    actual = (release.newest_torch, release.engine_abi, release.tensorrt, release.python)
+    assert actual == (torch_version, abi, tensorrt, python)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,8 @@ def test_a_plan_has_no_abi_so_its_tensorrt_decides(tmp_path):
     (tmp_path / "trt" / "config.pbtxt").write_text(text)
     (tmp_path / "trt" / "1" / "model.plan").write_bytes(plan_header((11, 1)))
     (finding,) = validate.lint(tmp_path / "trt", release="25.04")
-    assert finding.rule == "engine" and "has TensorRT 10" in finding.message
+    assert finding.rule == "engine"
+    assert "has TensorRT 10" in finding.message
 
 
 def test_an_engine_that_this_machine_cannot_load_is_not_run(tmp_path, monkeypatch):
@@ -94,10 +95,11 @@ def test_an_engine_that_this_machine_cannot_load_is_not_run(tmp_path, monkeypatc
     monkeypatch.setattr(script_io, "_load_engine_runtime", lambda *_: None)
     (finding,) = execute.check(configs.parse(config()), folder / "1" / "model.pt")
     assert (finding.rule, finding.severity) == ("not-run", "warning")
-    assert "TensorRT 11.4" in finding.message and "cannot load" in finding.message
+    assert "TensorRT 11.4" in finding.message
+    assert "cannot load" in finding.message
 
 
-def test_nor_is_an_engine_in_a_layout_that_cannot_be_read(tmp_path, monkeypatch):
+def test_an_engine_in_an_unknown_layout_is_not_run(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
         archive.writestr("m/constants.pkl", pickle.dumps(()))
         archive.writestr("m/code/__torch__.py", f"engine : __torch__.{script_io.ENGINE_CLASS}")
@@ -137,10 +139,10 @@ def test_only_declared_sizes_are_sent(tmp_path, monkeypatch, batch):
     )
     sent, forward = set(), TorchScriptExecutor.forward
 
-    def noting(self, inputs):
+    def recording_forward(self, inputs):
         sent.add(tuple(inputs["input__0"].shape[1:]))
         return forward(self, inputs)
 
-    monkeypatch.setattr(TorchScriptExecutor, "forward", noting)
+    monkeypatch.setattr(TorchScriptExecutor, "forward", recording_forward)
     assert list(execute.check(artifact.config, artifact.path)) == []
     assert sent == {(24, 120), (48, 160)}

@@ -69,9 +69,11 @@ CONFIGS = [
 @pytest.mark.parametrize(("text", "expected"), CONFIGS)
 def test_a_lone_config(tmp_path, text, expected):
     (tmp_path / "c.pbtxt").write_text(text, encoding="utf-8")
-    found = validate.lint(tmp_path / "c.pbtxt")
-    assert {f"{each.severity} {each.rule}" for each in found} == ({expected} if expected else set())
-    assert all(each.message and each.fix for each in found)
+    findings = validate.lint(tmp_path / "c.pbtxt")
+    assert {f"{each.severity} {each.rule}" for each in findings} == (
+        {expected} if expected else set()
+    )
+    assert all(each.message and each.fix for each in findings)
 
 
 def test_the_command_gives_line_column_json_and_an_exit_code(tmp_path, cli):
@@ -83,9 +85,9 @@ def test_the_command_gives_line_column_json_and_an_exit_code(tmp_path, cli):
 
 
 @given(st.integers(0, 400), st.integers(0, 6), st.text('{}[]<>:"#,;\\ \nax-1'))
-def test_any_edit_of_a_config_is_linted_without_a_crash(tmp_path, at, length, patch):
+def test_any_edit_of_a_config_is_linted_without_a_crash(tmp_path, start, length, patch):
     text = config(extra=WARMUP % 4)
-    (tmp_path / "c.pbtxt").write_text(text[:at] + patch + text[at + length :])
+    (tmp_path / "c.pbtxt").write_text(text[:start] + patch + text[start + length :])
     assert all(each.rule for each in validate.lint(tmp_path / "c.pbtxt"))
 
 
