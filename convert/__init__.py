@@ -1,12 +1,16 @@
-"""Making, checking and publishing artifacts, and looking after a repository."""
+"""Making, checking and publishing artifacts, and maintaining a model repository."""
 
 from triton_parity.convert.capture.pipeline import trace
+from triton_parity.convert.config_editing import configure
+from triton_parity.convert.fp16_variant import fp16
 from triton_parity.convert.freezing import freeze
 from triton_parity.convert.inspection import inspect
-from triton_parity.convert.lifecycle import configure, list_versions, promote, prune, rollback
+from triton_parity.convert.promotion import promote
+from triton_parity.convert.rollback_and_prune import prune, rollback
 from triton_parity.convert.tensorrt.compile import trt, trt_dry_run
 from triton_parity.convert.tensorrt.job import EngineOptions
-from triton_parity.convert.variants import fp16, stale_variants
+from triton_parity.convert.variants import stale_variants
+from triton_parity.convert.version_listing import list_versions
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.triton.serving_options import QueuePolicy, ServingOptions, TimeoutAction
 

@@ -1,7 +1,8 @@
-"""`convert inspect`: what a model file is, with no GPU, no torch and no unpickling."""
+"""`convert inspect`: describing a model file, with no GPU, no torch and no unpickling."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from triton_parity.core import files
 from triton_parity.core.repository import manifest as manifests
@@ -16,8 +17,8 @@ from triton_parity.runtime.formats.tensorrt_engine import EngineInfo
 
 @dataclass(frozen=True)
 class FileInfo:
-    """`forward` is the method as TorchScript declares it. `pickled` are the classes that
-    unpickling would call. `manifest` is the one beside the file, if it is this file's."""
+    """What `inspect` read from a file. `forward` is that method's TorchScript declaration,
+    `pickled` names what unpickling would call, and `manifest` is set only if its hash matches."""
 
     path: str
     kind: str
@@ -32,26 +33,31 @@ class FileInfo:
 
 
 def inspect(path: files.StrPath, *, repo: files.StrPath = store.DEFAULT) -> FileInfo:
-    """`path` is a file, a model's or a version's folder, or a model's name."""
+    """Describe a model file without loading it.
+
+    Args:
+        path: A file, a model's or a version's folder, or a model's name.
+        repo: The model repository in which to look up a name.
+    """
     file = _locate(files.as_path(path, "model"), Repository(repo))
     kind, digest = detect.kind_of(file), files.sha256(file)
     beside = file.with_name(manifests.FILE)
-    # Another tool's manifest.json does not hold this file's hash.
+    # Do not parse another tool's manifest.json, which will not hold this file's hash.
     is_ours = beside.is_file() and digest.encode() in beside.read_bytes()
     manifest = Manifest.read(beside) if is_ours else None
     file_format = formats.named(kind)
     contents = file_format.describe(file) if file_format else Contents()
     return FileInfo(
-        str(file),
-        kind,
-        detect.DESCRIPTIONS[kind],
-        file.stat().st_size,
-        digest,
-        contents.forward,
-        contents.engines,
-        _pickled(file) if kind == "checkpoint" else (),
-        len(detect.safetensors_names(file)) if kind == "safetensors" else None,
-        manifest if manifest and manifest.sha256 == digest else None,
+        path=str(file),
+        kind=kind,
+        description=detect.DESCRIPTIONS[kind],
+        size=file.stat().st_size,
+        sha256=digest,
+        forward=contents.forward,
+        engines=contents.engines,
+        pickled=_pickled_globals(file) if kind == "checkpoint" else (),
+        tensors=len(detect.safetensors_names(file)) if kind == "safetensors" else None,
+        manifest=manifest if manifest and manifest.sha256 == digest else None,
     )
 
 
@@ -61,22 +67,16 @@ def _locate(path: Path, repo: Repository) -> Path:
         if folder.name.isdecimal():
             return Repository(folder.parents[1]).get(f"{folder.parent.name}:{folder.name}").path
         return Repository(folder.parent).get(folder.name).path
-    named = not path.exists() and str(path).partition(":")[0] in repo.names()
-    return repo.get(str(path)).path if named else path
+    is_model_name = not path.exists() and str(path).partition(":")[0] in repo.names()
+    return repo.get(str(path)).path if is_model_name else path
 
 
-def _pickled(file: Path) -> tuple[str, ...]:
+def _pickled_globals(file: Path) -> tuple[str, ...]:
     with file.open("rb") as stream:
-        zipped = stream.read(2) == b"PK"
+        # torch's older format is pickles in a row: three headers, and then the saved object.
+        pickles: list[bytes | BinaryIO] = [stream] * 4
+        if stream.read(2) == b"PK":
+            pickles = [raw for _, raw in archives.members(file, "/data.pkl")]
         stream.seek(0)
-        # The old format is five pickles in a row, and then the tensors.
-        sources = (
-            [raw for _, raw in archives.members(file, "/data.pkl")] if zipped else [stream] * 4
-        )
-        names = {
-            text
-            for each in sources
-            for sort, text in archives.pickled_words(each)
-            if sort == "global"
-        }
-    return tuple(sorted(names))
+        words = [word for each in pickles for word in archives.pickled_words(each)]
+    return tuple(sorted({text for kind, text in words if kind == "global"}))

@@ -18,8 +18,10 @@ from triton_parity.core.triton import serving_options
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.serving_options import ServingOptions
 from triton_parity.runtime import formats
+from triton_parity.runtime.formats.format import Format
 from triton_parity.validate.linter import run as linting
 
+# What to do with a config that was edited by hand: fail, build on it, or start a new one.
 EditedConfig = Literal["refuse", "keep", "replace"]
 
 
@@ -36,7 +38,7 @@ class Target:
     def checked(
         cls, repo: files.StrPath, name: str, options: ServingOptions | None, edited: EditedConfig
     ) -> "Target":
-        """Fails before the slow work, where publishing would fail after it."""
+        """Return a Target, raising now, before the slow work, if publishing to it would fail."""
         target = cls(Repository(repo), store.check_name(name), options or ServingOptions(), edited)
         if target.repo.path.exists() and not target.repo.path.is_dir():
             raise InputError(f"The model repository {repo} is not a folder.", "Check --repo.")
@@ -48,7 +50,7 @@ class Target:
         return self.repo.path / self.name
 
     def base_config(self) -> tuple[Config | None, bool]:
-        """The config to build on, and whether the result is wholly ours."""
+        """Return the config to build on, and whether the result is generated (not hand-edited)."""
         path = self.folder / configs.FILE
         if not path.exists():
             return None, True
@@ -58,7 +60,7 @@ class Target:
             raise RefusedError(
                 f"{path} was written or edited by hand, so nothing was published.",
                 "Pass '--edited-config keep' to change only its tensors and version, "
-                "'--edited-config replace' to write it anew (a copy is kept), or another --name.",
+                "'--edited-config replace' to write a new one (a copy is kept), or another --name.",
             )
         if self.edited_config == "keep":
             return configs.read(path, skip_unknown=False), False
@@ -67,7 +69,7 @@ class Target:
 
 @contextmanager
 def workspace() -> Iterator[Path]:
-    """A temporary folder for files that are not checked yet."""
+    """Yield a temporary folder for files that are not checked yet."""
     try:
         with files.temporary_folder() as folder:
             yield folder
@@ -78,15 +80,15 @@ def workspace() -> Iterator[Path]:
 
 
 def labelled_output(signature: Signature, count: int) -> TensorSpec | None:
-    """The output that has one entry for each class."""
-    matching = [s for s in signature.outputs if count in (s.shape[:1] + s.shape[-1:])]
+    """Return the output that has `count` entries, one for each class. Logits are preferred."""
+    matching = [spec for spec in signature.outputs if count in spec.shape[:1] + spec.shape[-1:]]
     return min(matching, key=lambda spec: "logit" not in spec.name.lower(), default=None)
 
 
 def publish(
     target: Target, file: Path, manifest: Manifest, parent: Artifact | None = None
 ) -> Artifact:
-    """A variant's first config takes after its `parent`'s."""
+    """Publish `file` as a new version. A variant's first config is based on its `parent`'s."""
     manifest = replace(manifest, sha256=files.sha256(file))
     content = {manifest.file: file, manifests.FILE: file.with_name(manifests.FILE)}
     files.write_text(content[manifests.FILE], manifest.render())
@@ -94,59 +96,47 @@ def publish(
         content[store.LABELS] = file.with_name(store.LABELS)
         files.write_text(content[store.LABELS], "".join(f"{x}\n" for x in manifest.labels))
     with atomic_write.writing(target.repo) as scratch:
-        base, ours = target.base_config()
+        base, generated = target.base_config()
         version = atomic_write.next_version(target.folder)
         config = build_config(target.name, manifest, version, base, parent)
         serving_options.apply(target.serving, config, manifest.signature)
         pin_newest(config, target.repo, target.name, version, manifest)
-        require_clean(target.name, config, file, run=bool(config.model_warmup))
-        atomic_write.land(
-            target.folder, version, content, configs.render(config, stamp=ours), scratch
-        )
+        require_servable(target.name, config, file, run=bool(config.model_warmup))
+        text = configs.render(config, stamp=generated)
+        atomic_write.land(target.folder, version, content, text, scratch)
     return Artifact(target.name, version, target.folder / str(version), config, manifest)
 
 
-def require_clean(name: str, config: Config, file: Path, *, run: bool = False) -> None:
+def require_servable(name: str, config: Config, file: Path, *, run: bool = False) -> None:
     """Lint a config against the file that it is about to serve."""
-    errors = [
-        each for each in linting.lint_pair(name, config, file, run=run) if each.severity == "error"
-    ]
+    findings = linting.lint_pair(name, config, file, run=run)
+    errors = [finding for finding in findings if finding.severity == "error"]
     if errors:
         lines = "".join(f"\n  {each.rule}: {each.message}" for each in errors)
         raise InputError(
-            f"Triton could not serve '{name}' so, and nothing was changed:{lines}", errors[0].fix
+            f"Triton cannot serve '{name}' with this config, so nothing was changed:{lines}",
+            errors[0].fix,
         )
 
 
 def build_config(
     name: str, manifest: Manifest, version: int, base: Config | None, parent: Artifact | None = None
 ) -> Config:
-    """`base` with everything that follows from the artifact set anew."""
+    """Return a copy of `base`, or else of the parent's config, updated to serve `manifest`."""
     signature = manifest.signature
-    start = base if base is not None else parent.config if parent else None
-    config = configs.new() if start is None else configs.copy(start)
-    was_batched = bool(config.max_batch_size) and start is not None
     file_format = formats.for_filename(manifest.file)
-    if start is None or configs.backend(config) != file_format.backend:
-        for key in (key for each in formats.FORMATS for key in each.parameters):
-            config.parameters.pop(key, None)
-        for key, value in file_format.default_parameters.items():
-            config.parameters[key].string_value = value
+    config = _starting_config(parent.config if base is None and parent else base, file_format)
+    was_batched = bool(config.max_batch_size)
     config.name, config.platform = name, file_format.platform
     for stale in ("backend", "default_model_filename", "runtime"):
         config.ClearField(stale)
     configs.set_signature(config, signature)
     if manifest.labels and (spec := labelled_output(signature, len(manifest.labels))):
-        # In the version's folder, so that the labels switch with the weights.
+        # The file is in the version's folder, so that the labels switch with the weights.
         path = f"{version}/{store.LABELS}"
         config.output[signature.outputs.index(spec)].label_filename = path
-    if not signature.max_batch_size:
-        config.ClearField("dynamic_batching")
-    elif not was_batched:
-        config.dynamic_batching.SetInParent()
-    elif config.HasField("dynamic_batching"):
-        sizes = config.dynamic_batching.preferred_batch_size
-        sizes[:] = [size for size in sizes if size <= signature.max_batch_size]
+    _update_batching(config, signature.max_batch_size, was_batched=was_batched)
+    # Regenerate warm-up that this tool generated, or that belongs to the parent.
     warmups = [sample.name for sample in config.model_warmup]
     if warmups and (base is None or all(each.startswith("zeros_") for each in warmups)):
         del config.model_warmup[:]
@@ -157,22 +147,44 @@ def build_config(
     return config
 
 
+def _starting_config(start: Config | None, file_format: Format) -> Config:
+    """Return a copy of `start`, or a new config. A change of backend resets its parameters."""
+    config = configs.new() if start is None else configs.copy(start)
+    if start is None or configs.backend(config) != file_format.backend:
+        for each in formats.FORMATS:
+            for key in each.parameters:
+                config.parameters.pop(key, None)
+        for key, value in file_format.default_parameters.items():
+            config.parameters[key].string_value = value
+    return config
+
+
+def _update_batching(config: Config, max_batch_size: int, *, was_batched: bool) -> None:
+    if not max_batch_size:
+        config.ClearField("dynamic_batching")
+    elif not was_batched:
+        config.dynamic_batching.SetInParent()
+    elif config.HasField("dynamic_batching"):
+        sizes = config.dynamic_batching.preferred_batch_size
+        sizes[:] = [size for size in sizes if size <= max_batch_size]
+
+
 def pin_newest(
     config: Config, repo: Repository, name: str, version: int, manifest: Manifest | None
 ) -> None:
-    """Pin `version`, and as many before it as were asked for and fit the same config."""
-    wanted = configs.parameters(config).get(serving_options.VERSIONS_KEY, "1")
-    count = int(wanted) if wanted.isdecimal() else 1
+    """Pin `version`, and up to `serve_versions` - 1 earlier ones that fit the same config."""
+    requested = configs.parameters(config).get(serving_options.VERSIONS_KEY, "1")
+    count = int(requested) if requested.isdecimal() else 1
     pinned = {version: manifest}
-    earlier = [v for v in store.trusted_versions(repo.path / name) if v < version]
+    earlier = [number for number in store.trusted_versions(repo.path / name) if number < version]
     for number in earlier[::-1][: max(count - 1, 0)]:
-        other = repo.get(f"{name}:{number}").manifest
-        if _interface(other) != _interface(manifest):
+        older = repo.get(f"{name}:{number}").manifest
+        if _interface(older) != _interface(manifest):
             break
-        pinned[number] = other
+        pinned[number] = older
     digests = [each.sha256 for _, each in sorted(pinned.items()) if each]
     configs.pin(config, sorted(pinned), digests)
 
 
 def _interface(manifest: Manifest | None) -> object:
-    return manifest and (manifest.signature, manifest.labels, manifest.file)
+    return (manifest.signature, manifest.labels, manifest.file) if manifest else None

@@ -1,6 +1,6 @@
 """The calls that need a GPU: building an engine, saving it, and loading it again.
 
-docs/tensorrt.md lists them as not yet run. A test holds each against the library's signatures.
+docs/tensorrt.md lists them as not yet run. A test checks each against the library's signatures.
 """
 
 from collections.abc import Callable
@@ -11,22 +11,22 @@ import torch
 from torch.export.passes import move_to_device_pass
 
 from triton_parity.convert.tensorrt import fallback, library, network, shape_profile
-from triton_parity.convert.tensorrt.job import EngineOptions
+from triton_parity.convert.tensorrt.job import EngineOptions, Environment
 from triton_parity.core.signature import Signature
 from triton_parity.runtime.jit import script_io
 
 DEVICE = "cuda:0"
 
 
-def environment() -> dict[str, Any]:
-    """What an engine is tied to."""
+def environment() -> Environment:
+    """Return the GPU and the library versions, which an engine is tied to."""
     major, minor = torch.cuda.get_device_capability()
     gpu = f"{torch.cuda.get_device_name()} (compute capability {major}.{minor})"
     return {"gpu": gpu, "libraries": network.libraries()}
 
 
 def on_gpu(program: Any) -> Any:
-    """The export has the CPU in it, in its weights and in each operator that makes a tensor."""
+    """Move an export from the CPU: its weights, and each operator that creates a tensor."""
     return move_to_device_pass(program, DEVICE)
 
 
@@ -35,19 +35,19 @@ def build(
 ) -> None:
     import torch_tensorrt
 
-    common = network.settings(signature, options) | {
+    settings = network.compiler_settings(signature, options) | {
         "timing_cache_path": str(timing_cache),
         "require_full_compilation": not options.allow_fallback,
     }
     if options.format == "plan":
         with library.compiling(program), library.named_bindings(signature):
             plan = torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(
-                program, **common
+                program, **settings
             )
         file.write_bytes(plan)
         return
     with library.compiling(program):
-        module = torch_tensorrt.dynamo.compile(program, **common)
+        module = torch_tensorrt.dynamo.compile(program, **settings)
     fallback.script_parts(module, DEVICE)
     # Saving traces the module, so it takes real tensors on the GPU.
     inputs = list(shape_profile.examples(signature, options, DEVICE))

@@ -1,6 +1,5 @@
-"""`convert trt`: hand the compile to a child process or a container, and publish what it made."""
+"""`convert trt`: running the compile in a child process or a container, and publishing it."""
 
-import json
 import logging
 import shlex
 import shutil
@@ -10,22 +9,23 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from triton_parity.convert import lifecycle, publishing, variants
+from triton_parity.convert import config_editing, publishing, variants
 from triton_parity.convert.publishing import EditedConfig, Target
-from triton_parity.convert.tensorrt import job as trt_job
-from triton_parity.convert.tensorrt.job import EngineOptions, Job, Network
-from triton_parity.core import files
+from triton_parity.convert.tensorrt.job import TIMING_CACHE, EngineOptions, Job, JobResult, Network
+from triton_parity.core import files, stored_json
 from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.readers import Data, open_data
-from triton_parity.core.errors import InputError, RefusedError, UnavailableError
+from triton_parity.core.errors import InputError, UnavailableError
 from triton_parity.core.repository import manifest as manifests
 from triton_parity.core.repository import store
+from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.serving_options import ServingOptions
@@ -37,20 +37,28 @@ log = logging.getLogger(__name__)
 
 CHECK_SAMPLES = 256
 WORKER = [sys.executable, "-m", "triton_parity.convert.tensorrt.worker"]
-_ERRORS = {kind.exit_code: kind for kind in (RefusedError, InputError, UnavailableError)}
+_WORKER_LOG = "worker.log"
+_STDERR = 2
+_CRASH_LOG_LINES = 6
 
 
 def trt_dry_run(
-    parent: str = "pt",
-    *,
-    options: EngineOptions | None = None,
-    repo: files.StrPath = store.DEFAULT,
+    parent: str = "pt", *, options: EngineOptions | None = None, repo: files.StrPath = store.DEFAULT
 ) -> Network:
-    """Run the real partitioner and converters, with no GPU, and publish nothing."""
+    """Run Torch-TensorRT's partitioner and converters, with no GPU, and report on the network.
+
+    Args:
+        parent: The model to convert, as NAME or NAME:VERSION.
+        options: The options that the engine would be built with.
+        repo: The model repository. Nothing is published to it.
+    """
     options = options or EngineOptions()
-    original = variants.parent_of(Target(Repository(repo), ""), parent)
-    with _job_folder(original, _job(original, "trt", options, dry_run=True)) as folder:
-        return Network.from_json(run_job(folder, "embedded")["network"])
+    original = variants.checked_parent(Target(Repository(repo), ""), parent)
+    job = replace(_make_job(original, "trt", options), dry_run=True)
+    with _job_folder(original, job) as folder:
+        network = run_job(folder, "embedded").network
+    assert network is not None
+    return network
 
 
 def trt(
@@ -68,100 +76,113 @@ def trt(
 ) -> Artifact:
     """Compile a TensorRT engine, check it against its parent, and publish it.
 
-    `engine` is the server that it is for: for compose it is built in the matching NGC image. If
-    the input, the options and the hardware are unchanged, the version that is there is returned.
+    If the model, the options and the hardware are unchanged, the existing version is returned.
+
+    Args:
+        parent: The model to convert, as NAME or NAME:VERSION.
+        name: The name to publish under.
+        options: The options to build the engine with.
+        engine: The server to build for. For "compose", the build runs in the matching NGC image.
+        data: Samples for the check against the parent. By default, random inputs.
+        timing_cache: The file for TensorRT's kernel timings. By default, in the user's cache.
+        force: Compile even if nothing has changed.
+        serving: Changes to the config.
+        edited_config: What to do if the existing config was edited by hand.
+        repo: The model repository.
     """
-    options, engine = options or EngineOptions(), engine or compose.default_engine()
+    options = options or EngineOptions()
+    engine = engine or compose.default_engine()
     if engine == "compose":
         converter_service.require_supported_tag()
     target = Target.checked(repo, name, serving, edited_config)
-    original = variants.parent_of(target, parent)
+    original = variants.checked_parent(target, parent)
     if options.format == "plan" and engine == "embedded" and not compose.surrounding_tag():
-        log.warning(
-            "A plan needs NVIDIA's image to serve it, with the TensorRT that builds it here."
-        )
-    before = None if force else _same_build(target, original, options)
-    job = _job(original, name, options, dry_run=False, before=before)
+        log.warning("To serve a plan, use an NVIDIA image with this machine's TensorRT version.")
+    previous = None if force else _matching_build(target, original, options)
+    job = _make_job(original, name, options, previous)
     cache = Path(timing_cache or files.cache_folder() / f"timing-{engine}-{compose.tag()}.cache")
     with _job_folder(original, job) as folder:
-        _store_samples(original, job, data, folder)
+        _save_samples(original, job, data, folder)
         if cache.is_file():
-            shutil.copyfile(cache, folder / trt_job.TIMING_CACHE)
-        result = run_job(folder, engine)
-        if before and result.get("skipped"):
-            log.info("%s was built from the same model, options and hardware.", before)
+            shutil.copyfile(cache, folder / TIMING_CACHE)
+        result = stored_json.convert(run_job(folder, engine), JobResult)
+        if result.skipped:
+            log.info("Not compiling: %s has the same model, options and hardware.", previous)
             if serving and serving != ServingOptions():
-                lifecycle.configure(name, serving, repo=repo)
+                config_editing.configure(name, serving, repo=repo)
             return target.repo.get(name)
         with suppress(OSError), files.replacing(cache) as temporary:
-            shutil.copyfile(folder / trt_job.TIMING_CACHE, temporary)
-        built_in = result["environment"]
-        manifest = variants.derived(
-            original,
-            "tensorrt",
-            job.signature,
-            precision=options.precision,
-            file=options.file,
-            keep_fp32=options.keep_fp32,
-            options={
-                "flags": options.flags(),
-                "tf32": options.tf32,
-                "network": result["network"],
-                "ngc_tag": compose.tag() if engine == "compose" else compose.surrounding_tag(),
-                "environment": built_in,
-            },
-            libraries=manifests.library_versions() | built_in["libraries"],
-            gpu=built_in["gpu"],
-        )
-        for each in tensorrt_engine.engines_in(folder / options.file)[:1]:
-            log.info("It loads only in a server with %s.", each)
+            shutil.copyfile(folder / TIMING_CACHE, temporary)
+        manifest = _engine_manifest(original, job, result, engine)
+        if engines := tensorrt_engine.engines_in(folder / options.file):
+            log.info("The engine loads only in a server with %s.", engines[0])
         return publishing.publish(target, folder / options.file, manifest, original)
 
 
-def _same_build(target: Target, parent: Artifact, options: EngineOptions) -> Artifact | None:
-    found = target.repo.find(target.name)
-    old, new = found and found.manifest, parent.manifest
-    if not (found and old and old.kind == "tensorrt" and old.parent and found.path.is_file()):
+def _engine_manifest(parent: Artifact, job: Job, result: JobResult, engine: Engine) -> Manifest:
+    assert result.network is not None and result.environment is not None
+    return variants.derive_manifest(
+        parent,
+        "tensorrt",
+        job.signature,
+        precision=job.options.precision,
+        file=job.options.file,
+        keep_fp32=job.options.keep_fp32,
+        options={
+            "flags": job.options.flags(),
+            "tf32": job.options.tf32,
+            "network": result.network.to_json(),
+            "ngc_tag": compose.tag() if engine == "compose" else compose.surrounding_tag(),
+            "environment": result.environment,
+        },
+        libraries=manifests.library_versions() | result.environment["libraries"],
+        gpu=result.environment["gpu"],
+    )
+
+
+def _matching_build(target: Target, parent: Artifact, options: EngineOptions) -> Artifact | None:
+    """Return the served engine, if it is intact and was built from this parent and options."""
+    served = target.repo.find(target.name)
+    if served is None or served.manifest is None or not served.path.is_file():
+        return None
+    old, new = served.manifest, parent.manifest
+    if new and (old.preprocessing, old.signature) != (new.preprocessing, new.signature):
         return None
     same = (
-        old.parent.sha256 == variants.digest(parent)
-        and old.sha256 == files.sha256(found.path)
+        old.kind == "tensorrt"
+        and old.parent is not None
+        and old.parent.sha256 == variants.parent_sha256(parent)
+        and old.sha256 == files.sha256(served.path)
         and (old.keep_fp32, old.options["flags"]) == (options.keep_fp32, options.flags())
-        and (old.signature.max_batch_size, old.labels)
-        == (parent.config.max_batch_size, parent.labels)
-        and (
-            new is None or (old.preprocessing, old.signature) == (new.preprocessing, new.signature)
-        )
+        and old.signature.max_batch_size == parent.config.max_batch_size
+        and old.labels == parent.labels
     )
-    return found if same else None
+    return served if same else None
 
 
-def _job(
-    parent: Artifact,
-    name: str,
-    options: EngineOptions,
-    *,
-    dry_run: bool,
-    before: Artifact | None = None,
+def _make_job(
+    parent: Artifact, name: str, options: EngineOptions, previous: Artifact | None = None
 ) -> Job:
     signature = variants.call_signature(parent)
-    options.batches(signature)
+    options.batches(signature)  # Raises if --opt-batch is out of range.
     if unbounded := [spec for spec in signature.inputs if -1 in spec.shape and not spec.bounds]:
         raise InputError(
             f"An engine needs bounds for the variable sizes of {unbounded[0]}.",
             f"Give them: convert trace {parent.path} --input-shape 3,32..512,32..512",
         )
     words = ["convert", "trt"]
-    root = parent.repo.path
     for flag, value, default in (
-        ("--repo", str(root), store.DEFAULT),
+        ("--repo", str(parent.repo.path), store.DEFAULT),
         ("--from", parent.name, "pt"),
         ("--name", name, "trt"),
     ):
-        words += [flag, value] if value != default else []
-    words += [word for module in options.keep_fp32 for word in ("--keep-fp32", module)]
-    environment = before.manifest.options["environment"] if before and before.manifest else None
-    return Job(signature, options, dry_run, shlex.join(words + options.flags()), environment)
+        if value != default:
+            words += [flag, value]
+    for module in options.keep_fp32:
+        words += ["--keep-fp32", module]
+    command = shlex.join(words + options.flags())
+    built_in = previous.manifest.options["environment"] if previous and previous.manifest else None
+    return Job(signature, options, command=command, unchanged_in=built_in)
 
 
 @contextmanager
@@ -180,52 +201,50 @@ def _job_folder(parent: Artifact, job: Job) -> Iterator[Path]:
         yield folder
 
 
-def _store_samples(parent: Artifact, job: Job, data: Data | None, folder: Path) -> None:
+def _save_samples(parent: Artifact, job: Job, data: Data | None, folder: Path) -> None:
     if data is None:
         return
     steps = (parent.manifest.preprocessing if parent.manifest else None) or Preprocessing()
-    wanted = DataSpec(job.signature, steps, limit=CHECK_SAMPLES, labelled=False)
+    data_spec = DataSpec(job.signature, steps, limit=CHECK_SAMPLES, labelled=False)
     (folder / "samples").mkdir()
-    dataset = open_data(data, wanted, allow_non_finite=True)
+    dataset = open_data(data, data_spec, allow_non_finite=True)
     for number, batch in enumerate(dataset.batches(CHECK_SAMPLES)):
         arrays: dict[str, Any] = batch.inputs
         np.savez(folder / "samples" / f"{number:04}.npz", **arrays)
 
 
-def run_job(folder: Path, engine: Engine, *, echo: bool = False) -> dict[str, Any]:
-    """Do the job in `folder`, and raise what the worker raised. `echo` shows its output."""
-    Job.read(folder)
-    result, output = folder / trt_job.RESULT, folder / "worker.log"
-    result.unlink(missing_ok=True)
-    if engine == "compose":
-        status = converter_service.replay(folder)
-    else:
-        with output.open("wb") as file:
-            sink = 2 if echo or log.isEnabledFor(logging.DEBUG) else file
-            # From the job's folder, so that nothing in the user's own shadows a library.
-            command = [*WORKER, str(folder.resolve())]
-            status = subprocess.run(
-                command, stdout=sink, stderr=sink, cwd=folder, check=False
-            ).returncode
-    if not result.exists():
-        raise _crash(folder, status, engine, keep=not echo)
-    found: dict[str, Any] = json.loads(result.read_text())
-    if error := found.get("error"):
-        raise _ERRORS[error["code"]](error["message"], error["hint"])
-    return found
+def run_job(folder: Path, engine: Engine, *, echo: bool = False) -> JobResult:
+    """Run the job in `folder`, and raise what the worker raised. `echo` shows its output."""
+    Job.read(folder)  # Report a damaged job before starting a process for it.
+    (folder / JobResult.FILE).unlink(missing_ok=True)
+    status = converter_service.replay(folder) if engine == "compose" else _run_worker(folder, echo)
+    if not (folder / JobResult.FILE).exists():
+        raise _crash_error(folder, status, engine, keep=not echo)
+    result = JobResult.read(folder)
+    if result.error:
+        raise result.error.to_exception()
+    return result
 
 
-def _crash(folder: Path, status: int, engine: Engine, *, keep: bool) -> UnavailableError:
-    output = folder / "worker.log"
-    lines = output.read_text(errors="replace").splitlines()[-6:] if output.exists() else []
+def _run_worker(folder: Path, echo: bool) -> int:
+    with (folder / _WORKER_LOG).open("wb") as file:
+        sink = _STDERR if echo or log.isEnabledFor(logging.DEBUG) else file
+        # Run in the job's folder, so that no file in the user's folder shadows a library.
+        command = [*WORKER, str(folder.resolve())]
+        return subprocess.run(command, stdout=sink, stderr=sink, cwd=folder, check=False).returncode
+
+
+def _crash_error(folder: Path, status: int, engine: Engine, *, keep: bool) -> UnavailableError:
+    """Describe a worker that left no result. With `keep`, save its job for `convert replay`."""
+    output = folder / _WORKER_LOG
+    lines = output.read_text(errors="replace").splitlines() if output.exists() else []
     how = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
     if keep:
-        (files.cache_folder() / "jobs").mkdir(parents=True, exist_ok=True)
-        kept = tempfile.mkdtemp(dir=files.cache_folder() / "jobs")
-        folder = shutil.copytree(folder, Path(kept), dirs_exist_ok=True)
+        jobs = files.cache_folder() / "jobs"
+        jobs.mkdir(parents=True, exist_ok=True)
+        folder = shutil.copytree(folder, Path(tempfile.mkdtemp(dir=jobs)), dirs_exist_ok=True)
+    tail = "".join(f"\n  {line[:300]}" for line in lines[-_CRASH_LOG_LINES:])
     return UnavailableError(
-        f"The compiler ended with {how}, and nothing was published."
-        + "".join(f"\n  {line[:300]}" for line in lines),
-        "To see it happen again: "
-        f"{shlex.join(['convert', 'replay', str(folder), '--engine', engine])}",
+        f"The compiler ended with {how}, and nothing was published.{tail}",
+        f"To see it happen again: convert replay {shlex.quote(str(folder))} --engine {engine}",
     )

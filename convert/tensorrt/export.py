@@ -1,4 +1,4 @@
-"""From a TorchScript file to an exported program with the cast plan's casts in it.
+"""Exporting a TorchScript file as a program that holds the cast plan's casts.
 
 TensorRT 11 takes each layer's precision from the graph's types alone.
 """
@@ -19,29 +19,23 @@ from triton_parity.convert.tensorrt import fx_graph, shape_profile
 from triton_parity.convert.tensorrt.fx_graph import UnsupportedError
 from triton_parity.convert.tensorrt.job import EngineOptions
 from triton_parity.core.errors import first_line
-from triton_parity.core.precision import (
-    ENGINE_PRECISIONS,
-    precision_named,
-)
+from triton_parity.core.precision import FP32, precision_named
 from triton_parity.core.signature import Signature
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.simulation import cast_plan
 
-_CHECKS = ("_assert_tensor_metadata",)
 _SIZES_OF_ONE = "sizes_of_one"
-_TYPES = {each.name: script_io.torch_type(each) for each in ENGINE_PRECISIONS}
 
 
 def export(path: Path, signature: Signature, options: EngineOptions) -> Any:
-    """The signature's own types go in and come out, whatever is computed in between.
+    """Export the model. Its inputs and outputs keep the signature's types.
 
-    torch assumes that no variable size is 1, which drops the image sizes at which a feature map
-    shrinks to one pixel. Lifting the assumption is an experimental setting of torch, so it is done
-    only for a model that needs it.
+    torch assumes that no variable size is 1, which excludes the image sizes at which a feature map
+    shrinks to one pixel. The setting that lifts the assumption is experimental, so it is used only
+    if the first attempt fails.
     """
-    module = cast_plan.planned(
-        path, options.keep_fp32, precision=precision_named(options.precision)
-    )
+    precision = precision_named(options.precision)
+    module = cast_plan.load_planned(path, options.keep_fp32, precision=precision)
     with _reporting_failures(signature):
         graph = fx_graph.to_fx(module)
     try:
@@ -51,7 +45,7 @@ def export(path: Path, signature: Signature, options: EngineOptions) -> Any:
 
 
 def as_exported(program: Any) -> AbstractContextManager[Any]:
-    """The block in which `program` can be traced again, with the same assumption on sizes."""
+    """Return a context for tracing `program` again, with the same assumption about sizes."""
     return _assuming(sizes_of_one=program.graph_module.meta[_SIZES_OF_ONE])
 
 
@@ -69,10 +63,11 @@ def _reporting_failures(signature: Signature) -> Iterator[None]:
     except UnsupportedError:
         raise
     except Exception as error:  # The exporter raises many types.
-        raise UnsupportedError.at("torch.export", "", _cause(error, signature)) from None
+        raise UnsupportedError.of("torch.export", _cause(error, signature)) from None
 
 
 def _cause(error: Exception, signature: Signature) -> str:
+    """Reword torch.export's error about a variable size. Only its text says which size it is."""
     text = " ".join(str(error).split())
     size = re.match(r"Constraints violated \(L\['inputs'\]\[(\d+)\]\.size\(\)\[(\d+)\]", text)
     if not size:
@@ -96,7 +91,7 @@ def _export(
         return torch.export.export(program, inputs, dynamic_shapes=(shapes,), strict=False)
 
     with _reporting_failures(signature), _assuming(sizes_of_one=sizes_of_one):
-        # First without writes in place, through which a cast would lose its effect.
+        # Remove in-place writes before casting: a write into a cast copy would be lost.
         functional = run_export(_Program(graph)).run_decompositions({})
         inner = functional.module(check_guards=False)
         program = run_export(_Program(inner, _output_types(functional)))
@@ -108,14 +103,14 @@ def _export(
 
 
 def _output_types(program: Any) -> list[torch.dtype]:
-    """The model's own outputs come last, after the inputs that it writes into."""
+    """Return the types of the model's own outputs, which follow any inputs that it writes into."""
     (output,) = program.graph.find_nodes(op="output")
     count = len(program.graph_signature.user_outputs)
     return [node.meta["val"].dtype for node in output.args[0][-count:]]
 
 
 class _Program(torch.nn.Module):
-    """Replays a graph. Given its outputs' `types`, it also casts by the plan."""
+    """Replays a graph. With `types`, it applies the cast plan and gives its outputs those types."""
 
     def __init__(self, inner: fx.GraphModule, types: Sequence[torch.dtype] | None = None) -> None:
         super().__init__()
@@ -124,9 +119,9 @@ class _Program(torch.nn.Module):
     def forward(self, *inputs: Tensor) -> Any:
         returned = _Replay(self.inner, cast=self._types is not None).run(*inputs)
         outputs = pytree.tree_leaves(returned)
-        for at, dtype in enumerate(self._types or ()):
-            if outputs[at].dtype != dtype:
-                outputs[at] = torch.ops.aten._to_copy.default(outputs[at], dtype=dtype)
+        for index, dtype in enumerate(self._types or ()):
+            if outputs[index].dtype != dtype:
+                outputs[index] = torch.ops.aten._to_copy.default(outputs[index], dtype=dtype)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
@@ -141,25 +136,26 @@ class _Replay(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         if node.op != "call_function":
             return super().run_node(node)
-        if any(word in str(node.target) for word in _CHECKS):
+        if "_assert_tensor_metadata" in str(node.target):
             return None
         mark = fx_graph.origin(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         on_complex = any(each.is_complex() for each in _tensors((args, kwargs)))
         if mark and on_complex:
-            mark["precision"] = "fp32"
+            mark["precision"] = FP32.name
         with fx_traceback.preserve_node_meta(), fx_traceback.annotate(mark):
             try:
                 if self._cast and mark and _takes_casts(node):
-                    args, kwargs = _cast((args, kwargs), _TYPES[mark["precision"]])
+                    dtype = script_io.torch_type(precision_named(mark["precision"]))
+                    args, kwargs = _cast((args, kwargs), dtype)
                 return self.call_function(node.target, args, kwargs)
             except Exception as error:  # Fake tensors raise many types.
                 name = re.sub(r"^(aten|torchvision)\.(\w+).*", r"\1::\2", str(node.target))
-                raise UnsupportedError.at(name, mark.get("module", ""), first_line(error)) from None
+                raise UnsupportedError.of(name, first_line(error), mark.get("module", "")) from None
 
 
 def _takes_casts(node: fx.Node) -> bool:
-    """Whether an operator computes, rather than viewing, measuring or converting a tensor."""
+    """Return whether an operator computes, and does not just view, measure or convert a tensor."""
     target = node.target
     if not isinstance(target, torch._ops.OpOverload):
         return False
@@ -174,7 +170,7 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def _cast(values: Any, dtype: torch.dtype) -> Any:
-    # Numbers computed from sizes stay exact.
+    # Do not cast arithmetic on scalars alone, so that numbers computed from sizes stay exact.
     if not any(each.is_floating_point() and each.dim() for each in _tensors(values)):
         return values
 

@@ -25,7 +25,7 @@ def script_parts(compiled: torch.nn.Module, device: str) -> None:
         try:
             with script_io.quiet():
                 script = torch.jit.script(_with_sizes_as_tensors(part, device))
-        except Exception as error:  # It is traced then, and the check before publishing judges it.
+        except Exception as error:  # The part is then traced, and checked before publishing.
             log.warning("Cannot script %s: %s", name, first_line(error))
         else:
             setattr(compiled, name, script)
@@ -36,7 +36,7 @@ def _is_size(node: Any) -> bool:
 
 
 def _with_sizes_as_tensors(part: fx.GraphModule, device: str) -> fx.GraphModule:
-    """The tracer follows only tensors from part to part. An engine takes and gives sizes so too."""
+    """Make a part take and return sizes as tensors, like an engine: tracing follows no numbers."""
     module = pt2.scriptable(part)
     graph = module.graph
     inputs = list(graph.find_nodes(op="placeholder"))

@@ -1,4 +1,4 @@
-"""A TensorRT compile as a folder, so that a child process or a container can do it, or replay it.
+"""A TensorRT compile job, stored as a folder that a child process or a container can run.
 
 job.json              what to build
 repository/pt/        the parent model
@@ -6,31 +6,40 @@ samples/*.npz         inputs for the final check, if the user gave data
 result.json           the outcome, and beside it model.pt or model.plan
 """
 
+import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, TypedDict
 
-from triton_parity.core import files
-from triton_parity.core.errors import InputError
-from triton_parity.core.precision import (
-    ENGINE_PRECISIONS,
-)
+from triton_parity.core import files, stored_json
+from triton_parity.core.errors import InputError, RefusedError, UnavailableError
+from triton_parity.core.precision import ENGINE_PRECISIONS, FP16
 from triton_parity.core.signature import Signature
 
 FORMAT_VERSION = 1
-JOB, RESULT, TIMING_CACHE = "job.json", "result.json", "timing.cache"
+TIMING_CACHE = "timing.cache"
+MATH_LAYERS = ("convolution", "deconvolution", "matrix_multiply", "einsum")
+ATTENTION_LAYER = "attention_output"
+_DEFAULT_OPT_BATCH = 8
+_IF_DAMAGED = "Run `convert trt --force` to compile again."
 
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """What shapes an engine.
+    """The options that an engine is built with.
 
-    `opt_batch` is the size that TensorRT tunes for: by default 8, or the largest if that is less.
-    `hardware_compatible` engines run on Ampere and later. With `tf32`, FP32 layers may round their
-    inputs to 10 bits. `allow_fallback` leaves operators that TensorRT lacks to PyTorch.
+    Attributes:
+        precision: "fp16" or "fp32". Inputs and outputs keep the model's own types.
+        keep_fp32: The modules whose operators stay in FP32.
+        format: A TorchScript file that embeds the engine, or a bare TensorRT plan.
+        opt_batch: The batch size that TensorRT tunes for. By default 8, or the limit if lower.
+        workspace_mib: The most scratch memory that TensorRT may use. By default, no limit.
+        hardware_compatible: Build an engine that runs on any GPU from Ampere on.
+        tf32: Let FP32 layers round their inputs to 10 bits of mantissa.
+        allow_fallback: Leave the operators that TensorRT lacks to PyTorch.
     """
 
-    precision: str = "fp16"
+    precision: str = FP16.name
     keep_fp32: tuple[str, ...] = ()
     format: Literal["torchscript", "plan"] = "torchscript"
     opt_batch: int | None = None
@@ -46,59 +55,58 @@ class EngineOptions:
                 f"The precision is {' or '.join(precisions)}, and the format torchscript or plan."
             )
         if self.format == "plan" and self.allow_fallback:
-            raise InputError("A plan is TensorRT alone.", "Drop --allow-fallback or --format plan.")
+            raise InputError(
+                "A plan cannot fall back to PyTorch.", "Drop --allow-fallback or --format plan."
+            )
         if self.workspace_mib is not None and self.workspace_mib < 1:
             raise InputError(f"--workspace-mib must be at least 1, not {self.workspace_mib}.")
 
     @property
     def file(self) -> str:
+        """The name of the engine's file."""
         return "model.plan" if self.format == "plan" else "model.pt"
 
     def batches(self, signature: Signature) -> tuple[int, int, int]:
-        """The smallest, the optimal and the largest batch."""
+        """Return the smallest, the optimal and the largest batch size for `signature`."""
         limit = signature.batch_limit
         if self.opt_batch is not None and not 1 <= self.opt_batch <= limit:
             raise InputError(
                 f"--opt-batch is {self.opt_batch}, and the model takes batches of 1 to {limit}.",
                 "`convert trace --max-batch-size` sets the limit.",
             )
-        return 1, self.opt_batch or min(8, limit), limit
+        return 1, self.opt_batch or min(_DEFAULT_OPT_BATCH, limit), limit
 
     def flags(self) -> list[str]:
-        """As on the command line, apart from --keep-fp32."""
+        """Return the command-line flags for the options that are set, apart from --keep-fp32."""
         words = []
         for name, value in asdict(self).items():
             if name != "keep_fp32" and value != getattr(EngineOptions, name):
-                words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+                flag = f"--{name.replace('_', '-')}"
+                words += [flag] if value is True else [flag, str(value)]
         return words
 
 
 @dataclass(frozen=True)
 class Job:
-    """The compile is skipped if the machine's
-    environment equals `unchanged_in`. `command` is the user's, for messages."""
+    """What to build. `command` is the user's command line, for messages. The worker skips the
+    compile if its own environment equals `unchanged_in`."""
 
+    FILE: ClassVar[str] = "job.json"
     signature: Signature
-    options: EngineOptions
-    dry_run: bool
-    command: str
+    options: EngineOptions = EngineOptions()
+    dry_run: bool = False
+    command: str = "convert trt"
     unchanged_in: dict[str, Any] | None = None
 
     def write(self, folder: Path) -> None:
-        files.write_json(folder / JOB, {"format_version": FORMAT_VERSION, **asdict(self)})
+        files.write_json(folder / self.FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
 
     @classmethod
     def read(cls, folder: Path) -> "Job":
-        raw = files.read_bytes(folder / JOB, "job file", 16 * files.MIB)
-        fields = files.parse_versioned(raw, folder / JOB, FORMAT_VERSION)
-        options = fields["options"] | {"keep_fp32": tuple(fields["options"]["keep_fp32"])}
-        return cls(
-            Signature.from_json(fields["signature"]),
-            EngineOptions(**options),
-            fields["dry_run"],
-            fields["command"],
-            fields["unchanged_in"],
-        )
+        raw = files.read_bytes(folder / cls.FILE, "job file", 16 * files.MIB)
+        document = files.parse_versioned(raw, folder / cls.FILE, FORMAT_VERSION)
+        with stored_json.reading(folder / cls.FILE, _IF_DAMAGED):
+            return stored_json.convert(document, cls)
 
 
 @dataclass(frozen=True)
@@ -116,7 +124,7 @@ class Unsupported:
     """An operator that does not reach the engine.
 
     `module` is the model's class for an operator of its own forward(). `stage` is `tensorrt` where
-    Torch-TensorRT turned the operator down, and `export` where our own export failed before that.
+    Torch-TensorRT rejected the operator, and `export` where this tool's export failed before that.
     """
 
     operator: str
@@ -125,18 +133,13 @@ class Unsupported:
     stage: Literal["tensorrt", "export"] = "tensorrt"
 
     def __str__(self) -> str:
-        return f"{self.operator} in module '{self.module}'" + (
-            f" ({self.reason})" if self.reason else ""
-        )
-
-
-MATH_LAYERS = ("convolution", "deconvolution", "matrix_multiply", "einsum")
-ATTENTION_LAYER = "attention_output"
+        reason = f" ({self.reason})" if self.reason else ""
+        return f"{self.operator} in module '{self.module}'{reason}"
 
 
 @dataclass(frozen=True)
 class Network:
-    """What Torch-TensorRT's converters made of a model."""
+    """A report on the TensorRT network that Torch-TensorRT's converters built from a model."""
 
     batch: tuple[int, ...]
     layers: tuple[Layer, ...] = ()
@@ -147,12 +150,12 @@ class Network:
     libraries: dict[str, str] = field(default_factory=dict)
 
     def _count(self, *kinds: str) -> dict[str, int]:
-        found = [layer.precision for layer in self.layers if layer.kind in kinds]
-        return {each.name: found.count(each.name) for each in ENGINE_PRECISIONS}
+        precisions = [layer.precision for layer in self.layers if layer.kind in kinds]
+        return {each.name: precisions.count(each.name) for each in ENGINE_PRECISIONS}
 
     @property
     def math_layers(self) -> dict[str, int]:
-        """Convolutions and matrix products, by precision."""
+        """The number of convolutions and matrix products, by precision."""
         return self._count(*MATH_LAYERS)
 
     @property
@@ -165,11 +168,11 @@ class Network:
         return all(each.stage != "export" for each in self.unsupported)
 
     def is_refused(self, options: EngineOptions) -> bool:
-        """Whether operators are left that these options do not let PyTorch run."""
+        """Return whether there are unsupported operators that cannot be left to PyTorch."""
         return bool(self.unsupported) and not (options.allow_fallback and self.engines)
 
     def advice(self, options: EngineOptions) -> str:
-        """What to do about the unsupported operators."""
+        """Return the hint on what to do about the unsupported operators."""
         if not self.exported:
             return (
                 "This is a limit of triton-parity's export from TorchScript, not of TensorRT. "
@@ -187,12 +190,45 @@ class Network:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Network":
-        return cls(
-            tuple(fields["batch"]),
-            tuple(Layer(**layer) for layer in fields["layers"]),
-            tuple(Unsupported(**each) for each in fields["unsupported"]),
-            tuple(fields["inputs"]),
-            tuple(fields["outputs"]),
-            fields["engines"],
-            fields["libraries"],
-        )
+        with stored_json.reading("The engine's report", _IF_DAMAGED):
+            return stored_json.convert(fields, cls)
+
+
+class Environment(TypedDict):
+    gpu: str
+    libraries: dict[str, str]
+
+
+@dataclass(frozen=True)
+class WorkerError:
+    """An error that the worker raised. `code` is its exit code."""
+
+    code: int
+    message: str
+    hint: str = ""
+
+    def to_exception(self) -> Exception:
+        kinds = {kind.exit_code: kind for kind in (RefusedError, InputError)}
+        return kinds.get(self.code, UnavailableError)(self.message, self.hint)
+
+
+@dataclass(frozen=True)
+class JobResult:
+    """A job's outcome: an error, a skip, or a network and, unless a dry run, its environment."""
+
+    FILE: ClassVar[str] = "result.json"
+    network: Network | None = None
+    environment: Environment | None = None
+    skipped: bool = False
+    error: WorkerError | None = None
+
+    def write(self, folder: Path) -> None:
+        document = {key: value for key, value in asdict(self).items() if value}
+        if self.network:
+            document["network"] = self.network.to_json()
+        files.write_json(folder / self.FILE, document)
+
+    @classmethod
+    def read(cls, folder: Path) -> "JobResult":
+        with stored_json.reading(folder / cls.FILE, _IF_DAMAGED):
+            return stored_json.convert(json.loads((folder / cls.FILE).read_text()), cls)

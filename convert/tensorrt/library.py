@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import torch
@@ -24,8 +24,8 @@ from triton_parity.runtime import unknown_user
 _FFT = re.compile(r"aten\.(_?fft_|i?stft)")
 
 
-def flavour() -> str | None:
-    """`regular`, `rtx`, or None if Torch-TensorRT is not installed."""
+def flavour() -> Literal["regular", "rtx"] | None:
+    """Return which build of Torch-TensorRT is installed, if any."""
     if importlib.util.find_spec("torch_tensorrt") is None:
         return None
     names = importlib.metadata.packages_distributions().get("torch_tensorrt", ())
@@ -34,7 +34,7 @@ def flavour() -> str | None:
 
 @functools.cache
 def import_library() -> Any:
-    """Its import asks for a GPU's properties. Building a network does not use them."""
+    """Import Torch-TensorRT. With no GPU, fake the GPU queries that only its import needs."""
     if not torch.cuda.is_available():
         card = SimpleNamespace(name="no GPU", major=8, minor=6, total_memory=1 << 34)
         answers = {
@@ -58,8 +58,8 @@ def import_library() -> Any:
 
 
 def _add_cast_converter() -> None:
-    """The library has no converter for a cast from an engine's input straight to its output, if a
-    size varies. The cast plan makes such casts next to each part that is left to PyTorch."""
+    """Add the converter that the library lacks for a cast of variable size from an engine's input
+    straight to its output. The cast plan puts such casts next to each part left to PyTorch."""
     import tensorrt
     from torch_tensorrt.dynamo.conversion import ConverterPriority, dynamo_tensorrt_converter
 
@@ -83,7 +83,7 @@ def _add_cast_converter() -> None:
 
 @contextmanager
 def compiling(program: Any) -> Iterator[None]:
-    """The block in which the library compiles `program`, which it traces again."""
+    """Apply the workarounds for compiling `program`, which the library traces again."""
     with ExitStack() as stack:
         stack.enter_context(export.as_exported(program))
         stack.enter_context(_separate_outputs())
@@ -94,8 +94,8 @@ def compiling(program: Any) -> Iterator[None]:
 
 @contextmanager
 def _complex_left_to_pytorch() -> Iterator[None]:
-    """The library rewrites complex arithmetic as real, and fails where that meets an FFT. Without
-    that step, 2.11 would hand complex tensors to TensorRT."""
+    """Skip the library's rewrite of complex arithmetic as real, which fails next to an FFT. Hide
+    the converters for complex tensors too, or 2.11 would then hand such tensors to TensorRT."""
     from torch_tensorrt.dynamo.conversion import DYNAMO_CONVERTERS
     from torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass import (
         ATEN_POST_LOWERING_PASSES as lowering,
@@ -134,10 +134,10 @@ def _separate_outputs() -> Iterator[None]:
     def output(self: Any, target: Any, args: Any, kwargs: Any) -> Any:
         net = self.ctx.net
         tensors = list(args[0]) if isinstance(args[0], tuple | list) else [args[0]]
-        for at, tensor in enumerate(tensors):
-            repeated = any(tensor is earlier for earlier in tensors[:at])
+        for index, tensor in enumerate(tensors):
+            repeated = any(tensor is earlier for earlier in tensors[:index])
             if isinstance(tensor, tensorrt.ITensor) and (tensor.is_network_input or repeated):
-                tensors[at] = net.add_identity(tensor).get_output(0)
+                tensors[index] = net.add_identity(tensor).get_output(0)
         return original(self, target, (tuple(tensors),), kwargs)
 
     with mock.patch.object(TRTInterpreter, "output", output):
@@ -146,7 +146,7 @@ def _separate_outputs() -> Iterator[None]:
 
 @contextmanager
 def named_bindings(signature: Signature) -> Iterator[None]:
-    """Name a plan's tensors as the config does. Only from 2.14 on can the library be asked to."""
+    """Name a plan's tensors as the config does. Before 2.14 the library has no such option."""
     from torch_tensorrt.dynamo.conversion._TRTInterpreter import TRTInterpreter
 
     add_input, add_outputs = TRTInterpreter.placeholder, TRTInterpreter.output
@@ -156,8 +156,8 @@ def named_bindings(signature: Signature) -> Iterator[None]:
 
     def output(self: Any, target: Any, args: Any, kwargs: Any) -> Any:
         tensors = add_outputs(self, target, args, kwargs)
-        for at, spec in enumerate(signature.outputs[: self.ctx.net.num_outputs]):
-            self.ctx.net.get_output(at).name = self._output_names[at] = spec.name
+        for index, spec in enumerate(signature.outputs[: self.ctx.net.num_outputs]):
+            self.ctx.net.get_output(index).name = self._output_names[index] = spec.name
         return tensors
 
     with mock.patch.multiple(TRTInterpreter, placeholder=placeholder, output=output):

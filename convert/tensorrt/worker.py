@@ -10,24 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from triton_parity.convert.tensorrt import (
-    build,
-    fx_graph,
-    library,
-)
-from triton_parity.convert.tensorrt import export as trt_export
-from triton_parity.convert.tensorrt import job as trt_job
-from triton_parity.convert.tensorrt import network as trt_network
-from triton_parity.convert.tensorrt.job import Job, Network
-from triton_parity.core import files
+from triton_parity.convert.tensorrt import build, export, fx_graph, library, network
+from triton_parity.convert.tensorrt.job import TIMING_CACHE, Job, JobResult, Network, WorkerError
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import ParityError, RefusedError, UnavailableError, listing
+from triton_parity.core.precision import FP32, TF32
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import Arrays
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.local import ModuleRunner, open_runner
 from triton_parity.validate import DataOptions, Policy, compare
+
+_MIN_RANDOM_SAMPLES = 32
+_MAX_LISTED_OPERATORS = 20
 
 
 def _require_tools(job: Job) -> None:
@@ -60,24 +56,24 @@ def _require_tools(job: Job) -> None:
         )
 
 
-def _check_inputs(job: Job, folder: Path, count: int) -> Iterator[Arrays]:
-    """The user's samples if there are any, then each end of the variable sizes, and one between."""
+def _test_inputs(job: Job, folder: Path, count: int) -> Iterator[Arrays]:
+    """Yield the user's samples or random ones, then the smallest, largest and a middle shape."""
     stored = sorted(folder.glob("samples/*.npz"))
     for path in stored:
         with np.load(path) as arrays:
             yield dict(arrays)
     inputs = job.signature.inputs
     if not stored:
-        yield synthetic.random_inputs(inputs, max(count, 32))
+        yield synthetic.random_inputs(inputs, max(count, _MIN_RANDOM_SAMPLES))
     if any(-1 in spec.shape for spec in inputs):
-        for at in ((0,), (1,), (0.7, 0.4)):
-            yield synthetic.random_inputs(inputs, count, seed=1, at=at)
+        for fractions in ((0,), (1,), (0.7, 0.4)):
+            yield synthetic.random_inputs(inputs, count, seed=1, at=fractions)
 
 
 def verify(
     engine: Callable[..., Any], device: str, parent: Artifact, job: Job, folder: Path
 ) -> None:
-    """Compare with the parent at the smallest, the optimal and the largest batch."""
+    """Compare the engine with its parent at the smallest, the optimal and the largest batch."""
     options, lock = job.options, threading.Lock()
 
     def one_at_a_time(*inputs: torch.Tensor) -> Any:
@@ -85,89 +81,96 @@ def verify(
             return engine(*inputs)
 
     manifest = Manifest("tensorrt", job.signature, options.precision, keep_fp32=options.keep_fp32)
-    precision = "tf32" if options.precision == "fp32" and options.tf32 else options.precision
+    artifact = replace(parent, manifest=manifest)
+    precision = TF32.name if options.precision == FP32.name and options.tf32 else options.precision
     reference = open_runner(parent, "cpu")
     for size in sorted(set(options.batches(job.signature))):
-        signature = replace(
-            job.signature, max_batch_size=size if job.signature.max_batch_size else 0
-        )
+        limit = size if job.signature.max_batch_size else 0
+        signature = replace(job.signature, max_batch_size=limit)
         candidate = ModuleRunner(one_at_a_time, signature, "the engine", device)
-        candidate.identity = replace(
-            candidate.identity, artifact=replace(parent, manifest=manifest)
-        )
+        candidate.identity = replace(candidate.identity, artifact=artifact)
         report = compare(
             reference,
             [candidate],
-            data=_check_inputs(job, folder, size),
+            data=_test_inputs(job, folder, size),
             data_options=DataOptions(preprocessed=True),
             policy=Policy(precision=precision),
         )
         (result,) = report.candidates
         if failed := [check for check in result.checks if check.failed]:
-            found = listing(f"{c.name} {c.value_text} {c.detail}".strip() for c in failed)
+            checks = listing(f"{c.name} {c.value_text} {c.detail}".strip() for c in failed)
             raise RefusedError(
-                f"In batches of up to {size}, the engine is not the same model: {found}.",
+                f"In batches of up to {size}, the engine is not the same model: {checks}.",
                 " ".join(result.causes) or "`validate diagnose` finds the layers to keep in FP32.",
             )
 
 
-def _refuse_fallback(network: Network, job: Job) -> None:
-    if not network.is_refused(job.options):
+def _refuse_unsupported(report: Network, job: Job) -> None:
+    if not report.is_refused(job.options):
         return
-    if network.exported:
-        problem = "TensorRT cannot take this model whole"
-    else:
+    problem = "TensorRT cannot convert all of this model"
+    if not report.exported:
         problem = "The model could not be exported"
-    lines = "".join(f"\n  {each}" for each in network.unsupported[:20])
-    raise RefusedError(f"{problem}:{lines}", network.advice(job.options))
+    lines = "".join(f"\n  {each}" for each in report.unsupported[:_MAX_LISTED_OPERATORS])
+    raise RefusedError(f"{problem}:{lines}", report.advice(job.options))
 
 
-def work(folder: Path) -> dict[str, Any]:
-    job = Job.read(folder)
+def _export(parent: Artifact, job: Job) -> Any:
+    program = export.export(parent.path, job.signature, job.options)
+    return build.on_gpu(program) if torch.cuda.is_available() else program
+
+
+def _dry_run(parent: Artifact, job: Job) -> Network:
     signature, options = job.signature, job.options
+    try:
+        report = network.dry_run(_export(parent, job), signature, options, build=job.dry_run)
+    except fx_graph.UnsupportedError as error:
+        report = Network(options.batches(signature), unsupported=error.operators)
+    if report.unsupported:
+        root = script_io.load(parent.path).original_name
+        named = (replace(each, module=each.module or root) for each in report.unsupported)
+        report = replace(report, unsupported=tuple(named))
+    network.check_precision(report, signature, options)
+    return report
+
+
+def _build_and_verify(parent: Artifact, job: Job, folder: Path) -> Network:
+    signature, options = job.signature, job.options
+    preview = _dry_run(parent, job)
+    _refuse_unsupported(preview, job)
+    file = folder / options.file
+    with network.recording() as recorder:
+        # Export again, because the dry run consumed the program's weights.
+        build.build(_export(parent, job), signature, options, file, folder / TIMING_CACHE)
+    report = recorder.network(options.batches(signature), list(preview.unsupported))
+    if not report.engines:
+        raise RefusedError("Torch-TensorRT built no engine for this model.")
+    network.check_precision(report, signature, options)
+    if options.format == "plan":
+        network.check_bindings(report, signature)
+    verify(build.load(file, signature, options), build.DEVICE, parent, job, folder)
+    return report
+
+
+def _run(folder: Path) -> JobResult:
+    job = Job.read(folder)
     _require_tools(job)
     library.import_library()
-    environment = {} if job.dry_run else build.environment()
-    if environment and environment == job.unchanged_in:
-        return {"skipped": True}
     parent = Repository(folder / "repository").get("pt")
-
-    def export() -> Any:
-        program = trt_export.export(parent.path, signature, options)
-        return build.on_gpu(program) if torch.cuda.is_available() else program
-
-    try:
-        network = trt_network.dry_run(export(), signature, options, build=job.dry_run)
-    except fx_graph.UnsupportedError as error:
-        network = Network(options.batches(signature), unsupported=error.found)
-    if network.unsupported:
-        root = script_io.load(parent.path).original_name
-        named = (replace(each, module=each.module or root) for each in network.unsupported)
-        network = replace(network, unsupported=tuple(named))
-    trt_network.check_precision(network, signature, options)
     if job.dry_run:
-        return {"network": network.to_json()}
-    _refuse_fallback(network, job)
-    file = folder / options.file
-    with trt_network.recording() as seen:
-        # Exported anew, since compiling consumes the program's weights.
-        build.build(export(), signature, options, file, folder / trt_job.TIMING_CACHE)
-    network = seen.network(options.batches(signature), list(network.unsupported))
-    if not network.engines:
-        raise RefusedError("Torch-TensorRT built no engine for this model.")
-    trt_network.check_precision(network, signature, options)
-    if options.format == "plan":
-        trt_network.check_bindings(network, signature)
-    verify(build.load(file, signature, options), build.DEVICE, parent, job, folder)
-    return {"network": network.to_json(), "environment": environment}
+        return JobResult(network=_dry_run(parent, job))
+    environment = build.environment()
+    if environment == job.unchanged_in:
+        return JobResult(skipped=True)
+    return JobResult(network=_build_and_verify(parent, job, folder), environment=environment)
 
 
 def main(folder: Path) -> None:
     try:
-        result = work(folder)
+        result = _run(folder)
     except ParityError as error:
-        result = {"error": {"code": error.exit_code, "message": error.message, "hint": error.hint}}
-    files.write_json(folder / trt_job.RESULT, result)
+        result = JobResult(error=WorkerError(error.exit_code, error.message, error.hint))
+    result.write(folder)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Making a file that was captured on the CPU run wherever it is loaded.
+"""Graph passes that let a file captured on the CPU run on any device.
 
 Loading onto a GPU moves the weights and the tensor constants. Sizes stay on the CPU.
 """
@@ -15,8 +15,7 @@ _IN_PLACE_ARITHMETIC = {"add_", "sub_", "mul_", "div_", "floor_divide_", "remain
 
 
 def make_portable(module: Script, *, traced: bool) -> None:
-    """Edit the module's graphs so that every tensor lies on the input's device, except where an
-    operator needs it on the CPU."""
+    """Edit the graphs so that tensors follow the input's device, unless needed on the CPU."""
     graphs.follow_input_device(module)
     for _, graph in graphs.methods(module):
         if any(map(_may_write_into_a_size, graphs.walk(graph))):
@@ -43,7 +42,7 @@ def _may_write_into_a_size(node: Node) -> bool:
 
 
 def _use_a_plain_number(graph: Graph, node: Node) -> None:
-    """For `n *= 2` on a size that another module passed in. The tracer made the 2 a tensor."""
+    """Turn the 2 of `n *= 2` back into a number, where `n` is a size passed in as a CPU tensor."""
     known = graphs.constant(node.inputsAt(1))
     if isinstance(known, torch.Tensor) and known.dim() == 0:
         known = known.item()
@@ -63,8 +62,8 @@ def _move_cpu_argument(graph: Graph, node: Node) -> None:
 
 
 def _move_lengths_back(graph: Graph, node: Node) -> None:
-    """Unpacking returns the lengths on the CPU, and the `.cpu()` of whatever meets them there now
-    follows the input."""
+    """Move an unpacked sequence's lengths to the input's device. Unpacking returns them on the
+    CPU, but the tensors that they are combined with now follow the input."""
     padded, lengths = node.outputs()
     uses = [(use.user, use.offset) for use in lengths.uses()]
     if not uses:
@@ -72,7 +71,7 @@ def _move_lengths_back(graph: Graph, node: Node) -> None:
     with graphs.after(graph, node):
         device = graph.insertNode(graph.create("prim::device", [padded], 1)).output()
         device.setType(torch._C.DeviceObjType.get())
-        none, no = graph.insertConstant(None), graph.insertConstant(False)
-        moved = _insert(graph, "aten::to", lengths, device, none, no, no)
+        none, false = graph.insertConstant(None), graph.insertConstant(False)
+        moved = _insert(graph, "aten::to", lengths, device, none, false, false)
     for user, offset in uses:
         user.replaceInput(offset, moved)

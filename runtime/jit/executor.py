@@ -37,19 +37,18 @@ class TorchScriptExecutor(Executor):
         ]
         if problems:
             raise ConfigMismatchError(_as_errors(problems))
-        self._unbound = next(libtorch_rules.binding_problems(config, self.arguments), None)
-        self._inputs = libtorch_rules.input_positions(config, self.arguments)
-        self._outputs = libtorch_rules.output_positions(config)
+        self._binding_problem = next(libtorch_rules.binding_problems(config, self.arguments), None)
+        self._input_positions = libtorch_rules.input_positions(config, self.arguments)
+        self._output_positions = libtorch_rules.output_positions(config)
         self._inference_mode = libtorch_rules.flag(config, "INFERENCE_MODE", True)
         self._may_optimize = not libtorch_rules.flag(config, "DISABLE_OPTIMIZED_EXECUTION", False)
-        self._clean = (
-            libtorch_rules.flag(config, "ENABLE_CACHE_CLEANING", False) and device != "cpu"
-        )
-        # Triton never enters one instance twice at a time.
+        cleans_cache = libtorch_rules.flag(config, "ENABLE_CACHE_CLEANING", False)
+        self._empty_gpu_cache = cleans_cache and device != "cpu"
+        # Triton runs one call at a time on each instance.
         self._lock = threading.Lock()
 
     def apply_process_settings(self) -> None:
-        """The parameters that outlive a call. Only a server's own process takes them."""
+        """Apply the config's thread counts, and its cuDNN and JIT switches, to the process."""
         config, given = self.config, configs.parameters(self.config)
         if (threads := libtorch_rules.integer(config, "INTRA_OP_THREAD_COUNT") or 0) > 0:
             torch.set_num_threads(threads)
@@ -66,21 +65,21 @@ class TorchScriptExecutor(Executor):
                 setter(libtorch_rules.flag(config, key, True))
 
     def findings(self) -> Iterator[Finding]:
-        if self._unbound:
+        if self._binding_problem:
             yield from _as_errors(libtorch_rules.binding_problems(self.config, self.arguments))
             return
         names = [argument.name for argument in self.arguments]
         has_hidden_inputs = self.config.batch_input or self.config.HasField("sequence_batching")
         if len(names) < 2 or has_hidden_inputs:
             return
-        for tensor, position in zip(self.config.input, self._inputs, strict=True):
-            meant = tensor.name.partition("__")[0]
-            if meant in names and names[position] != meant:
+        for tensor, position in zip(self.config.input, self._input_positions, strict=True):
+            intended = tensor.name.partition("__")[0]
+            if intended in names and names[position] != intended:
                 yield warning(
                     "input-order",
                     f"input '{tensor.name}' is passed as forward()'s `{names[position]}`",
-                    "Names count only if all of them are argument names. Otherwise the __N ending "
-                    "decides, or else the order.",
+                    "Inputs are bound by name only if every name is an argument's. Otherwise the "
+                    "__N ending decides, or else the order.",
                 )
 
     @property
@@ -89,11 +88,12 @@ class TorchScriptExecutor(Executor):
         return is_training and "training" in str(self.module.inlined_graph)
 
     def forward(self, inputs: Mapping[str, TensorValue]) -> dict[str, TensorValue]:
-        """One forward pass. Every declared output is checked, asked for or not."""
-        if self._unbound:
-            raise ModelError(f"{self._unbound.cause}.", self._unbound.fix)
+        """Run one batch, and check every declared output, whether or not it was requested."""
+        if self._binding_problem:
+            raise ModelError(f"{self._binding_problem.cause}.", self._binding_problem.fix)
         values = [inputs[tensor.name] for tensor in self.config.input]
-        arguments: list[object] = [v for _, v in sorted(zip(self._inputs, values, strict=True))]
+        by_position = sorted(zip(self._input_positions, values, strict=True))
+        arguments: list[object] = [value for _, value in by_position]
         if libtorch_rules.takes_dict(self.arguments):
             arguments = [dict(inputs)]
         try:
@@ -107,7 +107,7 @@ class TorchScriptExecutor(Executor):
         except Exception as failure:  # Scripted `raise` statements arrive as other types.
             raise ModelError(f"PyTorch execute failure: {last_line(failure)}") from None
         finally:
-            if self._clean:
+            if self._empty_gpu_cache:
                 torch.cuda.empty_cache()
         return self._name_outputs(list(returned) if isinstance(returned, tuple) else [returned])
 
@@ -121,7 +121,7 @@ class TorchScriptExecutor(Executor):
                     "Run `convert trace` on the model: it flattens what forward() returns.",
                 )
         outputs = {}
-        for tensor, position in zip(self.config.output, self._outputs, strict=True):
+        for tensor, position in zip(self.config.output, self._output_positions, strict=True):
             if position >= len(returned):
                 raise ModelError(
                     f"output '{tensor.name}' has index {position}, and forward() returns "
@@ -131,11 +131,11 @@ class TorchScriptExecutor(Executor):
             value = outputs[tensor.name] = returned[position]
             if isinstance(value, list):
                 continue
-            found = script_io.TYPE_NAMES.get(value.dtype, str(value.dtype))
-            if found != configs.type_name(tensor):
+            actual = script_io.TYPE_NAMES.get(value.dtype, str(value.dtype))
+            if actual != configs.type_name(tensor):
                 raise ModelError(
                     f"configuration expects datatype TYPE_{configs.type_name(tensor)} for output "
-                    f"'{tensor.name}', model provides TYPE_{found}.",
+                    f"'{tensor.name}', model provides TYPE_{actual}.",
                     "Declare the type that the model returns: nothing is cast.",
                 )
             if value.dim() == 0:

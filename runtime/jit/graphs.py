@@ -1,4 +1,4 @@
-"""Reading and editing TorchScript graphs. All of it rests on torch's private IR bindings."""
+"""Reading and editing TorchScript graphs. This uses torch's private IR bindings."""
 
 import os
 import re
@@ -20,12 +20,14 @@ _LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (*torch.__path__, *_O
 CONTROL_FLOW = ("prim::If", "prim::Loop")
 WRAPPED = "wrapped_model"
 _PATH = "module_path"
-# These only move values about, though their schemas do not say so.
+_ENTER_MODULE = "+"
+_LEAVE_MODULE = "-"
+# These operators only copy or select values, though their schemas do not say so.
 _MOVES = {"clone", "dropout", "dropout_", "type_as", "index", "index_select", "gather", "repeat"}
 
 
 def walk(block: Any) -> Iterator[Node]:
-    """Every node in the order of execution. The graph may be edited on the way."""
+    """Yield every node in the order of execution. The caller may edit the graph meanwhile."""
     for node in list(block.nodes()):
         inner = list(node.blocks())
         yield node
@@ -34,7 +36,7 @@ def walk(block: Any) -> Iterator[Node]:
 
 
 def operator(node: Node) -> str:
-    """`conv2d` for `aten::conv2d`; empty for what is not a tensor operator."""
+    """Return `conv2d` for `aten::conv2d`, or "" for a node that is not a tensor operator."""
     namespace, _, name = node.kind().partition("::")
     return "" if namespace == "prim" else str(name)
 
@@ -43,18 +45,23 @@ def is_tensor(value: Value) -> bool:
     return bool(value.type().kind() == "TensorType")
 
 
+def is_in_place(node: Node) -> bool:
+    return "!" in node.schema()  # As in `Tensor(a!) self`.
+
+
 def computes(node: Node) -> bool:
-    """Whether an operator makes new tensor values."""
+    """Return whether an operator computes new tensor values, as opposed to a view or a copy."""
     name = operator(node)
     if not name or name in _MOVES or not any(map(is_tensor, node.outputs())):
         return False
+    # A result of `Tensor(a!)` is written in place, and one of `Tensor(a)` or `Tensor(*)` is a view.
     returns = node.schema().rpartition("->")[2]
     return "!" in returns or not re.search(r"\((\*|[a-z])\)", returns)
 
 
 @contextmanager
 def after(graph: Graph, node: Node) -> Iterator[None]:
-    """Insert what the block creates right behind `node`."""
+    """Insert the nodes that the `with` block creates directly after `node`."""
     placeholder = graph.create("prim::Print", [], 0).insertAfter(node)
     with graph.insert_point_guard(placeholder):
         yield
@@ -73,7 +80,7 @@ def named_inputs(node: Node) -> dict[str, Value]:
 
 
 def source_line(node: Node) -> str:
-    """`file.py:12`, for the innermost frame that is not torch's own."""
+    """Return `file.py:12` for the node's innermost frame in the user's code, or ""."""
     text = node.sourceRange()
     frames = re.findall(r"^(\S.*?)\((\d+)\): ", text, re.MULTILINE)
     frames += re.findall(r'File "(.*?)", line (\d+)', text)
@@ -94,11 +101,11 @@ def set_path(node: Node, path: str) -> None:
 
 
 def user_path(path: str) -> str:
-    """A module's name in the user's model, without the wrapper that scripting may need."""
+    """Return a module's name in the user's model, without the wrapper that scripting may need."""
     return "" if path == WRAPPED else path.removeprefix(WRAPPED + ".")
 
 
-def inside(path: str, module: str) -> bool:
+def is_inside(path: str, module: str) -> bool:
     return not module or path == module or path.startswith(module + ".")
 
 
@@ -113,82 +120,86 @@ def _attribute_chain(value: Value) -> list[str] | None:
 def inline_with_paths(module: Script) -> None:
     """Flatten forward() in place, and mark each node with the module that it came from.
 
-    torch's own inliner drops the names of ModuleLists from its scopes, so methods are inlined
-    here, between markers that outlast the inlining of plain functions.
+    torch's own inliner drops the names of ModuleLists from its scopes. So methods are inlined
+    here, between marker nodes, and torch inlines only the plain functions.
     """
     graph = module.forward.graph
-
-    def marker(text: str) -> None:
-        graph.insertNode(graph.create("prim::Print", [], 0)).s_(_PATH, text)
-
-    while True:
-        calls = [node for node in walk(graph) if node.kind() == "prim::CallMethod"]
-        progress = False
-        for call in calls:
-            chain, callee = _attribute_chain(call.inputsAt(0)), module._c
-            for name in chain or ():
-                callee = callee.getattr(name)
-            if chain is None or not isinstance(callee, torch._C.ScriptModule):
-                continue
-            with graph.insert_point_guard(call):
-                marker("+" + user_path(".".join(chain)))
-                method = callee._get_method(call.s("name"))
-                (result,) = graph.insertGraph(method.graph, list(call.inputs()))
-                marker("-")
-            call.output().replaceAllUsesWith(result)
-            call.destroy()
-            progress = True
-        if not progress:
-            break
+    while _inline_method_calls(module):
+        pass
     torch._C._jit_pass_inline(graph)
     stack = [""]
     for node in walk(graph):
-        text = path_of(node) if node.kind() == "prim::Print" else None
-        if text is not None:
-            stack = [*stack, text[1:]] if text[0] == "+" else stack[:-1]
+        marker = path_of(node) if node.kind() == "prim::Print" else None
+        if marker == _LEAVE_MODULE:
+            stack.pop()
+            node.destroy()
+        elif marker is not None:
+            stack.append(marker.removeprefix(_ENTER_MODULE))
             node.destroy()
         elif operator(node) or node.kind() in CONTROL_FLOW:
             set_path(node, stack[-1])
 
 
+def _inline_method_calls(module: Script) -> bool:
+    """Inline one level of forward()'s calls to submodules. Return whether there were any."""
+    graph = module.forward.graph
+
+    def insert_marker(text: str) -> None:
+        set_path(graph.insertNode(graph.create("prim::Print", [], 0)), text)
+
+    inlined = False
+    for call in [node for node in walk(graph) if node.kind() == "prim::CallMethod"]:
+        chain, callee = _attribute_chain(call.inputsAt(0)), module._c
+        for name in chain or ():
+            callee = callee.getattr(name)
+        if chain is None or not isinstance(callee, torch._C.ScriptModule):
+            continue
+        with graph.insert_point_guard(call):
+            insert_marker(_ENTER_MODULE + user_path(".".join(chain)))
+            method = callee._get_method(call.s("name"))
+            (result,) = graph.insertGraph(method.graph, list(call.inputs()))
+            insert_marker(_LEAVE_MODULE)
+        call.output().replaceAllUsesWith(result)
+        call.destroy()
+        inlined = True
+    return inlined
+
+
 def methods(module: Script) -> Iterator[tuple[Script, Graph]]:
-    """The graph of each method, with the module or submodule that has it."""
+    """Yield the graph of each method, with the module or submodule that it belongs to."""
     for owner in module.modules():
         for name in owner._c._method_names():
             yield owner, owner._c._get_method(name).graph
 
 
-def follow_input_device(module: Script) -> int:
-    """Replace each baked-in device by that of a tensor at hand. Returns how many there were.
+def follow_input_device(module: Script) -> None:
+    """Replace each constant device by the device of a tensor argument.
 
-    A method with no tensor argument asks a weight or a constant, which `map_location` moves.
+    A method with no tensor argument uses a weight or a constant, which `map_location` moves.
     """
-    changed = 0
     for owner, graph in methods(module):
-        baked = [
+        constants = [
             node
             for node in walk(graph)
             if node.kind() == "prim::Constant" and node.output().type().kind() == "DeviceObjType"
         ]
-        if not baked:
+        if not constants:
             continue
         with graph.insert_point_guard(next(graph.nodes())):
-            anchor = _anchor(graph, owner, owner is module)
-            device = graph.insertNode(graph.create("prim::device", [anchor], 1))
+            tensor = _tensor_on_device(graph, owner, is_root=owner is module)
+            device = graph.insertNode(graph.create("prim::device", [tensor], 1))
             device.output().setType(torch._C.DeviceObjType.get())
-        for node in baked:
+        for node in constants:
             node.output().replaceAllUsesWith(device.output())
             node.destroy()
-        changed += len(baked)
-    return changed
 
 
-def _anchor(graph: Graph, owner: Script, root: bool) -> Value:
-    """A tensor that lies on the model's device."""
+def _tensor_on_device(graph: Graph, owner: Script, *, is_root: bool) -> Value:
+    """Return a tensor that is on the model's device at run time."""
     this, *arguments = graph.inputs()
     for argument in filter(is_tensor, arguments):
         # Tracing passes sizes between modules as tensors too, and those stay on the CPU.
-        if root or argument.type().dim():
+        if is_root or argument.type().dim():
             return argument
     for name, _ in (*owner.named_parameters(), *owner.named_buffers()):
         *children, leaf = name.split(".")
@@ -199,9 +210,9 @@ def _anchor(graph: Graph, owner: Script, root: bool) -> Value:
 
 
 def freeze(module: Script) -> Script:
-    """Weights become constants, and nothing else is optimised."""
+    """Turn the weights into constants, without any other optimisation."""
     frozen = torch.jit._recursive.wrap_cpp_module(torch._C._freeze_module(module.eval()._c))
-    follow_input_device(frozen)  # Folding constants can bake one in again.
+    follow_input_device(frozen)  # Constant folding can make a device constant again.
     return frozen
 
 

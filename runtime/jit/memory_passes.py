@@ -1,4 +1,4 @@
-"""Making a frozen graph kinder to memory, without changing what it computes."""
+"""Graph passes that save memory traffic: in-place ReLU and add, and channels-last."""
 
 import functools
 from typing import Any
@@ -12,8 +12,9 @@ _ADD = """
 def add(x: Tensor, y: Tensor) -> Tensor:
     return x.add_(y) if x.shape == y.shape and x.dtype == y.dtype else x + y
 """
-# Each returns memory that nothing else refers to.
-_FRESH = {"_convolution", "convolution", "conv2d", "linear", "add"}
+_CONVOLUTIONS = {"_convolution", "convolution", "conv2d"}
+# These operators return new memory, which no other tensor shares.
+_ALLOCATING = _CONVOLUTIONS | {"linear", "add"}
 
 
 @functools.cache
@@ -23,51 +24,58 @@ def _snippets() -> Any:
 
 def reuse_memory(graph: Graph) -> None:
     """Let a ReLU or a sum write into an operand that nothing else reads."""
-
-    def spare(value: Value, user: Node) -> bool:
-        maker = value.node()
-        if len(value.uses()) != 1 or maker.owningBlock() != user.owningBlock():
-            return False
-        return graphs.operator(maker) in _FRESH or value.unique() in made
-
-    made: set[int] = set()
-    for node in graphs.walk(graph):
-        name, operands = graphs.operator(node), list(node.inputs())
-        tensors = [value for value in operands if graphs.is_tensor(value)]
-        free = [value for value in tensors if name in ("relu", "add") and spare(value, node)]
-        if not free or (name == "add" and (len(tensors) != 2 or graphs.constant(operands[2]) != 1)):
+    rewritten: set[int] = set()
+    for node in filter(_is_relu_or_plain_sum, graphs.walk(graph)):
+        tensors = list(filter(graphs.is_tensor, node.inputs()))
+        free = [value for value in tensors if _can_overwrite(value, node, rewritten)]
+        if not free:
             continue
+        operands = [free[0], *(value for value in tensors if value.unique() != free[0].unique())]
         with graph.insert_point_guard(node):
-            if name == "relu":
-                result = graph.insertNode(graph.create("aten::relu_", free)).output()
+            if graphs.operator(node) == "relu":
+                result = graph.insertNode(graph.create("aten::relu_", operands)).output()
             else:
-                other = tensors[tensors[0].unique() == free[0].unique()]
-                (result,) = graph.insertGraph(_snippets().add.graph, [free[0], other])
-        for each in (result.node(), *(n for b in result.node().blocks() for n in b.nodes())):
+                (result,) = graph.insertGraph(_snippets().add.graph, operands)
+        nested = [inner for block in result.node().blocks() for inner in block.nodes()]
+        for each in (result.node(), *nested):
             each.copyAttributes(node)
-        made.add(result.unique())
+        rewritten.add(result.unique())
         node.output().replaceAllUsesWith(result)
         node.destroy()
 
 
-def use_channels_last(graph: Graph) -> bool:
-    """Returns false, and changes nothing, if there is nothing to gain or it is not safe.
+def _is_relu_or_plain_sum(node: Node) -> bool:
+    if graphs.operator(node) != "add":
+        return graphs.operator(node) == "relu"
+    has_two_tensors = sum(map(graphs.is_tensor, node.inputs())) == 2
+    return has_two_tensors and graphs.constant(node.inputsAt(2)) == 1  # The factor `alpha`.
 
-    A `view` fails on that layout, so each becomes a `reshape`, which may copy. That is the same
-    only where nothing writes through the view.
+
+def _can_overwrite(value: Value, user: Node, rewritten: set[int]) -> bool:
+    producer = value.node()
+    if len(value.uses()) != 1 or producer.owningBlock() != user.owningBlock():
+        return False
+    return graphs.operator(producer) in _ALLOCATING or value.unique() in rewritten
+
+
+def use_channels_last(graph: Graph) -> bool:
+    """Store convolution weights channels-last, if that is safe. Return whether the graph changed.
+
+    A `view` fails on that layout, so each becomes a `reshape`, which may copy. That is safe only
+    if nothing writes through the view.
     """
     nodes = list(graphs.walk(graph))
     views = [node for node in nodes if graphs.operator(node) == "view"]
     convolutions = [
         (node, weight)
         for node in nodes
-        if graphs.operator(node) in ("_convolution", "convolution", "conv2d")
+        if graphs.operator(node) in _CONVOLUTIONS
         if isinstance(weight := graphs.constant(node.inputsAt(1)), torch.Tensor)
         if weight.dim() == 4
     ]
     strided = any(graphs.operator(node) in ("view_as", "as_strided") for node in nodes)
     by_shape = all(view.inputsAt(1).type().kind() == "ListType" for view in views)
-    if not convolutions or strided or not by_shape or not all(map(_only_read, views)):
+    if not convolutions or strided or not by_shape or not all(map(_is_read_only, views)):
         return False
     for node, weight in convolutions:
         with graph.insert_point_guard(node):
@@ -81,8 +89,9 @@ def use_channels_last(graph: Graph) -> bool:
     return True
 
 
-def _only_read(alias: Node) -> bool:
+def _is_read_only(alias: Node) -> bool:
     users = [use.user for out in alias.outputs() if graphs.is_tensor(out) for use in out.uses()]
     return all(
-        "!" not in user.schema() and (graphs.computes(user) or _only_read(user)) for user in users
+        not graphs.is_in_place(user) and (graphs.computes(user) or _is_read_only(user))
+        for user in users
     )

@@ -12,9 +12,7 @@ import torch
 
 from triton_parity.core import thread_warnings
 from triton_parity.core.errors import InputError, UnavailableError, first_line
-from triton_parity.core.precision import (
-    Precision,
-)
+from triton_parity.core.precision import Precision
 from triton_parity.core.signature import Array
 from triton_parity.core.triton.libtorch_rules import Argument
 from triton_parity.runtime import unknown_user
@@ -34,7 +32,7 @@ TORCH_TYPES = {
     "FP32": torch.float32,
     "FP64": torch.float64,
 }
-# torch.jit announces its retirement at every call.
+# Silences the deprecation warning that torch.jit gives at every call.
 quiet = thread_warnings.ignored
 optimizing = torch.jit._fuser.optimized_execution
 TYPE_NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
@@ -42,7 +40,7 @@ TYPE_NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
 
 @contextmanager
 def sharing_cores() -> Iterator[None]:
-    """For work beside a busy server: threads that outnumber the free cores spin on each other."""
+    """Halve torch's threads for work beside a busy server. Too many would spin on each other."""
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // 2))
     try:
@@ -52,7 +50,7 @@ def sharing_cores() -> Iterator[None]:
 
 
 def identifier(word: str) -> str:
-    """TorchScript writes each class's module and name as code, and reads back only ASCII words."""
+    """Return `word` as an ASCII identifier: TorchScript cannot load other class or module names."""
     return re.sub(r"\W|^(?=\d)", "_", word, flags=re.ASCII)
 
 
@@ -94,7 +92,7 @@ def _load_engine_runtime(path: Path, device: str) -> None:
 
 
 def save(module: Script, path: Path) -> None:
-    """Through a Python file, so that a full disk is an OSError and not a C++ assertion."""
+    """Save through a Python file, so that a full disk is an OSError and not a C++ assertion."""
     with quiet():
         path.write_bytes(module.save_to_buffer())
 
@@ -114,7 +112,7 @@ def arguments(module: Script) -> list[Argument]:
 
 
 def to_torch(array: Array, device: str = "cpu") -> torch.Tensor:
-    """A copy, since a model may write into its input."""
+    """Return a copy, since a model may write into its input."""
     return torch.from_numpy(np.array(array, order="C")).to(device)
 
 

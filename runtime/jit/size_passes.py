@@ -1,6 +1,6 @@
 """Turning a trace's arithmetic on sizes back into arithmetic on numbers.
 
-The tracer wraps each size in a tensor. Exported, those would be data that no shape may depend on.
+The tracer wraps each size in a tensor. Export would treat it as data, on which no shape may depend.
 """
 
 import torch
@@ -18,43 +18,46 @@ _OPERATORS = {
 
 
 def keep_as_numbers(graph: Graph) -> None:
-    numbers: dict[int, Value] = {}
-
-    def number(value: Value) -> Value | None:
-        known = graphs.constant(value)
-        if isinstance(known, torch.Tensor) and not known.dim() and known.dtype == torch.int64:
-            known = int(known)
-        return graph.insertConstant(known) if type(known) is int else numbers.get(value.unique())
-
-    def insert(name: str, *operands: Value) -> Value:
-        node = graph.insertNode(graph.create(f"aten::{name}", list(operands)))
-        return node.output().setType(torch._C.IntType.get())
-
+    """Redo each integer operation on a wrapped size with plain integers."""
+    numbers: dict[int, Value] = {}  # For each tensor that wraps a size, the same size as an int.
     for node in graphs.walk(graph):
         if node.kind() == "prim::NumToTensor" and node.input().type().kind() == "IntType":
             numbers[node.output().unique()] = node.input()
         elif any(value.unique() in numbers for value in node.inputs()):
             with graph.insert_point_guard(node):
-                operands = [number(value) for value in list(node.inputs())[:2]]
-                name = graphs.operator(node)
-                if name in ("Int", "ScalarImplicit"):
-                    node.output().replaceAllUsesWith(operands[0])
-                elif name == "neg":
-                    numbers[node.output().unique()] = insert(
-                        "mul", operands[0], graph.insertConstant(-1)
-                    )
-                elif None not in operands and (plain := _integer_operator(node, operands)):
-                    ordered = operands[::-1] if name == "rsub" else operands
-                    numbers[node.output().unique()] = insert(plain, *ordered)
-                    if name.endswith("_"):
-                        # `n += 1`: the tracer reads the result from here on, and not the operand.
-                        copy = graph.insertNode(
-                            graph.create("prim::NumToTensor", [numbers[node.output().unique()]])
-                        )
-                        node.output().replaceAllUsesWith(copy.output())
-                        numbers[copy.output().unique()] = numbers[node.output().unique()]
-                        node.destroy()
-    torch._C._jit_pass_dce(graph)
+                _redo_on_numbers(graph, node, numbers)
+    graphs.remove_dead_code(graph)
+
+
+def _redo_on_numbers(graph: Graph, node: Node, numbers: dict[int, Value]) -> None:
+    name = graphs.operator(node)
+    operands = [_as_number(graph, value, numbers) for value in list(node.inputs())[:2]]
+    if name in ("Int", "ScalarImplicit"):
+        node.output().replaceAllUsesWith(operands[0])
+    elif name == "neg":
+        minus_one = graph.insertConstant(-1)
+        numbers[node.output().unique()] = _insert(graph, "mul", [operands[0], minus_one])
+    elif None not in operands and (plain := _integer_operator(node, operands)):
+        result = _insert(graph, plain, operands[::-1] if name == "rsub" else operands)
+        numbers[node.output().unique()] = result
+        if name.endswith("_"):
+            # After `n += 1` a trace reads the result and not the operand, so the write can go.
+            wrapped = graph.insertNode(graph.create("prim::NumToTensor", [result])).output()
+            node.output().replaceAllUsesWith(wrapped)
+            numbers[wrapped.unique()] = result
+            node.destroy()
+
+
+def _as_number(graph: Graph, value: Value, numbers: dict[int, Value]) -> Value | None:
+    known = graphs.constant(value)
+    if isinstance(known, torch.Tensor) and not known.dim() and known.dtype == torch.int64:
+        known = int(known)
+    return graph.insertConstant(known) if type(known) is int else numbers.get(value.unique())
+
+
+def _insert(graph: Graph, name: str, operands: list[Value]) -> Value:
+    node = graph.insertNode(graph.create(f"aten::{name}", operands))
+    return node.output().setType(torch._C.IntType.get())
 
 
 def _integer_operator(node: Node, operands: list[Value]) -> str | None:

@@ -1,7 +1,7 @@
 """The cast plan: which operators of a model compute in FP16, and which stay in FP32.
 
-The plan is written onto the nodes of the model's frozen graph. The twin turns it into rounding,
-and `convert trt` turns it into casts.
+The plan is written onto the nodes of the model's frozen graph. The simulated FP16 model turns it
+into rounding, and `convert trt` turns it into casts.
 """
 
 from collections.abc import Sequence
@@ -10,13 +10,9 @@ from pathlib import Path
 import torch
 
 from triton_parity.core.errors import InputError, first_line, suggest
-from triton_parity.core.precision import (
-    FP16,
-    FP32,
-    Precision,
-)
+from triton_parity.core.precision import FP16, FP32, Precision, precision_named
 from triton_parity.runtime.jit import graphs, script_io
-from triton_parity.runtime.jit.graphs import Graph, Node
+from triton_parity.runtime.jit.graphs import Graph, Node, Value
 from triton_parity.runtime.jit.script_io import Script
 
 # Masks hold values such as -1e9. Half of FP16's range still masks, and adding a score to it
@@ -28,6 +24,7 @@ MATH = {
     *("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"),
     "scaled_dot_product_attention",
 }
+_MATH_WITHOUT_MASK = MATH - {"scaled_dot_product_attention"}
 _WIDENING = {"to", "softmax", "log_softmax", "sum", "mean", "cumsum"}
 # PyTorch has no FP16 kernels for these, or only for some sizes and devices.
 _NO_FP16 = {
@@ -37,20 +34,16 @@ _NO_FP16 = {
 }
 _LINEAR_ALGEBRA_WITH_FP16 = {"linalg_norm", "linalg_vector_norm", "linalg_cross", "linalg_vecdot"}
 _ON_COMPLEX = {"stft", "istft", "complex", "polar", "view_as_complex"}
-_FLOAT32, _FLOAT64 = 6, 7  # torch's ScalarType numbers.
+_WIDE_SCALAR_TYPES = (6, 7)  # torch's ScalarType numbers for float32 and float64.
 _PRECISION = "precision"
 
 
-def precision_of(node: Node) -> str | None:
-    return str(node.s(_PRECISION)) if node.hasAttribute(_PRECISION) else None
+def precision_of(node: Node) -> Precision | None:
+    return precision_named(node.s(_PRECISION)) if node.hasAttribute(_PRECISION) else None
 
 
-def module_names(module: Script) -> list[str]:
-    return list(filter(None, (graphs.user_path(name) for name, _ in module.named_modules())))
-
-
-def check_keep(module: Script, keep: Sequence[str], path: Path) -> None:
-    names = module_names(module)
+def _check_kept_names(module: Script, keep: Sequence[str], path: Path) -> None:
+    names = list(filter(None, (graphs.user_path(name) for name, _ in module.named_modules())))
     if keep and not names and not hasattr(module, "training"):
         raise InputError(
             f"{path} is frozen, so it has no module names to keep in FP32.",
@@ -61,25 +54,25 @@ def check_keep(module: Script, keep: Sequence[str], path: Path) -> None:
             raise InputError(f"The model has no module '{name}'.", suggest(name, names))
 
 
-def planned(
+def load_planned(
     path: Path, keep: Sequence[str] = (), *, precision: Precision = FP16, fold: bool = True
 ) -> Script:
-    """The model in `path`, frozen, with a module path and a precision on every operator."""
+    """Load and freeze a model, with a module path and a precision on every operator. `keep` names
+    the modules that stay in FP32, and `fold` folds BatchNorm into convolutions."""
     module = script_io.load(path)
-    check_keep(module, keep, path)
+    _check_kept_names(module, keep, path)
     try:
         with script_io.quiet():
             graphs.inline_with_paths(module)
             _assign(module.forward.graph, keep, precision)
-            ran = {graphs.path_of(node) for node in graphs.walk(module.forward.graph)}
+            used = {graphs.path_of(node) for node in graphs.walk(module.forward.graph)}
             frozen = graphs.freeze(module)
     except RuntimeError as error:
         raise InputError(f"Cannot plan casts for {path}: {first_line(error)}") from None
     for name in keep:
-        if not any(graphs.inside(each, name) for each in ran if each):
+        if not any(graphs.is_inside(each, name) for each in used if each):
             raise InputError(
-                f"No operator of the traced model lies in '{name}', "
-                "so keeping it would do nothing.",
+                f"No operator of the traced model is in '{name}', so keeping it would do nothing.",
                 "Name the module whose forward() does the work.",
             )
     graph = frozen.forward.graph
@@ -91,27 +84,34 @@ def planned(
 
 
 def _assign(graph: Graph, keep: Sequence[str], precision: Precision) -> None:
-    """A model's own `.float()` holds for what is computed from it inside the same module, up to
-    a convolution or matrix product whose other operand was not widened too. So does the FP32 of
-    an FFT, whose squares would soon overflow."""
-    widened: dict[int, str] = {}
+    """Write a precision on every operator."""
+    widened: dict[int, str] = {}  # For each value that must stay FP32, the module that widened it.
     for node in graphs.walk(graph):
-        name, path = graphs.operator(node), graphs.path_of(node)
-        tensors = [value.unique() for value in node.inputs() if graphs.is_tensor(value)]
-        inputs = [value.unique() for value in node.inputs()]
-        owners = [widened[each] for each in inputs if each in widened]
-        owners = [owner for owner in owners if path is None or graphs.inside(path, owner)]
-        if (name in _WIDENING and _widens(node)) or name in _ON_COMPLEX or name.startswith("fft_"):
-            owners.append(path or "")
-        elif name in (*MATH, "type_as") and not set(tensors[:2]) <= widened.keys():
-            owners = []
-        if owners:
-            widened.update({value.unique(): min(owners, key=len) for value in node.outputs()})
-        if name and path is not None:
-            kept = (
-                owners or _needs_fp32(node) or any(graphs.inside(path, module) for module in keep)
-            )
-            node.s_(_PRECISION, FP32.name if kept else precision.name)
+        widened_by = _widening_module(node, widened)
+        if widened_by is not None:
+            widened.update({value.unique(): widened_by for value in node.outputs()})
+        path = graphs.path_of(node)
+        if graphs.operator(node) and path is not None:
+            kept = any(graphs.is_inside(path, module) for module in keep)
+            stays_fp32 = kept or widened_by is not None or _needs_fp32(node)
+            node.s_(_PRECISION, FP32.name if stays_fp32 else precision.name)
+
+
+def _widening_module(node: Node, widened: dict[int, str]) -> str | None:
+    """Return the outermost module whose own widening to FP32 covers this node, if there is one.
+
+    A model's `.float()` covers what is computed from it in the same module, until a convolution or
+    matrix product whose other operand was not widened. So does an FFT, whose squares overflow FP16.
+    """
+    name, path = graphs.operator(node), graphs.path_of(node)
+    tensors = [value.unique() for value in filter(graphs.is_tensor, node.inputs())]
+    modules = [widened[value.unique()] for value in node.inputs() if value.unique() in widened]
+    modules = [module for module in modules if path is None or graphs.is_inside(path, module)]
+    if _widens(node) or name in _ON_COMPLEX or name.startswith("fft_"):
+        modules.append(path or "")
+    elif name in (*MATH, "type_as") and not set(tensors[:2]) <= widened.keys():
+        return None
+    return min(modules, key=len, default=None)
 
 
 def _needs_fp32(node: Node) -> bool:
@@ -123,26 +123,29 @@ def _needs_fp32(node: Node) -> bool:
 
 
 def _widens(node: Node) -> bool:
-    named = graphs.named_inputs(node)
-    # A traced `.to(device)` records the type too, without meaning it.
+    named = graphs.named_inputs(node) if graphs.operator(node) in _WIDENING else {}
+    # A traced `.to(device)` also records a type, which the model did not ask for.
     if "dtype" not in named or "device" in named:
         return False
-    return graphs.constant(named["dtype"]) in (_FLOAT32, _FLOAT64)
+    return graphs.constant(named["dtype"]) in _WIDE_SCALAR_TYPES
 
 
 def _fill_gaps(graph: Graph, precision: Precision) -> None:
-    """Freezing rewrites a few nodes; each takes after the operator before it."""
+    """Give each node that freezing rewrote the module and precision of the operator before it."""
     operators = [node for node in graphs.walk(graph) if graphs.operator(node)]
-    last = next((node for node in operators if precision_of(node)), None)
+    path = ""
+    if first := next(filter(precision_of, operators), None):  # Nodes before it get its plan too.
+        operators.insert(0, first)
     for node in operators:
-        if precision_of(node) is None:
-            graphs.set_path(node, (last and graphs.path_of(last)) or "")
-            node.s_(_PRECISION, (last and precision_of(last)) or precision.name)
-        last = node
+        if planned := precision_of(node):
+            path, precision = graphs.path_of(node) or "", planned
+        else:
+            graphs.set_path(node, path)
+            node.s_(_PRECISION, precision.name)
 
 
 def _can_fold(graph: Graph) -> bool:
-    """TensorRT fuses BatchNorm into its convolution, unless their precisions differ."""
+    """Return whether each BatchNorm has its input's precision. Only then does TensorRT fuse it."""
     return all(
         precision_of(node.inputsAt(0).node()) in (None, precision_of(node))
         for node in graphs.walk(graph)
@@ -151,28 +154,28 @@ def _can_fold(graph: Graph) -> bool:
 
 
 def _clamp_masks(graph: Graph) -> None:
+    """Replace mask constants that would overflow FP16, such as -1e9, by MASK_VALUE."""
     for node in graphs.walk(graph):
-        if precision_of(node) is None or graphs.operator(node) in MATH - {
-            "scaled_dot_product_attention"
-        }:
+        if precision_of(node) is None or graphs.operator(node) in _MATH_WITHOUT_MASK:
             continue
-        for at, value in enumerate(list(node.inputs())):
-            known = graphs.constant(value)
-            clamped: torch.Tensor | float | None
-            if isinstance(known, torch.Tensor) and known.is_floating_point():
-                huge = known.isfinite() & (known < -FP16.max)
-                clamped = known.masked_fill(huge, MASK_VALUE) if huge.any() else None
-            else:
-                huge_scalar = isinstance(known, float) and -float("inf") < known < -FP16.max
-                clamped = MASK_VALUE if huge_scalar else None
+        for index, value in enumerate(list(node.inputs())):
+            clamped = _clamped_constant(value)
             if clamped is not None and _reaches_fp16(node):
                 with graph.insert_point_guard(node):
-                    node.replaceInput(at, graph.insertConstant(clamped))
+                    node.replaceInput(index, graph.insertConstant(clamped))
+
+
+def _clamped_constant(value: Value) -> torch.Tensor | float | None:
+    known = graphs.constant(value)
+    if isinstance(known, torch.Tensor) and known.is_floating_point():
+        overflows = known.isfinite() & (known < -FP16.max)
+        return known.masked_fill(overflows, MASK_VALUE) if overflows.any() else None
+    return MASK_VALUE if isinstance(known, float) and -float("inf") < known < -FP16.max else None
 
 
 def _reaches_fp16(node: Node, depth: int = 6) -> bool:
-    """A mask is often built in FP32, a few steps before the FP16 operator that uses it."""
-    if precision_of(node) == FP16.name:
+    """Return whether an FP16 operator is within `depth` steps. A mask is often built in FP32."""
+    if precision_of(node) == FP16:
         return True
     if not depth or graphs.operator(node) in ("softmax", "log_softmax"):
         return False

@@ -1,4 +1,4 @@
-"""Running a model in FP32 and as its twin side by side, and watching every operator."""
+"""Measuring each operator's FP16 error, by running the FP32 and the simulated model together."""
 
 import math
 from collections.abc import Sequence
@@ -9,86 +9,87 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_parity.core.precision import (
-    FP16,
-)
+from triton_parity.core.precision import FP16
 from triton_parity.runtime.jit import graphs, script_io
 from triton_parity.runtime.simulation import cast_plan, simulate
 
 
 @dataclass
-class Reading:
-    """One operator over all batches. `error` is the worst batch's, relative to its FP32 result."""
+class OperatorError:
+    """The measurements of one operator over all batches. This is not an exception."""
 
     module: str
     operator: str
-    precision: str
-    peak: float = 0
-    values: int = 0
-    vanished: int = 0
-    error: float = 0
+    precision: str  # The name of the precision that the cast plan gave it.
+    peak: float = 0  # The largest finite magnitude in its FP32 results.
+    values: int = 0  # How many values in those results were not zero.
+    vanished: int = 0  # How many of the nonzero values would underflow to zero in FP16.
+    error: float = 0  # The worst batch's RMS error, relative to the FP32 result.
 
 
-class Probe:
+class OperatorMonitor:
+    """Runs batches through both models, keeping one OperatorError per operator in `readings`."""
+
     def __init__(self, path: Path, keep: Sequence[str]) -> None:
-        self._exact, self.readings = self._instrument(path, keep, rounded=False)
-        self._rounded, _ = self._instrument(path, keep, rounded=True)
-
-    @staticmethod
-    def _instrument(path: Path, keep: Sequence[str], *, rounded: bool) -> tuple[Any, list[Reading]]:
-        """A function that returns each operator's number, and a copy of its result."""
-        graph = cast_plan.planned(path, keep).forward.graph.copy()
-        nodes = [node for node in graphs.walk(graph) if graphs.computes(node)]
-
-        def insert(kind: str, inputs: list[Any], result: Any) -> Any:
-            return graph.insertNode(graph.create(kind, inputs)).output().setType(result)
-
-        lists: list[Any] = [torch._C.ListType.ofInts(), torch._C.ListType.ofTensors()]
-        with graph.insert_point_guard(next(graph.nodes())):
-            numbers, copies = (insert("prim::ListConstruct", [], kind) for kind in lists)
-            none = graph.insertConstant(None)
-        readings = []
-        for number, node in enumerate(nodes):
-            result = next(filter(graphs.is_tensor, node.outputs()))
-            with graphs.after(graph, node):
-                copy = insert("aten::clone", [result, none], torch._C.TensorType.get())
-                insert("aten::append", [numbers, graph.insertConstant(number)], lists[0])
-                insert("aten::append", [copies, copy], lists[1])
-            name = graphs.operator(node).strip("_")
-            readings.append(
-                Reading(graphs.path_of(node) or "", name, cast_plan.precision_of(node) or FP16.name)
-            )
-        if rounded:
-            simulate.insert_rounding(graph)
-        graph.eraseOutput(0)
-        graph.registerOutput(
-            insert("prim::TupleConstruct", [numbers, copies], torch._C.TupleType(lists))
-        )
-        graph.eraseInput(0)
-        return torch._C._create_function_from_graph("probed", graph), readings
+        self._fp32, self.readings = _instrument(path, keep, simulated=False)
+        self._simulated, _ = _instrument(path, keep, simulated=True)
 
     def add(self, inputs: Sequence[Tensor]) -> None:
+        """Run one batch, and update `readings`."""
         with torch.no_grad(), script_io.optimizing(False), script_io.quiet():
-            exact, rounded = (
-                zip(*function(*(each.clone() for each in inputs)), strict=True)
-                for function in (self._exact, self._rounded)
-            )
-            for (number, one), (other_number, other) in zip(exact, rounded, strict=False):
-                if number != other_number or one.shape != other.shape:
+            fp32 = zip(*self._fp32(*map(torch.clone, inputs)), strict=True)
+            simulated = zip(*self._simulated(*map(torch.clone, inputs)), strict=True)
+            for (index, expected), (actual_index, actual) in zip(fp32, simulated, strict=False):
+                if index != actual_index or expected.shape != actual.shape:
                     break  # FP16 took another branch.
-                if one.is_floating_point() and one.numel():
-                    _update(self.readings[number], one, other)
+                if expected.is_floating_point() and expected.numel():
+                    _update(self.readings[index], expected, actual)
 
 
-def _update(reading: Reading, exact: Tensor, rounded: Tensor) -> None:
-    finite = exact.isfinite()
-    exact, rounded = exact.where(finite, 0), rounded.where(finite, 0)
-    sizes = exact.abs()
+def _instrument(
+    path: Path, keep: Sequence[str], *, simulated: bool
+) -> tuple[Any, list[OperatorError]]:
+    """Return the model as a function that lists the index and the result of each operator that it
+    runs, and an empty OperatorError for each index."""
+    graph = cast_plan.load_planned(path, keep).forward.graph.copy()
+    nodes = [node for node in graphs.walk(graph) if graphs.computes(node)]
+
+    def insert(kind: str, inputs: list[Any], result_type: Any) -> Any:
+        return graph.insertNode(graph.create(kind, inputs)).output().setType(result_type)
+
+    with graph.insert_point_guard(next(graph.nodes())):
+        indices = insert("prim::ListConstruct", [], torch._C.ListType.ofInts())
+        copies = insert("prim::ListConstruct", [], torch._C.ListType.ofTensors())
+        none = graph.insertConstant(None)
+    readings = []
+    for index, node in enumerate(nodes):
+        result = next(filter(graphs.is_tensor, node.outputs()))
+        with graphs.after(graph, node):
+            copy = insert("aten::clone", [result, none], torch._C.TensorType.get())
+            insert("aten::append", [indices, graph.insertConstant(index)], indices.type())
+            insert("aten::append", [copies, copy], copies.type())
+        name, precision = graphs.operator(node).strip("_"), cast_plan.precision_of(node) or FP16
+        readings.append(OperatorError(graphs.path_of(node) or "", name, precision.name))
+    if simulated:
+        simulate.insert_rounding(graph)
+    graph.eraseOutput(0)
+    pair_type = torch._C.TupleType([indices.type(), copies.type()])
+    graph.registerOutput(insert("prim::TupleConstruct", [indices, copies], pair_type))
+    graph.eraseInput(0)  # `self`, which a frozen graph does not use.
+    return torch._C._create_function_from_graph("instrumented", graph), readings
+
+
+def _update(reading: OperatorError, expected: Tensor, actual: Tensor) -> None:
+    finite = expected.isfinite()
+    expected, actual = expected.where(finite, 0), actual.where(finite, 0)
+    sizes = expected.abs()
     reading.peak = max(reading.peak, float(sizes.max()))
     reading.values += int(sizes.count_nonzero())
     reading.vanished += int(((sizes > 0) & (sizes < FP16.underflow_limit)).count_nonzero())
-    norm = torch.linalg.vector_norm
-    error = float(
-        norm(rounded - exact, dtype=torch.float64) / (float(norm(exact, dtype=torch.float64)) or 1)
-    )
+    scale = float(torch.linalg.vector_norm(expected, dtype=torch.float64)) or 1
+    error = float(torch.linalg.vector_norm(actual - expected, dtype=torch.float64)) / scale
     reading.error = max(reading.error, math.inf if math.isnan(error) else error)
+
+
+Probe = OperatorMonitor
+Reading = OperatorError

@@ -1,4 +1,4 @@
-"""The FP16 twin: the cast plan run as rounding to FP16 around FP32 kernels.
+"""The simulated FP16 model: the cast plan, run as rounding to FP16 around FP32 kernels.
 
 It shows what FP16 does to a model's numbers, on any machine. It is not a TensorRT engine.
 """
@@ -10,18 +10,16 @@ from typing import Any
 
 import torch
 
-from triton_parity.core.precision import (
-    FP16,
-)
+from triton_parity.core.precision import FP16
 from triton_parity.runtime.jit import graphs, memory_passes
-from triton_parity.runtime.jit.graphs import Graph, Value
+from triton_parity.runtime.jit.graphs import Graph, Node, Value
 from triton_parity.runtime.jit.script_io import Script
 from triton_parity.runtime.simulation import cast_plan
 
-# These give FP16 values back when they are given FP16 values.
+# Given FP16 values, these operators return FP16 values, so their results need no rounding.
 _EXACT = {"relu", "relu_", "max_pool2d", "max_pool1d", "neg", "abs", "flip", "embedding"}
-# These return new memory, which can be rounded where it lies.
-_FRESH = (cast_plan.MATH - {"einsum"}) | {"add", "sub", "mul", "div", "batch_norm", "layer_norm"}
+# These operators return new memory, which can be rounded in place.
+_ALLOCATING = {*cast_plan.MATH, "add", "sub", "mul", "div", "batch_norm", "layer_norm"} - {"einsum"}
 
 # The copy keeps the JIT's fusers from dropping the round trip.
 _ROUNDING = """
@@ -43,9 +41,10 @@ def _rounding() -> Any:
 
 
 def build(path: Path, keep: Sequence[str] = (), *, fold: bool = True) -> Script:
-    module = cast_plan.planned(path, keep, fold=fold)
+    """Return the simulated FP16 model of a file. See `load_planned` for the arguments."""
+    module = cast_plan.load_planned(path, keep, fold=fold)
     graph = module.forward.graph
-    # These two pay for the rounding.
+    # These two optimisations offset the time that rounding adds.
     memory_passes.use_channels_last(graph)
     memory_passes.reuse_memory(graph)
     insert_rounding(graph)
@@ -54,49 +53,50 @@ def build(path: Path, keep: Sequence[str] = (), *, fold: bool = True) -> Script:
 
 def insert_rounding(graph: Graph) -> None:
     """Round what each FP16 operator reads and writes. Rounding less would hide overflows."""
-    exact: set[int] = set()
+    rounded: set[int] = set()  # The values that are known to hold only FP16 numbers.
     for node in graphs.walk(graph):
-        name = graphs.operator(node)
-        exact.update(value.unique() for value in node.inputs() if _exact_either_way(value, exact))
-        if not graphs.computes(node):
-            if name and node.inputsSize() and node.inputsAt(0).unique() in exact:
-                exact.update(value.unique() for value in node.outputs())
-            continue
-        if cast_plan.precision_of(node) != FP16.name:
-            continue
-        mutates = "!" in node.schema().partition(",")[0]
-        settled = name in _EXACT and (not mutates or node.inputsAt(0).unique() in exact)
-        with graph.insert_point_guard(node):
-            for at, value in enumerate(list(node.inputs())):
-                if at or not mutates:
-                    node.replaceInput(at, _rounded_input(graph, value, exact))
-        for value in filter(graphs.is_tensor, list(node.outputs())):
-            if not settled:
-                value = _round_output(graph, value, in_place=mutates or name in _FRESH)
-            exact.add(value.unique())
+        rounded.update(v.unique() for v in node.inputs() if _rounded_in_each_branch(v, rounded))
+        if graphs.computes(node):
+            if cast_plan.precision_of(node) == FP16:
+                _round_operator(graph, node, rounded)
+        elif graphs.operator(node) and node.inputsSize() and node.inputsAt(0).unique() in rounded:
+            rounded.update(value.unique() for value in node.outputs())  # A view or a copy.
 
 
-def _exact_either_way(value: Value, exact: set[int]) -> bool:
-    blocks = list(value.node().blocks()) if value.node().kind() == "prim::If" else []
-    results = (list(block.outputs())[value.offset()] for block in blocks)
-    return bool(blocks) and all(result.unique() in exact for result in results)
+def _round_operator(graph: Graph, node: Node, rounded: set[int]) -> None:
+    name = graphs.operator(node)
+    writes_first_input = "!" in node.schema().partition(",")[0]
+    is_exact = name in _EXACT and (not writes_first_input or node.inputsAt(0).unique() in rounded)
+    with graph.insert_point_guard(node):
+        for index, value in enumerate(list(node.inputs())):
+            # Leave an input that is written to, or the write would go into a rounded copy.
+            if index > 0 or not writes_first_input:
+                node.replaceInput(index, _rounded_input(graph, value, rounded))
+    for value in filter(graphs.is_tensor, list(node.outputs())):
+        if not is_exact:
+            value = _round_output(graph, value, in_place=writes_first_input or name in _ALLOCATING)
+        rounded.add(value.unique())
 
 
-def _rounded_input(graph: Graph, value: Value, exact: set[int]) -> Value:
+def _rounded_in_each_branch(value: Value, rounded: set[int]) -> bool:
+    if value.node().kind() != "prim::If":
+        return False
+    results = (list(block.outputs())[value.offset()] for block in value.node().blocks())
+    return all(result.unique() in rounded for result in results)
+
+
+def _rounded_input(graph: Graph, value: Value, rounded: set[int]) -> Value:
     known = graphs.constant(value)
     if isinstance(known, torch.Tensor):
-        # A traced Python number has no dimensions, and FP16 kernels take it at full width.
+        # A traced Python number has no dimensions, and FP16 kernels do not round it.
         if not known.is_floating_point() or not known.dim():
             return value
         return graph.insertConstant(known.half().to(known.dtype))
     if str(value.type()) == "List[Tensor]" and isinstance(known, list):
-        items = [_rounded_input(graph, graph.insertConstant(item), exact) for item in known]
-        return (
-            graph.insertNode(graph.create("prim::ListConstruct", items))
-            .output()
-            .setType(value.type())
-        )
-    if not graphs.is_tensor(value) or value.unique() in exact:
+        items = [_rounded_input(graph, graph.insertConstant(item), rounded) for item in known]
+        rebuilt = graph.insertNode(graph.create("prim::ListConstruct", items))
+        return rebuilt.output().setType(value.type())
+    if not graphs.is_tensor(value) or value.unique() in rounded:
         return value
     return graph.insertGraph(_rounding().rounded.graph, [value])[0]
 
