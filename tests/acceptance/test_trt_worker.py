@@ -16,8 +16,8 @@ from helpers import ROOT, TOOL
 from triton_parity import convert, validate
 from triton_parity.convert import EngineOptions
 from triton_parity.convert.tensorrt import compile as trt_compile
-from triton_parity.convert.tensorrt import job as trt_job
 from triton_parity.convert.tensorrt import library
+from triton_parity.convert.tensorrt.job import JobResult
 from triton_parity.core.triton import releases
 from triton_parity.validate import Location
 
@@ -71,19 +71,19 @@ def test_the_compile_worker_with_only_the_engine_replaced(release, tmp_path):
         parents, folders = [], []
         for name, options, _ in jobs:
             parents.append(trt_models.trace(name, tmp_path / name))
-            job = trt_compile._job(parents[-1], "trt", options, dry_run=False)
+            job = trt_compile._make_job(parents[-1], "trt", options)
             folders.append(stack.enter_context(trt_compile._job_folder(parents[-1], job)))
         run(release, *STAND_IN, *folders)
-        results = [json.loads((folder / trt_job.RESULT).read_text()) for folder in folders]
-    errors = {
-        job[0]: each["error"] for job, each in zip(jobs, results, strict=True) if "error" in each
-    }
+        results = [JobResult.read(folder) for folder in folders]
+    errors = {job[0]: each.error for job, each in zip(jobs, results, strict=True) if each.error}
     assert not errors
     for (name, options, kept), parent, result in zip(jobs, parents, results, strict=True):
-        network = trt_job.Network.from_json(result["network"])
+        network = result.network
         left = {each.operator for each in network.unsupported}
         assert network.libraries["torch"].startswith(f"{release}.")
-        assert network.engines and kept <= left and bool(left) == bool(kept), name
+        assert network.engines, name
+        assert kept <= left, name
+        assert bool(left) == bool(kept), name
         if options.format == "plan":
             specs = (*parent.signature.inputs, *parent.signature.outputs)
             names = [each["name"] for each in (*network.inputs, *network.outputs)]
@@ -115,10 +115,14 @@ def test_the_command_publishes_what_the_worker_made(tmp_path, monkeypatch, cli):
     monkeypatch.setattr(trt_compile, "WORKER", STAND_IN)
     words = ("convert", "trt", "--engine", "embedded", "--repo", tmp_path)
     refused = cli(*words)
-    assert refused.code == 1 and "aten::_fft_r2c" in refused.err and "Rewrite" in refused.err
+    assert refused.code == 1
+    assert "aten::_fft_r2c" in refused.err
+    assert "Rewrite" in refused.err
     assert not (tmp_path / "trt").exists()
     done = cli(*words, "--allow-fallback")
-    assert done.code == 0 and "Published trt:1" in done.out and "1 FP16 and 0 FP32" in done.out
+    assert done.code == 0
+    assert "Published trt:1" in done.out
+    assert "1 FP16 and 0 FP32" in done.out
 
 
 def gpt2():
@@ -135,7 +139,7 @@ def llama():
 
 @converters
 @pytest.mark.parametrize(("build", "products"), [(gpt2, 9), (llama, 15)])
-def test_language_models_become_one_engine_and_a_twin(tmp_path, build, products):
+def test_language_models_become_one_engine_and_a_simulated_model(tmp_path, build, products):
     torch.manual_seed(0)
     text = ["input_ids=1..32:int64", "attention_mask=1..32:int64"]
     convert.trace(build(), input_shape=text, max_batch_size=2, repo=tmp_path)

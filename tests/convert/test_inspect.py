@@ -48,10 +48,8 @@ def test_a_published_model_is_described_without_torch(shapes):
     )
     words = ["convert", "inspect", shapes.repo / "pt" / "1" / "model.pt"]
     out = subprocess.check_output([sys.executable, "-c", code, *words], text=True)
-    assert (
-        "Sequential.forward(input__0: Tensor) -> Tensor" in out
-        and "input__0 FP32 [3, 32, 32]" in out
-    )
+    assert "Sequential.forward(input__0: Tensor) -> Tensor" in out
+    assert "input__0 FP32 [3, 32, 32]" in out
     assert out.endswith("False\n")
 
 
@@ -64,10 +62,8 @@ def test_weights_files(tmp_path, zipped):
     )
     assert "argparse.Namespace" in convert.inspect(tmp_path / "a.pt").pickled
     save_file({"w": torch.ones(1)}, tmp_path / "b.pt")
-    assert (
-        convert.inspect(tmp_path / "b.pt").kind,
-        convert.inspect(tmp_path / "b.pt").tensors,
-    ) == ("safetensors", 1)
+    info = convert.inspect(tmp_path / "b.pt")
+    assert (info.kind, info.tensors) == ("safetensors", 1)
 
 
 def test_an_engines_abi_version_and_gpu(tmp_path):
@@ -102,7 +98,9 @@ def test_compare_explains_an_engine_that_will_not_load(real_server, tmp_path, cl
     write_engine_file(tmp_path / "trt" / "1" / "model.pt")
     with EmbeddedServer(tmp_path) as server:
         done = cli("validate", "compare", "trt", "trt", "--url", server.url, "--repo", tmp_path)
-    assert done.code == 3 and "Tesla T4" in done.err and "convert trt" in done.err
+    assert done.code == 3
+    assert "Tesla T4" in done.err
+    assert "convert trt" in done.err
 
 
 @given(

@@ -29,28 +29,16 @@ def test_config_shows_a_diff_and_keeps_what_it_does_not_manage(tmp_path, cli):
         constant_model(0),
         config(batch=8, extra="optimization { priority: PRIORITY_MAX }"),
     )
-    words = (
-        "convert",
-        "config",
-        "m",
-        "--repo",
-        tmp_path,
-        "--instances",
-        2,
-        "--priority-levels",
-        2,
-        "--queue-policy",
-        "level=1,max-size=4,action=delay",
-    )
+    options = "--instances 2 --priority-levels 2 --queue-policy level=1,max-size=4,action=delay"
+    words = ("convert", "config", "m", "--repo", tmp_path, *options.split())
     before = tree(tmp_path)
-    assert "+  priority_levels: 2" in cli(*words, "--dry-run").out and tree(tmp_path) == before
+    assert "+  priority_levels: 2" in cli(*words, "--dry-run").out
+    assert tree(tmp_path) == before
     assert cli(*words).code == 0
     now = Repository(tmp_path).get("m").config
-    assert (
-        now.optimization.priority,
-        now.instance_group[0].count,
-        now.dynamic_batching.priority_queue_policy[1].max_queue_size,
-    ) == (1, 2, 4)
+    assert now.optimization.priority == now.optimization.PRIORITY_MAX
+    assert now.instance_group[0].count == 2
+    assert now.dynamic_batching.priority_queue_policy[1].max_queue_size == 4
     assert "Nothing changes" in cli(*words).out
     text = (folder / "config.pbtxt").read_text()
     for bad in (
@@ -86,9 +74,8 @@ def test_rollback_brings_the_config_back_and_prune_spares_what_is_served(tmp_pat
 def test_several_versions_stay_loaded_while_they_fit_one_config(tmp_path):
     publish(tmp_path, 1, serving=ServingOptions(serve_versions=2))
     assert list(publish(tmp_path, 2).config.version_policy.specific.versions) == [1, 2]
-    assert list(publish(tmp_path, 3, max_batch_size=2).config.version_policy.specific.versions) == [
-        3
-    ]
+    other_batch_size = publish(tmp_path, 3, max_batch_size=2)
+    assert list(other_batch_size.config.version_policy.specific.versions) == [3]
 
 
 def test_promote_copies_exactly_what_passed(tmp_path):
@@ -102,7 +89,8 @@ def test_promote_copies_exactly_what_passed(tmp_path):
     with pytest.raises(RefusedError, match="wrong:1"):
         convert.promote(live, ["fp16", "wrong"], repo=staging)
     assert [str(each) for each in convert.promote(live, repo=staging)] == ["fp16:1", "pt:1"]
-    assert validate.lint(live, run=False) == [] and Repository(live).names() == ["fp16", "pt"]
+    assert validate.lint(live, run=False) == []
+    assert Repository(live).names() == ["fp16", "pt"]
     before = tree(live)
     convert.promote(live, repo=staging)
     assert tree(live) == before
@@ -132,17 +120,16 @@ def test_select_counts_only_current_versions_that_passed(tmp_path):
     def winner(*strategy):
         return validate.select(strategy=Strategy(*strategy), repo=tmp_path).winner.name
 
-    assert [winner("throughput"), winner("latency"), winner("throughput", 3.5), winner()] == [
-        "wide",
-        "quick",
-        "quick",
-        "round",
-    ]
+    assert winner("throughput") == "wide"
+    assert winner("latency") == "quick"
+    assert winner("throughput", 3.5) == "quick"
+    assert winner() == "round"
     with pytest.raises(RefusedError, match="budget"):
         winner("throughput", 0.5)
     assert selection.chosen(store.get("pt")).name == "round"
     publish(tmp_path, 1, name="round")
-    assert selection.chosen(store.get("pt")) is None and winner() == "quick"
+    assert selection.chosen(store.get("pt")) is None
+    assert winner() == "quick"
 
 
 def test_profile_agrees_with_the_servers_counts_and_feeds_select(server, repo, cli, tmp_path):
@@ -165,10 +152,12 @@ def test_profile_agrees_with_the_servers_counts_and_feeds_select(server, repo, c
         tmp_path / "p.png",
     )
     points = json.loads((tmp_path / "p.json").read_text())["profiles"][0]["points"]
-    assert done.code == 0 and [point["batch_size"] for point in points] == [1, 16]
+    assert done.code == 0
+    assert [point["batch_size"] for point in points] == [1, 16]
     for point in points:
         assert point["throughput"] == pytest.approx(point["server_throughput"], rel=0.1)
-        assert 0 < point["p50_ms"] <= point["p95_ms"] <= point["p99_ms"] and point["compute_ms"] > 0
+        assert 0 < point["p50_ms"] <= point["p95_ms"] <= point["p99_ms"]
+        assert point["compute_ms"] > 0
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     assert "Selected" in cli("validate", "select", "--repo", repo).out
 
@@ -197,7 +186,7 @@ def test_nothing_returns_to_a_version_that_was_rolled_back_from(tmp_path):
     assert convert.rollback("pt", 2, repo=tmp_path).version == 2
 
 
-def test_only_a_verdict_against_todays_parent_counts(tmp_path):
+def test_only_a_verdict_against_the_current_parent_counts(tmp_path):
     staging = tmp_path / "staging"
     publish(staging, 1)
     convert.fp16(name="old", repo=staging)

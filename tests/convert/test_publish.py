@@ -30,10 +30,8 @@ def test_kill_9_at_any_step_leaves_a_sound_repository(tmp_path, first):
         assert [str(each) for each in Repository(repo).current()] == ([] if first else ["pt:1"])
         assert Repository(repo).names() == ([] if first else ["pt"])
         assert first or validate.lint(repo, run=False) == []
-    assert (
-        step > 3
-        and Repository(repo).get("pt").path.read_bytes() == (source / "model.pt").read_bytes()
-    )
+    assert step > 3
+    assert Repository(repo).get("pt").path.read_bytes() == (source / "model.pt").read_bytes()
     assert not (tmp_path / ".models.staging").exists()
 
 
@@ -61,13 +59,15 @@ def test_a_failure_changes_nothing(tmp_path, monkeypatch, mounted, fault, where)
     ]
 
 
-def test_publishes_at_once_all_land(tmp_path):
+def test_concurrent_publishes_all_succeed(tmp_path):
     source = publish(tmp_path / "source", 1).folder
     jobs = []
-    for at in range(4):
-        (tmp_path / str(at)).mkdir()
-        (tmp_path / str(at) / "models").symlink_to(tmp_path / "source")
-        jobs.append(subprocess.Popen([*PUBLISHER, source, tmp_path / str(at) / "models", "1000"]))
+    for index in range(4):
+        (tmp_path / str(index)).mkdir()
+        (tmp_path / str(index) / "models").symlink_to(tmp_path / "source")
+        jobs.append(
+            subprocess.Popen([*PUBLISHER, source, tmp_path / str(index) / "models", "1000"])
+        )
     assert [job.wait() for job in jobs] == [0] * 4
     listed = convert.list_versions(repo=tmp_path / "source")
     assert [(each.artifact.version, each.served) for each in listed] == [
@@ -75,14 +75,15 @@ def test_publishes_at_once_all_land(tmp_path):
     ]
 
 
-def test_a_persons_config_is_never_overwritten_unasked(tmp_path):
+def test_a_hand_edited_config_is_overwritten_only_on_request(tmp_path):
     text = config(
         "input__0:FP32:4", "output__0:FP32:4", extra="# mine\ninstance_group { count: 3 }"
     )
     folder = put(tmp_path, "pt", constant_model(0), text)
     with pytest.raises(RefusedError, match="by hand"):
         publish(tmp_path, 1)
-    assert (folder / "config.pbtxt").read_text() == text and not (folder / "2").exists()
+    assert (folder / "config.pbtxt").read_text() == text
+    assert not (folder / "2").exists()
     assert publish(tmp_path, 1, edited_config="keep").config.instance_group[0].count == 3
     assert (folder / "config.replaced-1").read_text() == text
     assert not publish(tmp_path, 2, edited_config="replace").config.instance_group

@@ -1,4 +1,4 @@
-"""Publishes a file, and is killed outright at its Nth rename."""
+"""Publishes a file, and is killed with SIGKILL at its Nth rename."""
 
 import os
 import shutil
@@ -10,12 +10,15 @@ from triton_parity.convert import publishing
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Repository
 
-version, repo, left = Path(sys.argv[1]), Repository(sys.argv[2]), int(sys.argv[3])
+version, repo, renames_left = Path(sys.argv[1]), Repository(sys.argv[2]), int(sys.argv[3])
 
 
 def count(event, _):
-    global left
-    if event == "os.rename" and (left := left - 1) < 0:
+    global renames_left
+    if event != "os.rename":
+        return
+    renames_left -= 1
+    if renames_left < 0:
         os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -1,4 +1,4 @@
-"""Holds each call that needs a GPU against the installed Torch-TensorRT's real signatures."""
+"""Checks each call that needs a GPU against the installed Torch-TensorRT's real signatures."""
 
 import inspect
 import sys
@@ -8,11 +8,10 @@ from unittest import mock
 import torch
 
 from triton_parity.convert import EngineOptions
-from triton_parity.convert.tensorrt import build, export, network
-from triton_parity.convert.tensorrt import library as trt_library
+from triton_parity.convert.tensorrt import build, export, library, network
 from triton_parity.core.repository.store import Repository
 
-library = trt_library.import_library()
+torch_tensorrt = library.import_library()
 artifact, folder = Repository(sys.argv[1]).get("pt"), Path(sys.argv[2])
 signature, calls = artifact.signature, {}
 TO_PLAN = "convert_exported_program_to_serialized_trt_engine"
@@ -32,10 +31,10 @@ def recorded(owner, name, result=None):
 
 program = export.export(artifact.path, signature, EngineOptions())
 with (
-    recorded(library.dynamo, "compile", torch.nn.Module()),
-    recorded(library.dynamo, TO_PLAN, b"plan"),
-    recorded(library, "save"),
-    recorded(library.runtime, "TorchTensorRTModule"),
+    recorded(torch_tensorrt.dynamo, "compile", torch.nn.Module()),
+    recorded(torch_tensorrt.dynamo, TO_PLAN, b"plan"),
+    recorded(torch_tensorrt, "save"),
+    recorded(torch_tensorrt.runtime, "TorchTensorRTModule"),
     mock.patch.object(build, "DEVICE", "meta"),
 ):
     options = EngineOptions(opt_batch=4, workspace_mib=2, hardware_compatible=True)
@@ -48,12 +47,11 @@ with (
 
 given = calls["compile"]
 assert [given["arg_inputs"][0].shape[f"{k}_shape"][0] for k in ("min", "opt", "max")] == [1, 4, 16]
-assert (given["workspace_size"], given["disable_tf32"], given["require_full_compilation"]) == (
-    2 << 20,
-    True,
-    True,
-)
-assert calls["save"]["output_format"] == "torchscript" and calls["save"]["arg_inputs"][0].is_meta
+assert given["workspace_size"] == 2 << 20
+assert given["disable_tf32"] is True
+assert given["require_full_compilation"] is True
+assert calls["save"]["output_format"] == "torchscript"
+assert calls["save"]["arg_inputs"][0].is_meta
 assert calls["TorchTensorRTModule"]["serialized_engine"] == b"plan"
 with export.as_exported(moved):
     assert moved.module()(torch.empty(2, 3, 32, 32, device="meta")).is_meta
@@ -62,7 +60,7 @@ with export.as_exported(moved):
 from torch_tensorrt.dynamo.conversion._TRTInterpreter import TRTInterpreter  # noqa: E402
 
 with (
-    network.recording() as seen,
+    network.recording() as recorder,
     mock.patch.object(TRTInterpreter, "_populate_trt_builder_config", side_effect=SystemExit),
 ):
     try:
@@ -75,6 +73,6 @@ with (
         )
     except SystemExit:
         print(
-            [each["name"] for each in (*seen.inputs, *seen.outputs)],
-            seen.network((1, 8, 16), []).math_layers,
+            [each["name"] for each in (*recorder.inputs, *recorder.outputs)],
+            recorder.network((1, 8, 16), []).math_layers,
         )

@@ -1,8 +1,8 @@
 """`python trt_stand_in.py JOB`: the whole compile worker on a CPU, with only the engine replaced.
 
 Torch-TensorRT's partitioner and converters make the real network. In the engine's place, an opaque
-operator runs that part of the graph in PyTorch, and holds its inputs to the network's profile.
-Saving, loading and the check before publishing all run as they are. This is no TensorRT engine.
+operator runs that part of the graph in PyTorch, and checks its inputs against the profile.
+Saving, loading and the check before publishing all run as they are. No TensorRT engine is built.
 """
 
 import copy
@@ -15,10 +15,9 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
-from triton_parity.convert.tensorrt import build, network, worker
-from triton_parity.convert.tensorrt import library as trt_library
+from triton_parity.convert.tensorrt import build, library, network, worker
 
-library = trt_library.import_library()
+torch_tensorrt = library.import_library()
 
 from torch_tensorrt.dynamo import _compiler  # noqa: E402
 from torch_tensorrt.dynamo.conversion import _conversion  # noqa: E402
@@ -44,8 +43,8 @@ def add_part(module, inputs, settings):
     interpreter = TRTInterpreter(module, inputs, output_dtypes=types, compilation_settings=settings)
     interpreter._construct_trt_network_def()
     net = interpreter.ctx.net
-    input_names = [net.get_input(at).name for at in range(net.num_inputs)]
-    output_names = [net.get_output(at).name for at in range(net.num_outputs)]
+    input_names = [net.get_input(index).name for index in range(net.num_inputs)]
+    output_names = [net.get_output(index).name for index in range(net.num_outputs)]
     PARTS.append(Part(graph, list(inputs), input_names, output_names))
     return len(PARTS) - 1
 
@@ -105,7 +104,7 @@ with (
     mock.patch.object(_compiler, "to_torch_device", return_value="cpu"),
     mock.patch.object(_compiler, "convert_module", convert_module),
     mock.patch.object(_compiler, "interpret_module_to_result", build_plan),
-    mock.patch.object(library.runtime, "TorchTensorRTModule", load_plan),
+    mock.patch.object(torch_tensorrt.runtime, "TorchTensorRTModule", load_plan),
 ):
     for folder in sys.argv[1:]:
         worker.main(Path(folder))

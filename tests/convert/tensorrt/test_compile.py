@@ -11,15 +11,11 @@ from helpers import ROOT, tree
 
 from triton_parity import convert, validate
 from triton_parity.convert import EngineOptions
+from triton_parity.convert.tensorrt import build, export, library, worker
 from triton_parity.convert.tensorrt import compile as trt_compile
-from triton_parity.convert.tensorrt import (
-    export,
-    library,
-)
-from triton_parity.convert.tensorrt import network as trt_network
-from triton_parity.convert.tensorrt import worker as trt_worker
-from triton_parity.convert.tensorrt.job import Job, Layer, Network
-from triton_parity.core import RefusedError, UnavailableError
+from triton_parity.convert.tensorrt.job import Job, JobResult, Layer, Network, WorkerError
+from triton_parity.convert.tensorrt.network import check_bindings, check_precision
+from triton_parity.core import InputError, RefusedError, UnavailableError
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.signature import Signature, TensorSpec
@@ -32,29 +28,17 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine w
 @converters
 def test_the_dry_run_builds_the_real_network(repo, cli, tmp_path):
     before = tree(repo)
+    options = ("--keep-fp32", "2", "--keep-fp32", "8", "--opt-batch", 4)
     done = cli(
-        "convert",
-        "trt",
-        "--dry-run",
-        "--repo",
-        repo,
-        "--keep-fp32",
-        "2",
-        "--keep-fp32",
-        "8",
-        "--opt-batch",
-        4,
-        "--json",
-        tmp_path / "n.json",
+        "convert", "trt", "--dry-run", "--repo", repo, *options, "--json", tmp_path / "n.json"
     )
+    assert done.code == 0
     network = json.loads((tmp_path / "n.json").read_text())
-    assert (done.code, network["math_layers"], network["batch"]) == (
-        0,
-        {"fp16": 4, "fp32": 3},
-        [1, 4, 16],
-    )
+    assert network["math_layers"] == {"fp16": 4, "fp32": 3}
+    assert network["batch"] == [1, 4, 16]
     assert {each["precision"] for each in network["inputs"] + network["outputs"]} == {"fp32"}
-    assert "2.first.0" in done.out and tree(repo) == before
+    assert "2.first.0" in done.out
+    assert tree(repo) == before
 
 
 @converters
@@ -80,7 +64,8 @@ def test_variable_lengths_and_a_layer_in_a_module_list(tmp_path):
 def test_what_does_not_convert_is_named_with_its_cause(tmp_path, cli, name, line, rewrite):
     convert.trace(getattr(networks, name)(), input_shape="6", max_batch_size=4, repo=tmp_path)
     done = cli("convert", "trt", "--dry-run", "--repo", tmp_path)
-    assert done.code == 1 and line in done.out
+    assert done.code == 1
+    assert line in done.out
     assert ("Rewrite those operators" in done.out) == rewrite
 
 
@@ -95,8 +80,8 @@ def test_the_library_imports_for_a_user_id_with_no_account():
         "import os, pwd\n"
         "unknown = max(each.pw_uid for each in pwd.getpwall()) + 1\n"
         "os.getuid = lambda: unknown\n"
-        "from triton_parity.convert import trt_library\n"
-        "print(unknown, trt_library.import_library().dynamo._defaults.DEBUG_LOGGING_DIR)"
+        "from triton_parity.convert.tensorrt import library\n"
+        "print(unknown, library.import_library().dynamo._defaults.DEBUG_LOGGING_DIR)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
@@ -108,7 +93,7 @@ def test_a_plan_with_other_names_than_the_config_is_refused():
     signature = Signature((TensorSpec("x", "FP32", (4,)),), (TensorSpec("y", "FP32", (4,)),))
     network = Network((1, 1, 1), inputs=({"name": "x"},), outputs=({"name": "output0"},))
     with pytest.raises(RefusedError, match="output0"):
-        trt_network.check_bindings(network, signature)
+        check_bindings(network, signature)
 
 
 @converters
@@ -130,13 +115,13 @@ def test_the_calls_that_need_a_gpu_fit_the_library(shapes, tmp_path):
         (networks.Structured(), "6", ()),
     ],
 )
-def test_the_exported_casts_compute_what_the_twin_does(tmp_path, model, shape, keep):
+def test_the_exported_casts_compute_what_the_simulated_model_does(tmp_path, model, shape, keep):
     artifact = convert.trace(model, input_shape=shape, max_batch_size=8, repo=tmp_path)
     program = export.export(artifact.path, artifact.signature, EngineOptions(keep_fp32=keep))
     assert "float16" in str(program.graph)
-    for count, at in ((3, (0, 1)), (8, (1, 0.5))):
+    for count, fractions in ((3, (0, 1)), (8, (1, 0.5))):
         x = torch.from_numpy(
-            synthetic.random_inputs(artifact.signature.inputs, count, at=at)["input__0"]
+            synthetic.random_inputs(artifact.signature.inputs, count, at=fractions)["input__0"]
         )
         torch.testing.assert_close(
             program.module()(x), simulate.build(artifact.path, keep)(x), atol=2e-3, rtol=2e-3
@@ -147,11 +132,9 @@ def test_the_exported_casts_compute_what_the_twin_does(tmp_path, model, shape, k
 def test_with_no_gpu_it_is_exit_3_with_the_command_that_would_work(repo, cli):
     before = tree(repo)
     done = cli("convert", "trt", "--repo", repo, "--engine", "embedded", "--tf32")
-    assert (
-        done.code == 3
-        and f"run: convert trt --repo {repo} --tf32" in done.err
-        and tree(repo) == before
-    )
+    assert done.code == 3
+    assert f"run: convert trt --repo {repo} --tf32" in done.err
+    assert tree(repo) == before
 
 
 @pytest.mark.parametrize(
@@ -161,7 +144,7 @@ def test_with_a_gpu_and_the_wrong_library(shapes, monkeypatch, flavour, hint):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(library, "flavour", lambda: flavour)
     with pytest.raises(UnavailableError, match=hint):
-        trt_worker._require_tools(
+        worker._require_tools(
             Job(Repository(shapes.repo).get("pt").signature, EngineOptions(), False, "convert trt")
         )
 
@@ -174,12 +157,10 @@ def test_a_crash_is_a_message_with_a_replay_command(repo, cli, monkeypatch, tmp_
         [sys.executable, "-uc", "import os; print('bad kernel'); os.kill(os.getpid(), 9)"],
     )
     done = cli("convert", "trt", "--repo", repo, "--engine", "embedded")
-    assert (
-        done.code == 3
-        and "SIGKILL" in done.err
-        and "bad kernel" in done.err
-        and not (repo / "trt").exists()
-    )
+    assert done.code == 3
+    assert "SIGKILL" in done.err
+    assert "bad kernel" in done.err
+    assert not (repo / "trt").exists()
     assert "bad kernel" in cli(*shlex.split(done.err.partition("again: ")[2])).err
 
 
@@ -187,7 +168,7 @@ def test_an_fp32_network_is_refused_as_fp16(shapes):
     signature = Repository(shapes.repo).get("pt").signature
     network = Network((1, 8, 16), (Layer("convolution", "fp32", "stem", "fp16"),))
     with pytest.raises(RefusedError, match="convolution in 'stem' is fp32"):
-        trt_network.check_precision(network, signature, EngineOptions())
+        check_precision(network, signature, EngineOptions())
 
 
 def test_the_check_before_publishing_covers_the_optimal_batch(shapes, tmp_path):
@@ -196,45 +177,77 @@ def test_the_check_before_publishing_covers_the_optimal_batch(shapes, tmp_path):
         Job(parent.signature, EngineOptions(opt_batch=11), False, ""),
         simulate.build(parent.path),
     )
-    trt_worker.verify(sound, "cpu", parent, job, tmp_path)
+    worker.verify(sound, "cpu", parent, job, tmp_path)
     with pytest.raises(RefusedError, match="up to 11"):
-        trt_worker.verify(lambda x: sound(x) + (len(x) == 11), "cpu", parent, job, tmp_path)
+        worker.verify(lambda x: sound(x) + (len(x) == 11), "cpu", parent, job, tmp_path)
+
+
+def test_a_job_gets_defaults_and_ignores_unknown_keys(shapes, tmp_path):
+    job = Job(Repository(shapes.repo).get("pt").signature, EngineOptions(keep_fp32=("head",)))
+    job.write(tmp_path)
+    assert Job.read(tmp_path) == job
+    signature = json.loads((tmp_path / Job.FILE).read_text())["signature"]
+    sparse = {"format_version": 1, "signature": signature, "options": {"added_later": 1}}
+    (tmp_path / Job.FILE).write_text(json.dumps(sparse))
+    assert Job.read(tmp_path) == Job(job.signature)
+
+
+@pytest.mark.parametrize("options", [{"opt_batch": "many"}, {"precision": "fp7"}, None])
+def test_replaying_a_damaged_job_is_a_clear_error(shapes, tmp_path, cli, options):
+    Job(Repository(shapes.repo).get("pt").signature).write(tmp_path)
+    document = json.loads((tmp_path / Job.FILE).read_text())
+    (tmp_path / Job.FILE).write_text(json.dumps(document | {"options": options}))
+    done = cli("convert", "replay", tmp_path)
+    assert done.code == 2
+    assert "job.json is damaged" in done.err
+
+
+@pytest.mark.parametrize("kind", [RefusedError, InputError, UnavailableError])
+def test_a_workers_error_keeps_its_type_and_hint(tmp_path, kind):
+    JobResult(error=WorkerError(kind.exit_code, "It failed.", "Try this.")).write(tmp_path)
+    error = JobResult.read(tmp_path).error.to_exception()
+    assert type(error) is kind
+    assert (error.message, error.hint) == ("It failed.", "Try this.")
 
 
 def test_publishing_a_plan_and_skipping_an_unchanged_compile(repo, monkeypatch, cli, tmp_path):
-    """The worker's side needs a GPU, so its report is given here."""
+    """The real worker runs in this process, with only the steps that need a GPU replaced."""
     machine, builds = {"gpu": "card one", "libraries": {"tensorrt": "11.1"}}, []
     network = Network((1, 8, 16), (Layer("convolution", "fp16", "stem", "fp16"),))
 
-    def worker(folder, _engine):
-        job = Job.read(folder)
-        if job.unchanged_in == machine:
-            return {"skipped": True}
+    def build_plan(_parent, job, folder):
         builds.append(job)
-        (folder / job.options.file).write_bytes(
-            b"ftrt" + bytes(20) + bytes([11, 1, 0, len(builds)])
-        )
-        return {"network": network.to_json(), "environment": dict(machine)}
+        plan = b"ftrt" + bytes(20) + bytes([11, 1, 0, len(builds)])
+        (folder / job.options.file).write_bytes(plan)
+        return network
 
-    monkeypatch.setattr(trt_compile, "run_job", worker)
+    monkeypatch.setattr(trt_compile, "_run_worker", lambda folder, _echo: worker.main(folder))
+    monkeypatch.setattr(worker, "_require_tools", lambda _job: None)
+    monkeypatch.setattr(worker, "_build_and_verify", build_plan)
+    monkeypatch.setattr(library, "import_library", lambda: None)
+    monkeypatch.setattr(build, "environment", lambda: machine)
     options = EngineOptions(format="plan")
 
-    def build(options=options):
-        return convert.trt(options=options, engine="embedded", repo=repo)
+    def publish(options=options, **more):
+        return convert.trt(options=options, engine="embedded", repo=repo, **more)
 
-    config = build().config
-    assert (config.platform, config.max_batch_size, "INFERENCE_MODE" in config.parameters) == (
-        "tensorrt_plan",
-        16,
-        False,
-    )
-    again = ("--format", "plan", "--engine", "embedded", "--json", tmp_path / "network.json")
-    assert "Published trt:1" in cli("convert", "trt", "--repo", repo, *again).out
-    assert Network.from_json(json.loads(again[-1].read_text())) == network
+    config = publish().config
+    assert (config.platform, config.max_batch_size) == ("tensorrt_plan", 16)
+    assert "INFERENCE_MODE" not in config.parameters
+
+    before, report = tree(repo), tmp_path / "network.json"
+    same = ("--format", "plan", "--engine", "embedded")
+    done = cli("convert", "trt", "--repo", repo, *same, "--json", report)
+    assert done.code == 0
+    assert "Not compiling: trt:1" in done.err
+    assert len(builds) == 1
+    assert tree(repo) == before
+    assert Network.from_json(json.loads(report.read_text())) == network
+
+    assert publish(force=True).version == 2
     machine["gpu"] = "card two"
-    assert [build().version, build(replace(options, tf32=True)).version] == [2, 3]
+    assert publish().version == 3
+    assert publish(replace(options, tf32=True)).version == 4
     (finding,) = validate.lint(repo / "trt", release="26.10")
-    assert (
-        finding.rule == "engine"
-        and "convert trt --from pt --name trt --format plan --tf32" in finding.fix
-    )
+    assert finding.rule == "engine"
+    assert "convert trt --from pt --name trt --format plan --tf32" in finding.fix

@@ -9,8 +9,7 @@ from torch.utils import _pytree as pytree
 
 from triton_parity import convert
 from triton_parity.convert import EngineOptions
-from triton_parity.convert.tensorrt import export as trt_export
-from triton_parity.convert.tensorrt import shape_profile
+from triton_parity.convert.tensorrt import export, shape_profile
 from triton_parity.convert.tensorrt.fx_graph import UnsupportedError
 from triton_parity.core import shape_syntax
 from triton_parity.core.datasets import synthetic
@@ -19,27 +18,27 @@ from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.simulation import simulate
 
 
-def export(artifact):
-    return trt_export.export(artifact.path, artifact.signature, EngineOptions())
+def exported(artifact):
+    return export.export(artifact.path, artifact.signature, EngineOptions())
 
 
 @pytest.mark.parametrize("name", [name for name in trt_models.CASES if name != "scaled_size"])
-def test_the_export_and_the_twin_equal_the_model_at_both_ends(tmp_path, name):
+def test_the_export_and_the_simulated_model_equal_the_model_at_both_ends(tmp_path, name):
     artifact = trt_models.trace(name, tmp_path)
-    program, signature = export(artifact), artifact.signature
+    program, signature = exported(artifact), artifact.signature
     assert "float16" in str(program.graph)
     model = script_io.load(artifact.path)
     # An engine has no guards either: it takes whatever its profile admits.
     variants = (program.module(check_guards=False), simulate.build(artifact.path))
-    for count, at in ((1, (0,)), (signature.batch_limit, (1, 0.6))):
-        arrays = synthetic.random_inputs(signature.inputs, count, at=at)
+    for count, fractions in ((1, (0,)), (signature.batch_limit, (1, 0.6))):
+        arrays = synthetic.random_inputs(signature.inputs, count, at=fractions)
         inputs = [torch.from_numpy(array) for array in arrays.values()]
-        expected = pytree.tree_leaves(model(*inputs))
+        outputs = pytree.tree_leaves(model(*inputs))
         for variant in variants:
-            for found, wanted in zip(pytree.tree_leaves(variant(*inputs)), expected, strict=True):
-                assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+            for actual, expected in zip(pytree.tree_leaves(variant(*inputs)), outputs, strict=True):
+                assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
                 # Ten times FP16's rounding error.
-                assert (found - wanted).norm() < 10 * 2**-11 * wanted.norm()
+                assert (actual - expected).norm() < 10 * 2**-11 * expected.norm()
 
 
 def test_the_profile_has_only_sizes_on_the_steps():
@@ -51,9 +50,9 @@ def test_the_profile_has_only_sizes_on_the_steps():
 
 def test_a_size_that_the_export_cannot_follow_is_its_own_failure(tmp_path):
     with pytest.raises(UnsupportedError) as caught:
-        export(trt_models.trace("scaled_size", tmp_path))
-    (found,) = caught.value.found
-    assert (found.stage, found.operator) == ("export", "aten::Int")
+        exported(trt_models.trace("scaled_size", tmp_path))
+    (unsupported,) = caught.value.operators
+    assert (unsupported.stage, unsupported.operator) == ("export", "aten::Int")
 
 
 def test_control_flow_is_the_exports_failure(tmp_path):
@@ -61,8 +60,8 @@ def test_control_flow_is_the_exports_failure(tmp_path):
         networks.LoopsOverRows(), input_shape="6", max_batch_size=4, repo=tmp_path
     )
     with pytest.raises(UnsupportedError) as caught:
-        export(artifact)
-    assert {(each.stage, each.operator) for each in caught.value.found} == {
+        exported(artifact)
+    assert {(each.stage, each.operator) for each in caught.value.operators} == {
         ("export", "prim::Loop")
     }
 
@@ -78,7 +77,7 @@ def test_a_graph_that_holds_for_only_some_sizes_is_refused():
     )
     with pytest.raises(UnsupportedError) as caught:
         shape_profile.require_declared_sizes(program, signature)
-    assert "is 4..19, and 4..32 is declared" in caught.value.found[0].reason
+    assert "is 4..19, and 4..32 is declared" in caught.value.operators[0].reason
 
 
 def test_an_exported_source_keeps_its_steps(tmp_path):
@@ -97,5 +96,5 @@ def test_a_size_that_cannot_stay_variable_is_named(tmp_path):
     model = nn.LSTM(4, 5, batch_first=True)
     artifact = convert.trace(model, input_shape="input=2..20,4", repo=tmp_path)
     with pytest.raises(UnsupportedError) as caught:
-        export(artifact)
-    assert "dimension 1 of 'input' variable" in caught.value.found[0].reason
+        exported(artifact)
+    assert "dimension 1 of 'input' variable" in caught.value.operators[0].reason

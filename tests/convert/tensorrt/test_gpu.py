@@ -12,14 +12,14 @@ from triton_parity.validate import Location
 
 
 @pytest.mark.cuda
-def test_a_trace_and_its_twin_follow_the_input_to_the_gpu(tmp_path):
+def test_a_trace_and_its_simulated_model_follow_the_input_to_the_gpu(tmp_path):
     model, x = networks.MakesTensors().eval(), torch.randn(3, 6)
     for artifact in (
         convert.trace(model, input_shape="6", max_batch_size=4, repo=tmp_path),
         convert.fp16(repo=tmp_path),
     ):
-        found = torch.jit.load(artifact.path, "cuda")(x.cuda())
-        torch.testing.assert_close(found.cpu(), model(x), atol=0.01, rtol=0)
+        actual = torch.jit.load(artifact.path, "cuda")(x.cuda())
+        torch.testing.assert_close(actual.cpu(), model(x), atol=0.01, rtol=0)
 
 
 @pytest.mark.cuda
@@ -44,7 +44,8 @@ def test_the_embedded_server_uses_the_gpu(real_server, repo, shapes):
     report = validate.compare(
         "pt", ["fp16", "frozen"], data=shapes.data, location=Location(repo, "start-server")
     )
-    assert report.passed and report.reference.device == "gpu"
+    assert report.passed
+    assert report.reference.device == "gpu"
 
 
 @pytest.mark.tensorrt

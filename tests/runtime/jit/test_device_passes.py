@@ -74,8 +74,8 @@ def test_no_tensor_constant_is_written_into_a_size(tmp_path):
 def test_the_file_runs_on_a_gpu(tmp_path, kind):
     model, inputs = kind(), INPUTS[kind]()
     file = torch.jit.load(publish(model, tmp_path), map_location="cuda")
-    found = file(*(each.cuda() for each in inputs))
-    torch.testing.assert_close(found, model(*inputs), check_device=False, atol=1e-2, rtol=1e-2)
+    actual = file(*(each.cuda() for each in inputs))
+    torch.testing.assert_close(actual, model(*inputs), check_device=False, atol=1e-2, rtol=1e-2)
 
 
 def test_running_out_of_memory_is_no_fault_of_the_model():

@@ -10,7 +10,7 @@ from triton_parity.core import InputError
 from triton_parity.validate import Location
 
 
-def twin(model, repo, shape="6", **options):
+def simulated(model, repo, shape="6", **options):
     convert.trace(model, input_shape=shape, max_batch_size=8, repo=repo)
     return torch.jit.load(convert.fp16(repo=repo, **options).path)
 
@@ -19,9 +19,9 @@ def passes(repo):
     return validate.compare("pt", "fp16", location=Location(repo, "local")).passed
 
 
-def test_it_rounds_as_native_half_does_also_once_the_jit_has_optimised_it(tmp_path):
+def test_rounding_matches_native_half_before_and_after_jit_optimisation(tmp_path):
     model, x = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 3)), torch.randn(8, 6)
-    file = twin(model, tmp_path)
+    file = simulated(model, tmp_path)
     native = model.half()(x.half()).float()
     for _ in range(4):
         assert torch.equal(file(x), file(x).half().float())
@@ -29,14 +29,14 @@ def test_it_rounds_as_native_half_does_also_once_the_jit_has_optimised_it(tmp_pa
 
 
 def test_kept_modules_and_a_models_own_float_stay_in_fp32(tmp_path):
-    twin(networks.Overflows(), tmp_path / "a")
-    twin(networks.Overflows(), tmp_path / "b", keep_fp32=["norm"])
-    twin(networks.Overflows(careful=True), tmp_path / "c")
+    simulated(networks.Overflows(), tmp_path / "a")
+    simulated(networks.Overflows(), tmp_path / "b", keep_fp32=["norm"])
+    simulated(networks.Overflows(careful=True), tmp_path / "c")
     assert [passes(tmp_path / name) for name in "abc"] == [False, True, True]
 
 
 def test_masks_integers_and_module_lists(tmp_path):
-    file = twin(networks.Tokens(), tmp_path, ["1..20:int64", "1..20"], keep_fp32=["layers.1"])
+    file = simulated(networks.Tokens(), tmp_path, ["1..20:int64", "1..20"], keep_fp32=["layers.1"])
     assert file(torch.ones(1, 9, dtype=torch.long), torch.zeros(1, 9))[0].isfinite().all()
     assert passes(tmp_path)
 
@@ -52,7 +52,7 @@ def test_masks_integers_and_module_lists(tmp_path):
 def test_views_writes_loops_and_recurrence(tmp_path, model, shape):
     if isinstance(model, nn.LSTM):
         model.register_forward_hook(lambda _module, _inputs, outputs: outputs[0])
-    twin(model, tmp_path, shape)
+    simulated(model, tmp_path, shape)
     assert passes(tmp_path)
 
 
@@ -66,7 +66,7 @@ def test_both_variants_of_models_with_steps_state_devices_and_ffts(tmp_path, nam
     assert validate.lint(tmp_path) == []
 
 
-def test_a_quantized_model_has_no_twin_and_no_engine(tmp_path, cli):
+def test_a_quantized_model_has_no_simulated_model_and_no_engine(tmp_path, cli):
     model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(6, 3)))
     convert.trace(model, input_shape="6", repo=tmp_path)
     convert.freeze(repo=tmp_path)
@@ -74,12 +74,13 @@ def test_a_quantized_model_has_no_twin_and_no_engine(tmp_path, cli):
     for parent in ("pt", "frozen", "laid_out"):
         for words in (["fp16"], ["trt", "--dry-run"], ["trt", "--engine", "embedded"]):
             done = cli("convert", *words, "--from", parent, "--repo", tmp_path)
-            assert done.code == 1 and "runs on the CPU only" in done.err
+            assert done.code == 1
+            assert "runs on the CPU only" in done.err
 
 
 def test_names_that_cannot_be_kept(tmp_path):
     with pytest.raises(InputError, match="Did you mean: head"):
-        twin(networks.Plain(), tmp_path, keep_fp32=["haed"])
+        simulated(networks.Plain(), tmp_path, keep_fp32=["haed"])
     put(
         tmp_path,
         "icy",
@@ -90,7 +91,7 @@ def test_names_that_cannot_be_kept(tmp_path):
         convert.fp16("icy", keep_fp32=["head"], repo=tmp_path)
 
 
-def test_nothing_lets_it_be_taken_for_an_engine(repo, cli):
+def test_every_command_says_that_the_simulated_model_is_not_an_engine(repo, cli):
     for words in (
         ("convert", "fp16"),
         ("convert", "list"),
@@ -102,8 +103,10 @@ def test_nothing_lets_it_be_taken_for_an_engine(repo, cli):
 def test_the_frozen_variant_is_held_to_fp32(repo, shapes):
     tuned = convert.freeze(repo=repo).manifest.options
     rates = tuned["samples_per_second"]
-    assert len(rates) == 3 and rates[tuned["method"]] == max(rates.values())
+    assert len(rates) == 3
+    assert rates[tuned["method"]] == max(rates.values())
     (result,) = validate.compare(
         "pt", "frozen", data=shapes.data, location=Location(repo, "local")
     ).candidates
-    assert (result.verdict, result.precision in ("fp32", "tf32")) == ("pass", True)
+    assert result.verdict == "pass"
+    assert result.precision in ("fp32", "tf32")
