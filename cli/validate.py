@@ -17,7 +17,7 @@ from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton import findings
 from triton_parity.validate import DataOptions, Policy, Report, Strategy, golden, profiling
 from triton_parity.validate.reports import plots
-from triton_parity.validate.reports.render import Format
+from triton_parity.validate.reports.render import ReportFormat
 from triton_parity.validate.reports.report import plain
 
 app = commands.group("Check models' outputs, configs and speed.")
@@ -123,7 +123,7 @@ def compare(
             progress=progress,
         )
     show.report(report, brief=len(report.candidates) > _MAX_FULL_TABLES)
-    formats: dict[Format, Path | None] = {
+    formats: dict[ReportFormat, Path | None] = {
         "json": json,
         "junit": junit,
         "markdown": markdown,

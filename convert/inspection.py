@@ -50,7 +50,7 @@ def inspect(path: files.StrPath, *, repo: files.StrPath = store.DEFAULT) -> File
     return FileInfo(
         path=str(file),
         kind=kind,
-        description=detect.DESCRIPTIONS[kind],
+        description=detect.description(kind),
         size=file.stat().st_size,
         sha256=digest,
         forward=contents.forward,

@@ -62,10 +62,10 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     import torch
 
-    from triton_parity.convert.tensorrt import network
+    from triton_parity.convert.tensorrt import library
 
     lacks = None
-    if item.get_closest_marker("tensorrt") and network.flavour() != "regular":
+    if item.get_closest_marker("tensorrt") and library.flavour() != "regular":
         lacks = "Torch-TensorRT"
     if any(map(item.get_closest_marker, ("cuda", "tensorrt"))) and not torch.cuda.is_available():
         lacks = "a CUDA device"
@@ -103,7 +103,7 @@ def cli(capfd):
 
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
-    """A trained classifier as `pt` (batched) and `one` (not), its twin, and 1,000 images."""
+    """A trained classifier as `pt` (batched) and `one` (not), its simulated FP16 model, and 1,000 images."""
     folder = tmp_path_factory.mktemp("shapes")
     model, (images, labels) = demo_model.train(), demo_model.draw(1000, seed=1)
     np.savez(folder / "shapes.npz", images=images, labels=labels)

@@ -18,7 +18,7 @@ from triton_parity.validate.model_data import DataOptions, data_spec_for
 from triton_parity.validate.reports.report import plain
 
 if TYPE_CHECKING:
-    from triton_parity.runtime.simulation.per_op_errors import Reading
+    from triton_parity.runtime.simulation.per_op_errors import OperatorError
 
 FORMAT_VERSION = 1
 CAVEAT = (
@@ -140,8 +140,8 @@ def _read_batches(dataset: Dataset, batch_size: int, max_bytes: float) -> list[B
     return batches
 
 
-def _by_module(operators: "Sequence[Reading]") -> tuple[ModuleReading, ...]:
-    groups: dict[str, list[tuple[Reading, float]]] = {}
+def _by_module(operators: "Sequence[OperatorError]") -> tuple[ModuleReading, ...]:
+    groups: dict[str, list[tuple[OperatorError, float]]] = {}
     for operator, growth in zip(operators, keep_fp32_search.error_growths(operators), strict=True):
         groups.setdefault(operator.module, []).append((operator, growth))
     readings = []
@@ -160,7 +160,7 @@ def _by_module(operators: "Sequence[Reading]") -> tuple[ModuleReading, ...]:
     return tuple(readings)
 
 
-def _first_broken(operators: "Sequence[Reading]") -> str | None:
+def _first_broken(operators: "Sequence[OperatorError]") -> str | None:
     for each in operators:
         if each.error > keep_fp32_search.BROKEN:
             return f"{each.operator} in {each.module or 'forward()'}"

@@ -24,7 +24,7 @@ from triton_parity.validate.model_data import DataOptions
 from triton_parity.validate.tolerance.noise import MAX_RELATIVE_GAP, MAX_RELATIVE_RMS
 
 if TYPE_CHECKING:
-    from triton_parity.runtime.simulation.per_op_errors import Reading
+    from triton_parity.runtime.simulation.per_op_errors import OperatorError
 
 log = logging.getLogger(__name__)
 
@@ -79,12 +79,12 @@ class Trials:
         variant = replace(self._artifact, manifest=manifest)
         return open_runner(variant, "cpu", instead=module, optimize=False)
 
-    def operator_errors(self, keep: Sequence[str]) -> "list[Reading]":
+    def operator_errors(self, keep: Sequence[str]) -> "list[OperatorError]":
         """Return the error of each operator that ran on the subset, in the order of execution."""
         from triton_parity.runtime.jit import script_io
         from triton_parity.runtime.simulation import per_op_errors
 
-        monitor = per_op_errors.Probe(self._artifact.path, keep)
+        monitor = per_op_errors.OperatorMonitor(self._artifact.path, keep)
         arguments = script_io.arguments(script_io.load(self._artifact.path))
         positions = libtorch_rules.input_positions(self._artifact.config, arguments)
         inputs = self._reference.signature.inputs
@@ -124,7 +124,7 @@ class Trials:
         return report.passed
 
 
-def search(trials: Trials, operators: "list[Reading]") -> tuple[str, ...] | None:
+def search(trials: Trials, operators: "list[OperatorError]") -> tuple[str, ...] | None:
     """Keep one more module in FP32 each round, until `compare` passes, or else return None.
 
     `operators` are the errors with nothing kept.
@@ -149,7 +149,7 @@ def search(trials: Trials, operators: "list[Reading]") -> tuple[str, ...] | None
     return None
 
 
-def error_growths(operators: "Sequence[Reading]") -> list[float]:
+def error_growths(operators: "Sequence[OperatorError]") -> list[float]:
     """Return each operator's error as a multiple of the previous operator's."""
     floor = FP16.rounding_error / 2
     growths, before = [], floor
@@ -159,12 +159,12 @@ def error_growths(operators: "Sequence[Reading]") -> list[float]:
     return growths
 
 
-def _overflows_in_forward(operator: "Reading") -> bool:
+def _overflows_in_forward(operator: "OperatorError") -> bool:
     """The model's own forward() is no module, so it cannot be kept in FP32."""
     return not operator.module and operator.peak > FP16.max and operator.precision == FP16.name
 
 
-def _next_suspect(operators: "Sequence[Reading]") -> str | None:
+def _next_suspect(operators: "Sequence[OperatorError]") -> str | None:
     """Return the module of the first FP16 operator that breaks, or else that adds most error."""
     broken = [each for each in operators if each.error > BROKEN]
     by_growth = sorted(zip(error_growths(operators), operators, strict=True), key=lambda p: -p[0])

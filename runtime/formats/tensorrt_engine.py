@@ -23,9 +23,11 @@ _HEADER_BASE64_CHARS = 40
 _MAX_DEVICE_CHARS = 300
 # Torch-TensorRT's device string: id%major%minor%device type%name.
 _DEVICE = re.compile(r"\d+%(\d+)%(\d+)%\d+%(.*)")
+# The embedded backend's error reaches the client as text, through Triton, and is known by this.
+HOLDS_AN_ENGINE = "holds a TensorRT engine"
 # Patterns in the reason that Triton gives for a failed load, and what each one means.
 _CAUSES = {
-    r"tensorrt\.Engine|holds a TensorRT engine": "This server has no GPU or no Torch-TensorRT "
+    rf"tensorrt\.Engine|{HOLDS_AN_ENGINE}": "This server has no GPU or no Torch-TensorRT "
     "runtime. NVIDIA's GPU image has both: triton-parity serve --engine compose.",
     r"ABI": "The server's Torch-TensorRT has another ABI version than the engine was built with.",
     r"[Cc]ompute capability|incompatible device|[Nn]o compatible device|expecting compute": (

@@ -12,7 +12,7 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import libtorch_rules
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding, error, warning
-from triton_parity.runtime.executor import ConfigMismatchError, Executor, TensorValue
+from triton_parity.runtime.executor import ConfigMismatchError, Executor, ForwardError, TensorValue
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.jit.script_io import Script
 
@@ -105,7 +105,7 @@ class TorchScriptExecutor(Executor):
             ):
                 returned = self.module.forward(*arguments)
         except Exception as failure:  # Scripted `raise` statements arrive as other types.
-            raise ModelError(f"PyTorch execute failure: {last_line(failure)}") from None
+            raise ForwardError(f"PyTorch execute failure: {last_line(failure)}") from None
         finally:
             if self._empty_gpu_cache:
                 torch.cuda.empty_cache()

@@ -17,6 +17,7 @@ from triton_parity.core.signature import Array
 from triton_parity.core.triton.libtorch_rules import Argument
 from triton_parity.runtime import unknown_user
 from triton_parity.runtime.formats import archives, detect
+from triton_parity.runtime.formats.tensorrt_engine import HOLDS_AN_ENGINE
 
 Script = Any  # torch.jit.ScriptModule, nearly all of whose attributes are made at run time.
 ENGINE_CLASS = "torch.classes.tensorrt.Engine"
@@ -80,7 +81,7 @@ def load(path: Path, device: str = "cpu") -> Script:
 
 
 def _load_engine_runtime(path: Path, device: str) -> None:
-    problem = f"{path} holds a TensorRT engine, which needs a GPU and Torch-TensorRT"
+    problem = f"{path} {HOLDS_AN_ENGINE}, which needs a GPU and Torch-TensorRT"
     hint = "Serve it in NVIDIA's image: triton-parity serve --engine compose"
     if device == "cpu":
         raise UnavailableError(f"{problem}; this would run it on the CPU.", hint)

@@ -89,7 +89,3 @@ def _update(reading: OperatorError, expected: Tensor, actual: Tensor) -> None:
     scale = float(torch.linalg.vector_norm(expected, dtype=torch.float64)) or 1
     error = float(torch.linalg.vector_norm(actual - expected, dtype=torch.float64)) / scale
     reading.error = max(reading.error, math.inf if math.isnan(error) else error)
-
-
-Probe = OperatorMonitor
-Reading = OperatorError

@@ -216,7 +216,7 @@ def _from_file(path: Path, trusted: bool) -> Loaded:
             return Loaded(_outermost(found))
     hint = f"Name the network too: convert trace file.py:Model --weights {path}"
     raise InputError(
-        f"{path} is no model by itself: it is {detect.DESCRIPTIONS[kind]}.",
+        f"{path} is no model by itself: it is {detect.description(kind)}.",
         hint if kind in ("checkpoint", "safetensors") else _FORMS,
     )
 

@@ -40,7 +40,7 @@ def read(path: Path, *, trusted: bool) -> Any:
     if kind == "torchscript":
         return script_io.load(path).state_dict()
     if kind not in ("checkpoint", "safetensors"):
-        raise InputError(f"{path} holds no weights: it is {detect.DESCRIPTIONS[kind]}.")
+        raise InputError(f"{path} holds no weights: it is {detect.description(kind)}.")
     try:
         if kind == "safetensors":
             from safetensors.torch import load_file

@@ -161,4 +161,4 @@ def test_torchvisions_operators_load_in_each_fresh_process(tmp_path):
         INSTALLED, TOOL, "convert", "trt", "--dry-run", "--allow-fallback", "--repo", tmp_path
     )
     for name in ("nms", "roi_align", "deform_conv2d"):
-        assert f"TensorRT would not take torchvision::{name}" in said
+        assert f"TensorRT does not support torchvision::{name}" in said

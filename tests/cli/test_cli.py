@@ -147,7 +147,7 @@ def test_what_format_1_stored_still_opens(tmp_path):
     with golden.opened(store.path / "pt.golden") as recording:
         (batch,) = recording.dataset(None).batches(8)
         assert batch.labels.tolist() == [0, 1]
-        assert len(recording.rounding(batch.inputs).errors) == 1
+        assert len(recording.simulated_errors(batch.inputs).errors) == 1
         assert recording.run(batch.inputs)["output__0"].tolist() == [[-8, 8], [8, -8]]
     assert Journal(store.path / "job.journal", "nightly").get("abc-1") == (
         "s3://b/out",

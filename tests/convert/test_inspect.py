@@ -110,7 +110,7 @@ def test_compare_explains_an_engine_that_will_not_load(real_server, tmp_path, cl
 def test_any_bytes_get_a_kind_or_a_clear_error(tmp_path, head, rest):
     (tmp_path / "f").write_bytes(head + rest)
     try:
-        assert convert.inspect(tmp_path / "f").kind in detect.DESCRIPTIONS
+        assert detect.description(convert.inspect(tmp_path / "f").kind)
     except InputError as error:
         assert "damaged" in str(error)
 

@@ -65,8 +65,9 @@ def _too_exact_for_fp16(candidate: CandidateRun, tolerances: Tolerances) -> Iter
     # Later samples go in other batch sizes than the reference's, which changes the last bit.
     differs = any(values[: len(candidate.first_samples)].any() for values in errors.values())
     yield (
-        f"It is judged as FP16, but is {'as close as FP32 to' if differs else 'bit-identical to'} "
-        "the reference, so it most likely computes in FP32. TensorRT 11 ignores "
+        f"It is {'as close as FP32 to' if differs else 'bit-identical to'} "
+        "the reference, so it most likely computes in FP32, yet FP16 tolerances were used. "
+        "TensorRT 11 ignores "
         "enabled_precisions; `convert trt` casts the graph. If FP32 is meant, "
         "pass --precision fp32."
     )

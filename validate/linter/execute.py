@@ -24,7 +24,7 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding, error, warning
 from triton_parity.runtime import local
-from triton_parity.runtime.executor import ConfigMismatchError, Executor
+from triton_parity.runtime.executor import ConfigMismatchError, Executor, ForwardError
 from triton_parity.runtime.formats import archives, tensorrt_engine
 from triton_parity.runtime.jit import script_io
 from triton_parity.validate.linter import config_rules, request_sizes
@@ -186,15 +186,10 @@ def _no_request_worked(config: Config, failures: Failures) -> Finding:
     shapes, failure = failures[0]
     size_may_be_the_cause = (
         request_sizes.has_variable_dims(config)
-        and _raised_in_forward(failure)
+        and isinstance(failure, ForwardError)
         and not all(_WRONG_AT_ANY_SIZE.search(each.message) for _, each in failures)
     )
     return _request_failure(shapes, failure, is_certain=not size_may_be_the_cause)
-
-
-def _raised_in_forward(failure: ModelError) -> bool:
-    """Return whether forward() itself raised, as opposed to returning a bad value."""
-    return failure.message.startswith("PyTorch")
 
 
 def _request_failure(shapes: Shapes, failure: ModelError, *, is_certain: bool) -> Finding:

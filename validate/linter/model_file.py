@@ -24,7 +24,7 @@ def check_format(path: Path, expected: Format) -> Iterator[Finding]:
         return
     if kind == expected.name or (kind == "unknown" and not expected.matches_all):
         return
-    actual = detect.DESCRIPTIONS[kind]
+    actual = detect.description(kind)
     message = f"{path.parent.name}/{path.name} is {actual}, not {expected.description}"
     yield error("model-file", message, expected.how_to_make)
 

@@ -46,7 +46,7 @@ def errors(largest: Array, limit: float) -> bytes:
     line = limit or 1e-9
     bins = np.geomspace(shown.min(initial=line) / 2, shown.max(initial=line) * 2, 50)
     axes.hist(shown, bins, color=BLUE, log=len(shown) > 0)
-    axes.axvline(line, color=RED, label=f"limit {limit:.3g}")
+    axes.axvline(line, color=RED, label=f"tolerance {limit:.3g}")
     left_out = {"identical": (largest == 0).sum(), "not finite": (~np.isfinite(largest)).sum()}
     title = ", ".join(f"{count} {what}" for what, count in left_out.items() if count)
     axes.set_title(title, fontsize=9)

@@ -10,11 +10,11 @@ from triton_parity.core.errors import InputError
 from triton_parity.validate.reports import html_figures
 from triton_parity.validate.reports.report import CandidateResult, Check, ModelInfo, Report
 
-Format = Literal["json", "junit", "markdown", "html"]
+ReportFormat = Literal["json", "junit", "markdown", "html"]
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
-def render(report: Report, format: Format) -> str:
+def render(report: Report, format: ReportFormat) -> str:
     """Return a report as the text of a file.
 
     Args:
@@ -124,7 +124,7 @@ def _junit_case(candidate: CandidateResult, check: Check) -> Any:
     import junitparser as junit
 
     name = f"{check.output} {check.name}" if check.output else check.name
-    figures = f"{check.value_text}, limit {check.limit_text}" if check.value is not None else ""
+    figures = f"{check.value_text}, tolerance {check.limit_text}" if check.value is not None else ""
     summary = printable("; ".join(filter(None, (figures, check.remark))))
     case = junit.TestCase(printable(name), printable(candidate.name))
     if check.failed:

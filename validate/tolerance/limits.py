@@ -8,8 +8,7 @@ from triton_parity.core.precision import Precision
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.tolerance.noise import Noise
 
-# A tolerance is this many times the noise. Sound conversions measure about 1, and the subtlest
-# known faults above 4.
+# A tolerance is this many times the noise. Sound conversions measure about 1.
 MULTIPLE = 3.0
 # The z-score of a 99.9% interval. CI runs often, and a sound variant's few flips go either way.
 Z = 3.29

@@ -56,7 +56,7 @@ def test_variable_lengths_and_a_layer_in_a_module_list(tmp_path):
 @pytest.mark.parametrize(
     ("name", "line", "rewrite"),
     [
-        ("Unconvertible", "TensorRT would not take aten::lgamma in module 'special'", True),
+        ("Unconvertible", "TensorRT does not support aten::lgamma in module 'special'", True),
         ("LoopsOverRows", "Could not export prim::Loop in module 'LoopsOverRows'", False),
     ],
 )
