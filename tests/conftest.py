@@ -103,7 +103,7 @@ def cli(capfd):
 
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
-    """A trained classifier as `pt` (batched) and `one` (not), its simulated FP16 model, and 1,000 images."""
+    """A trained classifier as `pt` (batched) and `one` (not), `fp16`, and 1,000 images."""
     folder = tmp_path_factory.mktemp("shapes")
     model, (images, labels) = demo_model.train(), demo_model.draw(1000, seed=1)
     np.savez(folder / "shapes.npz", images=images, labels=labels)
