@@ -4,14 +4,14 @@
 #   docker compose up --wait triton-cpu      serve without one
 #   HOST_UID=$(id -u) HOST_GID=$(id -g) docker compose run --rm convert trt
 #
-# An engine loads only where the libraries match, so both images take the one NGC_TAG.
+# A TensorRT engine loads only with the libraries that built it, so both images use one NGC_TAG.
 
 x-server: &server
   image: nvcr.io/nvidia/tritonserver:${NGC_TAG:-26.10}-py3
   command:
     - bash
     - -c
-    # From 25.06 on, Triton takes HTTP requests of only 64 MiB. Earlier images lack the option.
+    # From 25.06 on, Triton limits HTTP requests to 64 MiB. Raise the limit if the option exists.
     - |
       if "$$1" --help 2>&1 | grep -q -e --http-max-input-size; then
         set -- "$$@" --http-max-input-size=2147483647
@@ -78,7 +78,7 @@ services:
       TRITON_PARITY_REPO: /models
       NGC_TAG: ${NGC_TAG:-26.10}
       TRITON_PARITY_IN_IMAGE: "1"
-      # These are the host's, where it sets them.
+      # Passed through from the host, if they are set there.
       PIP_INDEX_URL:
       PIP_EXTRA_INDEX_URL:
       PIP_TRUSTED_HOST:
@@ -100,18 +100,18 @@ services:
       - -c
       - |
         set -euo pipefail
-        # Only the tool's results go to standard output, which is descriptor 3 until it starts.
+        # Keep standard output for the tool's results: save it as descriptor 3 during the setup.
         exec 3>&1 >&2
         mkdir -p "$$HOME/source"
         tar -C "$$SOURCE" --exclude='./.*' --exclude=./model_repository --exclude=./build -c . |
           tar -C "$$HOME/source" -x
         python -m venv --without-pip --system-site-packages "$$HOME/venv"
-        # The image's own torch and TensorRT are the reason to be here, so pip may not move them.
+        # Pin the image's torch and TensorRT, which must match the server's.
         python -m pip list --format=freeze |
           grep -iE '^(torch|torchvision|torch.tensorrt|tensorrt|numpy)==' > "$$HOME/keep.txt"
         export PIP_CONSTRAINT="$$HOME/keep.txt"
         pip() { python -m pip --python "$$HOME/venv/bin/python" --quiet "$$@"; }
-        # A folder at /wheels keeps what pip adds, so that only the first run needs an index.
+        # If /wheels is mounted, cache the wheels there, so that only the first run needs an index.
         keep_wheels() {
           python -m pip --python "$$HOME/venv/bin/python" list --local --format=freeze \
             --exclude triton-parity > "$$HOME/added.txt" &&

@@ -1,4 +1,4 @@
-"""Carrying a validated model on: PyTriton, Python-backend models, MMS handlers and SageMaker."""
+"""Deploying a validated model: PyTriton, Python-backend models, MMS handlers and SageMaker."""
 
 from triton_parity.core.triton.serving_options import QueuePolicy, TimeoutAction
 from triton_parity.deploy.python_backend.conda_env import pack_environment

@@ -1,4 +1,4 @@
-"""Triton, and the converter, in NVIDIA's images through Docker Compose."""
+"""Running Triton and the converter in NVIDIA's images, through Docker Compose."""
 
 import hashlib
 import importlib.metadata
@@ -18,6 +18,7 @@ from triton_parity.core import files
 from triton_parity.core.errors import InputError, UnavailableError
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton import releases
+from triton_parity.serve import server_log
 
 Engine = Literal["embedded", "compose"]
 FILE = "docker-compose.yml"
@@ -26,7 +27,7 @@ _PACKAGES = ("core", "runtime", "serve", "validate", "convert", "deploy", "cli",
 
 
 def tag() -> str:
-    """The NGC release, from the environment or, as Compose itself has it, from `.env`."""
+    """Return NGC_TAG as Compose finds it: in the environment, or else in `.env`."""
     if given := os.environ.get("NGC_TAG"):
         return given
     lines = Path(".env").read_text(errors="replace").splitlines() if Path(".env").is_file() else []
@@ -35,12 +36,12 @@ def tag() -> str:
 
 
 def surrounding_tag() -> str | None:
-    """The tag of the image that this process runs in, if the `convert` service started it."""
+    """Return the tag of this process's image, if it runs in the `convert` service."""
     return tag() if os.environ.get("TRITON_PARITY_IN_IMAGE") else None
 
 
 def _docker_info(field: str) -> list[str] | None:
-    """The names in one field of `docker info`, or None where no engine answers."""
+    """Return the names in one field of `docker info`, or None if Docker does not answer."""
     try:
         command = ["docker", "info", "--format", "{{json ." + field + "}}"]
         done = subprocess.run(command, capture_output=True, timeout=20, check=True)
@@ -49,31 +50,27 @@ def _docker_info(field: str) -> list[str] | None:
         return None
 
 
-def _runtimes() -> list[str] | None:
-    return _docker_info("Runtimes")
-
-
 def user_variables() -> dict[str, str]:
-    """The variables with which the `convert` service reads and writes files as this user."""
+    """Return the variables that make the `convert` service read and write files as this user."""
     if sys.platform == "win32":
         return {}
     security = _docker_info("SecurityOptions") or []
     if "name=rootless" in security:
-        # There the container's root is this user, and every other id is a stranger.
+        # Rootless Docker maps the container's root, and no other id, to this user.
         return {"HOST_UID": "0", "HOST_GID": "0"}
     variables = {"HOST_UID": str(os.getuid()), "HOST_GID": str(os.getgid())}
     if "name=userns" in security:
-        # An engine that remaps users maps none of them to this one.
+        # With userns-remap, no id in the container maps to this user, so turn remapping off.
         variables["USERNS_MODE"] = "host"
     return variables
 
 
 def default_engine() -> Engine:
-    return "compose" if "nvidia" in (_runtimes() or ()) else "embedded"
+    return "compose" if "nvidia" in (_docker_info("Runtimes") or ()) else "embedded"
 
 
 def require_docker(*, gpu: bool) -> None:
-    runtimes = _runtimes()
+    runtimes = _docker_info("Runtimes")
     if runtimes is None:
         raise UnavailableError(
             "No Docker engine answers.", "Start Docker, or use --engine embedded."
@@ -98,6 +95,7 @@ def export(folder: files.StrPath) -> Path:
 
 
 def _copy_source(folder: Path) -> None:
+    """Copy the installed tool into `folder`, as a project that pip can install."""
     for package in _PACKAGES:
         shutil.copytree(
             str(resources.files(f"triton_parity.{package}")),
@@ -106,14 +104,14 @@ def _copy_source(folder: Path) -> None:
             dirs_exist_ok=True,
         )
     installed = importlib.metadata.distribution("triton-parity")
-    needs = [each for each in installed.requires or () if "extra ==" not in each]
+    dependencies = [each for each in installed.requires or () if "extra ==" not in each]
     scripts = "".join(f'{each.name} = "{each.value}"\n' for each in installed.entry_points)
     files.write_text(
         folder / "pyproject.toml",
         '[build-system]\nrequires = ["setuptools>=77"]\n'
         'build-backend = "setuptools.build_meta"\n\n'
         f'[project]\nname = "triton-parity"\nversion = "{installed.version}"\n'
-        f"dependencies = {json.dumps(needs)}\n\n[project.scripts]\n{scripts}\n"
+        f"dependencies = {json.dumps(dependencies)}\n\n[project.scripts]\n{scripts}\n"
         '[tool.setuptools.package-data]\n"*" = ["*"]\n',
     )
 
@@ -121,7 +119,7 @@ def _copy_source(folder: Path) -> None:
 class Project:
     """The `docker compose` command line for one repository.
 
-    Without a `name` it takes COMPOSE_PROJECT_NAME, or one made from the repository and variables.
+    The default `name` is COMPOSE_PROJECT_NAME, or else a hash of the repository and variables.
     """
 
     def __init__(
@@ -132,23 +130,24 @@ class Project:
         name: str | None = None,
     ) -> None:
         path = repository.require().path.resolve()
-        identity = hashlib.sha256(f"{path} {variables}".encode()).hexdigest()[:10]
-        self.name = name or os.environ.get("COMPOSE_PROJECT_NAME") or f"triton-parity-{identity}"
+        digest = hashlib.sha256(f"{path} {variables}".encode()).hexdigest()[:10]
+        self.name = name or os.environ.get("COMPOSE_PROJECT_NAME") or f"triton-parity-{digest}"
         file = str(export(folder))
         self.command = ["docker", "compose", "--file", file, "--project-name", self.name]
         self.variables = {**os.environ, "NGC_TAG": tag(), "MODEL_REPOSITORY": str(path)}
         self.variables |= {key: str(value) for key, value in variables.items()}
 
-    def read(self, *words: str) -> str:
+    def read(self, *arguments: str) -> str:
+        """Run a Compose command, and return its standard output."""
         done = subprocess.run(
-            [*self.command, *words], env=self.variables, capture_output=True, check=False
+            [*self.command, *arguments], env=self.variables, capture_output=True, check=False
         )
         return done.stdout.decode(errors="replace")
 
-    def run(self, *words: str) -> int:
-        """Compose's progress goes to standard error."""
+    def run(self, *arguments: str) -> int:
+        """Run a Compose command with its output on standard error, and return its exit status."""
         return subprocess.run(
-            [*self.command, *words], env=self.variables, stdout=2, check=False
+            [*self.command, *arguments], env=self.variables, stdout=2, check=False
         ).returncode
 
 
@@ -161,7 +160,7 @@ def project(
 
 
 class ComposeServer:
-    """A context manager like EmbeddedServer. A service turned off gets a port that Docker picks."""
+    """Triton in a container, used like EmbeddedServer. For a port of 0, Docker picks one."""
 
     def __init__(self, compose: Project, *, gpu: bool) -> None:
         self._compose, self._gpu = compose, gpu
@@ -177,12 +176,12 @@ class ComposeServer:
 
     def check_running(self) -> None:
         if not self._compose.read("ps", "--quiet", "--status", "running", self._service).strip():
-            tail = "\n".join(self.log().splitlines()[-8:])
+            tail = server_log.tail(self.log())
             raise UnavailableError(f"Triton's container is not running. Its log ends:\n{tail}")
 
     def __enter__(self) -> Self:
         require_docker(gpu=self._gpu)
-        # `up` would replace that server, and `down` would stop it.
+        # If this project is running already, `up` would replace its server and `down` stop it.
         if self._compose.read("--profile", "*", "ps", "--quiet", "--status", "running").strip():
             name = self._compose.name
             raise UnavailableError(

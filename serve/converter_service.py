@@ -26,7 +26,7 @@ def require_supported_tag() -> None:
     try:
         release = Release.parse(compose.tag())
     except InputError:
-        return  # The user's own image, of which nothing is known.
+        return  # A custom image. Its version of torch is unknown.
     if release < OLDEST:
         raise InputError(
             f"NGC_TAG is {release}, and compiling needs {OLDEST} or later: the torch in earlier "
@@ -45,11 +45,12 @@ def replay(job: Path) -> int:
     wheels.mkdir(parents=True, exist_ok=True)
     options = ["--volume", f"{job.resolve()}:/job", "--volume", f"{wheels}:/wheels"]
     settings = pip_settings()
-    if "cert" in settings and (certificate := Path(settings["cert"]).expanduser()).exists():
+    certificate = Path(settings["cert"]).expanduser() if "cert" in settings else None
+    if certificate and certificate.exists():
         options += ["--volume", f"{certificate.resolve()}:/pip-cert:ro", "-e", "PIP_CERT=/pip-cert"]
     variables = compose.user_variables()
     variables |= {_variable(key): settings[key] for key in _INDEX_SETTINGS if key in settings}
-    # Never COMPOSE_PROJECT_NAME: the `down` below would stop a server of that project.
+    # Do not use COMPOSE_PROJECT_NAME: the `down` below would stop that project's server.
     name = f"triton-parity-job-{uuid.uuid4().hex[:12]}"
     with compose.project(Repository(job / "repository"), name, **variables) as project:
         try:
@@ -59,14 +60,15 @@ def replay(job: Path) -> int:
 
 
 def pip_settings() -> dict[str, str]:
-    """How pip reaches its index on this machine, from its files and its variables."""
+    """Return pip's index settings on this machine, from its variables and configuration files."""
     command = [sys.executable, "-m", "pip", "config", "list"]
     listed = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     configured = dict(line.split("=", 1) for line in listed.splitlines() if "=" in line)
     settings = {}
     for key in (*_INDEX_SETTINGS, "cert"):
-        written = configured.get(f"install.{key}") or configured.get(f"global.{key}")
-        if value := os.environ.get(_variable(key)) or (written and ast.literal_eval(written)):
+        quoted = configured.get(f"install.{key}") or configured.get(f"global.{key}") or "''"
+        value = os.environ.get(_variable(key)) or ast.literal_eval(quoted)
+        if value:
             settings[key] = " ".join(value.split())
     return settings
 

@@ -1,14 +1,14 @@
-"""Why models did not load, from Triton's log. Faults of a config appear nowhere else."""
+"""Reading Triton's log, which is the only place where it reports an error in a config."""
 
 import json
 import re
 from collections.abc import Iterator
 
-# A model's name, and its version or "" where the fault is the whole model's.
+# A model's name, and its version or "" if the whole model failed.
 Key = tuple[str, str]
 
 _ERROR_LINE = re.compile(r"(?:E\d{4} \S+ +\d+|\[libprotobuf ERROR) \S+\] (.*)")
-# Triton logs these just before the line that names the model, which alone says little.
+# Triton logs the detail of these errors on the line before the one that names the model.
 _DETAIL = re.compile(
     r"Error parsing text-format \S+ (?P<syntax>.*)"
     r"|(?P<version>version \d+ is specified for model .*)"
@@ -26,8 +26,8 @@ _FAILURES = (
 
 
 def failures(log: str) -> dict[Key, str]:
-    """The latest reason that the log gives for each model or version."""
-    found = {}
+    """Return the latest reason that the log gives for each model or version that failed to load."""
+    reasons = {}
     detail = ""
     for message in _errors(log):
         if match := _DETAIL.match(message):
@@ -36,13 +36,25 @@ def failures(log: str) -> dict[Key, str]:
         for pattern in _FAILURES:
             if match := pattern.match(message):
                 key = match["name"], match.groupdict().get("version", "")
-                found[key] = f"{match['reason']}: {detail}" if detail else match["reason"]
+                reasons[key] = f"{match['reason']}: {detail}" if detail else match["reason"]
         detail = ""
-    return found
+    return reasons
+
+
+def tail(log: str, lines: int = 8) -> str:
+    return "\n".join(log.splitlines()[-lines:])
+
+
+def reports_failed_service(log: str) -> bool:
+    return "failed to start" in log
+
+
+def reports_busy_port(log: str) -> bool:
+    return "already in use" in tail(log)
 
 
 def _errors(log: str) -> Iterator[str]:
-    """Each error's message. Recent releases write them as JSON strings."""
+    """Yield each error's message. Recent releases write them as JSON strings."""
     for match in _ERROR_LINE.finditer(log):
         try:
             yield str(json.loads(match[1]))

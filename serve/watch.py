@@ -1,4 +1,4 @@
-"""`serve`: run either server, and follow its models' states."""
+"""The `serve` command: running either kind of server, and following its models' states."""
 
 import time
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from triton_parity.core.errors import UnavailableError
 from triton_parity.core.repository.store import Repository
 from triton_parity.serve import compose
 from triton_parity.serve.clients import model_states
+from triton_parity.serve.clients.model_states import LOADING, NOT_LOADED, ModelState
 from triton_parity.serve.clients.served_model import open_server
 from triton_parity.serve.compose import ComposeServer, Engine
 from triton_parity.serve.embedded.server import EmbeddedServer
@@ -27,6 +28,7 @@ def running(
     gpu: bool,
     log_file: Path | None,
 ) -> Iterator[EmbeddedServer | ComposeServer]:
+    """Run a server in poll mode for a `with` block. A port of None turns that service off."""
     with ExitStack() as stack:
         if engine == "embedded":
             server = EmbeddedServer(
@@ -40,26 +42,40 @@ def running(
             )
             yield stack.enter_context(server)
             return
-        ports = {
-            "HTTP_PORT": http_port,
-            "GRPC_PORT": grpc_port or 0,
-            "METRICS_PORT": metrics_port or 0,
-        }
-        project = compose.project(Repository(repo), POLL_SECONDS=poll_seconds, **ports)
+        project = compose.project(
+            Repository(repo),
+            POLL_SECONDS=poll_seconds,
+            HTTP_PORT=http_port,
+            GRPC_PORT=grpc_port or 0,
+            METRICS_PORT=metrics_port or 0,
+        )
         container = stack.enter_context(ComposeServer(stack.enter_context(project), gpu=gpu))
         if log_file:
             stack.callback(lambda: files.write_text(log_file, container.log()))
         yield container
 
 
-def changes(
-    server: EmbeddedServer | ComposeServer, repo: Path
-) -> Iterator[list[model_states.ModelState]]:
-    """The states at first, and from then on those that change. Raises if the server ends."""
+def changes(server: EmbeddedServer | ComposeServer, repo: Path) -> Iterator[list[ModelState]]:
+    """Yield all states once, and from then on the states that change. Raise if the server ends."""
     # For each version, what has been shown since its state last changed. The index and the log
     # can word one reason differently, so remembering only the last would repeat both for ever.
-    shown: dict[tuple[str, str], set[model_states.ModelState]] = {}
-    first = True
+    shown: dict[tuple[str, str], set[ModelState]] = {}
+    for count, states in enumerate(_poll(server, repo)):
+        # After the first poll, a model with no state is one that Triton is about to load.
+        transitional = (LOADING,) if count == 0 else (LOADING, NOT_LOADED)
+        keys = [(state.name, state.version) for state in states]
+        shown = {key: shown.get(key, set()) for key in keys}
+        changed = []
+        for key, state in zip(keys, states, strict=True):
+            if state.state not in transitional and state not in shown[key]:
+                shown[key] = {state, *(old for old in shown[key] if old.state == state.state)}
+                changed.append(state)
+        if changed or count == 0:
+            yield changed
+
+
+def _poll(server: EmbeddedServer | ComposeServer, repo: Path) -> Iterator[list[ModelState]]:
+    """Yield the models' states every second. The log is read only if the index is incomplete."""
     with open_server(server.url) as client:
         while True:
             try:
@@ -69,19 +85,8 @@ def changes(
                 server.check_running()
                 continue
             names = Repository(repo).names()
-            silent = {row["name"] for row in index if row.get("state")} != set(names) or any(
-                row.get("state") == "LOADING" for row in index
-            )
-            found = model_states.of(index, server.log() if silent else "", names)
-            keys = [(state.name, state.version) for state in found]
-            shown = {key: shown.get(key, set()) for key in keys}
-            news = []
-            for key, state in zip(keys, found, strict=True):
-                passing = state.state == "LOADING" or (state.state == "NOT LOADED" and not first)
-                if not passing and state not in shown[key]:
-                    shown[key] = {state, *(old for old in shown[key] if old.state == state.state)}
-                    news.append(state)
-            if news or first:
-                yield news
-            first = False
+            all_listed = {row["name"] for row in index if row.get("state")} == set(names)
+            loading = any(row.get("state") == LOADING for row in index)
+            log = server.log() if loading or not all_listed else ""
+            yield model_states.from_index(index, log, names)
             time.sleep(1)

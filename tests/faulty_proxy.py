@@ -1,4 +1,4 @@
-"""A proxy in front of the real server, which lets a test spoil requests."""
+"""A proxy in front of the real server, which lets a test inject faults."""
 
 import http.client
 import threading
@@ -46,19 +46,17 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def proxy(upstream, fault, tls=None):
-    """`fault(request)` returns true once it has dealt with a request itself."""
+    """Yield a proxy's URL. If `fault(request)` returns true, the real reply is not sent."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.upstream, server.fault, server.inferences = (
-            upstream.removeprefix("http://"),
-            fault,
-            0,
-        )
-        server.over = threading.Event()
+        server.upstream = upstream.removeprefix("http://")
+        server.fault = fault
+        server.inferences = 0
+        server.stopped = threading.Event()
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         finally:
-            server.over.set()
+            server.stopped.set()
             server.shutdown()

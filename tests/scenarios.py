@@ -15,6 +15,7 @@ from triton_parity.serve.embedded import install
 
 
 def resolved(folder, **variables):
+    """Return the services of the compose file in `folder`, with the variables filled in."""
     command = [program("docker-compose"), "--profile", "*", "config", "--format", "json"]
     done = subprocess.run(
         command, cwd=folder, env=os.environ | variables, capture_output=True, check=True
@@ -23,7 +24,7 @@ def resolved(folder, **variables):
 
 
 def pytriton_python():
-    """PyTriton pins numpy<2, so it gets an environment in front of this one."""
+    """Return the Python of an environment that extends this one with PyTriton and numpy<2."""
     if sys.version_info >= (3, 13):
         pytest.skip("PyTriton needs numpy 1, which has no build for Python 3.13")
     folder = Path(sys.prefix, "pytriton")
@@ -44,9 +45,9 @@ def check_in_real_pytriton(repo, data):
         [pytriton_python(), script, repo, data], capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    found = json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"')))
-    assert (found["verdict"], found["ordered"]) == ("pass", True)
-    assert found["config"]["dynamic_batching"] == {
+    result = json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"')))
+    assert (result["verdict"], result["ordered"]) == ("pass", True)
+    assert result["config"]["dynamic_batching"] == {
         "preferred_batch_size": [1],
         "max_queue_delay_microseconds": "100",
         "priority_levels": "2",
@@ -61,9 +62,11 @@ def check_in_real_pytriton(repo, data):
             }
         },
     }
-    assert found["config"]["response_cache"]["enable"] and found["config"]["input"][1]["optional"]
-    answered, rejected = found["answers"]
-    assert answered == "True" and "Exceeds maximum queue size" in rejected
+    assert result["config"]["response_cache"]["enable"]
+    assert result["config"]["input"][1]["optional"]
+    answered, rejected = result["answers"]
+    assert answered == "True"
+    assert "Exceeds maximum queue size" in rejected
 
 
 def check_endpoints(repo, data, work):
@@ -78,24 +81,30 @@ def check_endpoints(repo, data, work):
         timeout=900,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    found = json.loads(done.stdout)
+    result = json.loads(done.stdout)
     for endpoint in ("real-time", "typed", "untyped"):
-        assert found[endpoint][0] == 0 and "PASS on 1,000 samples" in found[endpoint][1], found[
-            endpoint
-        ]
-    assert found["failing"][0] == 3 and "size" in found["failing"][1], found["failing"]
-    assert 1 < found["most in flight"] <= 4
-    assert (
-        found["resumed"][0] == 0
-        and not found["before"][1]
-        and found["before"][0] < found["after"][0]
-    )
-    assert found["after"][1:] == [1, False]
+        status, output = result[endpoint]
+        assert status == 0, output
+        assert "PASS on 1,000 samples" in output
+    status, output = result["failing"]
+    assert status == 3, output
+    assert "size" in output
+    assert 1 < result["most in flight"] <= 4
+    status, output = result["resumed"]
+    assert status == 0, output
+    sent_before, output_existed = result["before"]
+    sent_after, most_repeats, journal_exists = result["after"]
+    assert not output_existed
+    assert sent_before < sent_after
+    assert most_repeats == 1
+    assert not journal_exists
     resumed, split = (
         [json.loads(line) for line in (work / name).read_text().splitlines()]
         for name in ("job.jsonl", "split.jsonl")
     )
-    assert [each["sample"] for each in resumed] == [f"{data.name}[{at}]" for at in range(1000)]
+    assert [each["sample"] for each in resumed] == [
+        f"{data.name}[{index}]" for index in range(1000)
+    ]
     np.testing.assert_allclose(
         *([each["outputs"]["output__0"] for each in lines] for lines in (resumed, split)), atol=0.1
     )

@@ -1,4 +1,4 @@
-"""Packing a handler's dependencies with conda-pack, for the Python of the image that serves it."""
+"""Packing a handler's dependencies with conda-pack, for the server's version of Python."""
 
 import logging
 import os
@@ -17,8 +17,14 @@ log = logging.getLogger(__name__)
 
 
 def pack_environment(requirements: files.StrPath, output: files.StrPath, *, python: str) -> Path:
-    """Build a conda-forge environment, install `requirements` into it with pip, and pack it."""
-    listed = files.require_file(requirements, "requirements file").resolve()
+    """Build and pack a conda-forge environment for a Python model, and return `output`.
+
+    Args:
+        requirements: A requirements file, which pip installs.
+        output: The .tar.gz file to write.
+        python: The server's version of Python, such as "3.12".
+    """
+    requirements_file = files.require_file(requirements, "requirements file").resolve()
     if not re.fullmatch(r"3\.[0-9]{1,2}", python):
         raise InputError(f"--python takes a version such as 3.12, not '{python}'.")
     if sys.platform != "linux":
@@ -35,26 +41,13 @@ def pack_environment(requirements: files.StrPath, output: files.StrPath, *, pyth
     log.info("Packing %s for Python %s. This takes a minute or so.", requirements, python)
     with publishing.workspace() as work:
         prefix = work / "environment"
+        create = [manager, "create", "--yes", "--prefix", str(prefix)]
         channel = ["--override-channels", "--channel", "conda-forge"]
-        _run(
-            [
-                manager,
-                "create",
-                "--yes",
-                "--prefix",
-                str(prefix),
-                *channel,
-                f"python={python}",
-                "pip",
-            ],
-            listed,
-        )
-        # Triton's stub needs numpy, and corrupts arrays under numpy 2, which alone exists for 3.13.
-        numpy = "numpy<2" if int(python[2:]) < 13 else "numpy"
-        _run(
-            [str(prefix / "bin" / "python"), "-m", "pip", "install", "-r", str(listed), numpy],
-            listed,
-        )
+        _run([*create, *channel, f"python={python}", "pip"], requirements_file)
+        # Triton's stub needs numpy, and corrupts arrays under numpy 2. Python 3.13 has no numpy 1.
+        numpy = "numpy<2" if int(python.removeprefix("3.")) < 13 else "numpy"
+        pip = [str(prefix / "bin" / "python"), "-m", "pip"]
+        _run([*pip, "install", "-r", str(requirements_file), numpy], requirements_file)
         packed = work / "packed.tar.gz"
         try:
             conda_pack.pack(
@@ -63,19 +56,16 @@ def pack_environment(requirements: files.StrPath, output: files.StrPath, *, pyth
         except conda_pack.CondaPackException as error:
             raise UnavailableError(f"conda-pack failed: {first_line(error)}") from None
         python_env.check(packed, python)
-        # A copy has the usual mode; conda-pack's own is one that the server's user could not read.
+        # Copy the file: conda-pack gives it permissions that keep the server's user out.
         with files.replacing(output) as temporary:
             shutil.copyfile(packed, temporary)
     return Path(output)
 
 
 def _run(command: list[str], requirements: Path) -> None:
-    # Or pip would count the user's own packages as installed.
-    variables = {
-        name: value
-        for name, value in os.environ.items()
-        if name not in ("PYTHONPATH", "PIP_CONSTRAINT")
-    }
+    # Hide the user's own packages, or pip would count them as installed.
+    hidden = ("PYTHONPATH", "PIP_CONSTRAINT")
+    variables = {name: value for name, value in os.environ.items() if name not in hidden}
     done = subprocess.run(
         command,
         cwd=requirements.parent,

@@ -8,8 +8,7 @@ from triton_parity.core import files
 from triton_parity.core.datasets import images, preprocessing
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import InputError
-from triton_parity.core.repository import store as repository
-from triton_parity.core.repository.store import Artifact, Repository
+from triton_parity.core.repository.store import DEFAULT, Artifact, Repository
 from triton_parity.core.signature import TensorSpec
 from triton_parity.core.triton import config as configs
 from triton_parity.deploy.python_backend import generate
@@ -19,18 +18,21 @@ IMAGE = TensorSpec("image", "BYTES", (1,))
 
 
 def ensemble(
-    model: str | None = None,
-    *,
-    name: str = "classify",
-    top: int = 5,
-    repo: files.StrPath = repository.DEFAULT,
+    model: str | None = None, *, name: str = "classify", top: int = 5, repo: files.StrPath = DEFAULT
 ) -> Generated:
-    """Publish `NAME_preprocess`, `NAME_postprocess` and the ensemble `NAME` around a classifier."""
+    """Publish an ensemble that decodes an image, classifies it, and returns labels and scores.
+
+    Args:
+        model: An image classifier with labels. By default the selected model, or `pt`.
+        name: The ensemble's name. Its other steps are `NAME_preprocess` and `NAME_postprocess`.
+        top: How many classes it returns.
+        repo: The model repository.
+    """
     store = Repository(repo)
     artifact = generate.resolve(store, model)
     signature, labels = artifact.signature, artifact.labels
-    scored = publishing.labelled_output(signature, len(labels)) if labels else None
-    if len(signature.inputs) != 1 or scored is None or len(scored.shape) != 1:
+    scores = publishing.labelled_output(signature, len(labels)) if labels else None
+    if len(signature.inputs) != 1 or scores is None or len(scores.shape) != 1:
         raise InputError(
             f"{artifact} is not an image classifier with class names: {signature}.",
             "Store the names with: convert trace ... --labels FILE",
@@ -39,15 +41,15 @@ def ensemble(
         raise InputError(f"--top must be at least 1, not {top}.")
     if artifact.version != store.get(artifact.name).version:
         raise InputError(f"{artifact} is not the version that is served.", "Roll back to it first.")
-    top, limit = min(top, len(labels)), signature.max_batch_size
+    top = min(top, len(labels))
     results = (TensorSpec("labels", "BYTES", (top,)), TensorSpec("scores", "FP32", (top,)))
     steps = {
-        f"{name}_preprocess": _preprocessor(artifact),
+        f"{name}_preprocess": _render_preprocess(artifact),
         f"{name}_postprocess": generate.render(
             "postprocess",
-            max_batch_size=limit,
-            inputs=generate.declared([replace(scored, name="values")]),
-            outputs=generate.declared(results),
+            max_batch_size=signature.max_batch_size,
+            inputs=generate.declarations([replace(scores, name="values")]),
+            outputs=generate.declarations(results),
             top=top,
             labels=list(labels),
         ),
@@ -55,18 +57,19 @@ def ensemble(
     config = configs.new(
         name=name,
         platform="ensemble",
-        max_batch_size=limit,
-        input=generate.declared([IMAGE]),
-        output=generate.declared(results),
+        max_batch_size=signature.max_batch_size,
+        input=generate.declarations([IMAGE]),
+        output=generate.declarations(results),
     )
-    for member, reads, writes in (
+    for member, input_map, output_map in (
         (f"{name}_preprocess", {"image": "image"}, {"pixels": "pixels"}),
-        (artifact.name, {signature.inputs[0].name: "pixels"}, {scored.name: "values"}),
+        (artifact.name, {signature.inputs[0].name: "pixels"}, {scores.name: "values"}),
         (f"{name}_postprocess", {"values": "values"}, {"labels": "labels", "scores": "scores"}),
     ):
         config.ensemble_scheduling.step.add(
-            model_name=member, model_version=-1, input_map=reads, output_map=writes
+            model_name=member, model_version=-1, input_map=input_map, output_map=output_map
         )
+    # Check every name and config first, so that a refusal publishes nothing.
     for each in (name, *steps):
         generate.check_name(store, each, ensemble=each == name)
     Target(store, name).base_config()
@@ -76,28 +79,28 @@ def ensemble(
     return generate.publish(store, name, None, config=config, after=published)
 
 
-def _preprocessor(artifact: Artifact) -> str:
+def _render_preprocess(artifact: Artifact) -> str:
     (spec,) = artifact.signature.inputs
     channels, height, width = preprocessing.geometry(spec)
     steps = (artifact.manifest.preprocessing if artifact.manifest else None) or Preprocessing()
-    pixels = spec.dtype == "UINT8"
-    if steps.mean is None and not pixels:
+    takes_pixels = spec.dtype == "UINT8"
+    if steps.mean is None and not takes_pixels:
         raise InputError(
-            f"Nothing says how {artifact} wants its images normalised.",
+            f"{artifact} has no record of how its images are normalised.",
             "Store it with: convert trace ... --mean a,b,c --std a,b,c",
         )
     return generate.render(
         "preprocess",
         max_batch_size=artifact.signature.max_batch_size,
-        inputs=generate.declared([IMAGE]),
-        outputs=generate.declared([replace(spec, name="pixels")]),
+        inputs=generate.declarations([IMAGE]),
+        outputs=generate.declarations([replace(spec, name="pixels")]),
         geometry=(channels, height, width),
         layout=preprocessing.layout(spec.shape),
         resize=steps.resize,
         crop=steps.crop_for(height, width),
         interpolation=(steps.interpolation or "bilinear").upper(),
-        mean=None if pixels else steps.mean,
-        std=None if pixels else steps.std,
+        mean=None if takes_pixels else steps.mean,
+        std=None if takes_pixels else steps.std,
         formats=images.FORMATS,
         max_pixels=preprocessing.MAX_PIXELS,
     )

@@ -10,8 +10,7 @@ from typing import Any
 from triton_parity.convert.publishing import Target
 from triton_parity.core import files
 from triton_parity.core.errors import InputError
-from triton_parity.core.repository import atomic_write
-from triton_parity.core.repository import store as repository
+from triton_parity.core.repository import atomic_write, store
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import TensorSpec
 from triton_parity.core.triton import config as configs
@@ -21,21 +20,23 @@ from triton_parity.validate import selection
 
 @dataclass(frozen=True)
 class Generated:
-    """A published version of a generated model."""
+    """The name, version and version folder of a generated model that was published."""
 
     name: str
     version: int
     folder: Path
 
 
-def resolve(store: Repository, model: str | None) -> Artifact:
-    """A named model; or else what `validate select` chose for `pt`, or `pt` itself."""
-    artifact = store.get(model or "pt")
-    return artifact if model else selection.chosen(artifact) or artifact
+def resolve(repo: Repository, model: str | None) -> Artifact:
+    """Return the named model. With no name, return what `validate select` chose, or else `pt`."""
+    artifact = repo.get(model or "pt")
+    if model:
+        return artifact
+    return selection.chosen(artifact) or artifact
 
 
-def declared(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
-    """As `add_input` and `add_output` take them."""
+def declarations(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
+    """Return the tensors in the form that Triton's `add_input` and `add_output` take."""
     return [
         {
             "name": spec.name,
@@ -47,17 +48,12 @@ def declared(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
 
 
 def render(template: str, **values: Any) -> str:
-    """Every value goes in as a Python literal, so users' text cannot become code."""
+    """Render a template. Values are written as Python literals, so user text cannot become code."""
     import jinja2
 
+    folder = resources.files("triton_parity.deploy.python_backend") / "templates"
     environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(
-            lambda name: (
-                resources.files("triton_parity.deploy.python_backend")
-                / "templates"
-                / f"{name}.py.jinja"
-            ).read_text("utf-8")
-        ),
+        loader=jinja2.FunctionLoader(lambda name: (folder / f"{name}.py.jinja").read_text("utf-8")),
         finalize=lambda value: pprint.pformat(value, width=90, compact=True, sort_dicts=False),
         undefined=jinja2.StrictUndefined,
         keep_trailing_newline=True,
@@ -66,9 +62,9 @@ def render(template: str, **values: Any) -> str:
     return environment.get_template(template).render(**values)
 
 
-def check_name(store: Repository, name: str, *, ensemble: bool = False) -> None:
-    """A generated model may only follow one of its own kind."""
-    folder = store.path / repository.check_name(name)
+def check_name(repo: Repository, name: str, *, ensemble: bool = False) -> None:
+    """Raise InputError if `name` is invalid, or is taken by a model of another kind."""
+    folder = repo.path / store.check_name(name)
     path = folder / configs.FILE
     config = configs.read(path) if path.exists() else configs.new()
     empty = not any(folder.glob("*/*")) and not path.exists()
@@ -78,7 +74,7 @@ def check_name(store: Repository, name: str, *, ensemble: bool = False) -> None:
 
 
 def publish(
-    store: Repository,
+    repo: Repository,
     name: str,
     code: str | None,
     content: Mapping[str, Path] | None = None,
@@ -88,23 +84,23 @@ def publish(
 ) -> Generated:
     """Publish a new version of a generated model, or with no `code` of an ensemble.
 
-    In a config's parameters, `{version}` stands for the new version's number. `after` is what the
-    same command has published already, which an error must not call unchanged.
+    In a config's parameters, `{version}` stands for the new version's number. `after` lists what
+    this command has published already, so that an error can say what has changed.
     """
     switched = [f"{each.name}:{each.version}" for each in after]
-    with atomic_write.writing(store, switched) as scratch:
-        check_name(store, name, ensemble=code is None)
-        folder, content = store.path / name, dict(content or {})
+    with atomic_write.writing(repo, switched) as scratch:
+        check_name(repo, name, ensemble=code is None)
+        folder = repo.path / name
+        content = dict(content or {})
         if code is not None:
             files.write_text(content.setdefault("model.py", scratch / atomic_write.GENERATED), code)
         version = atomic_write.next_version(folder, count_empty=code is None)
-        own = (folder / configs.FILE).exists() and configs.is_stamped(
-            configs.read_text(folder / configs.FILE)
-        )
-        if config is None and own:  # Ours pins the version before this one.
+        path = folder / configs.FILE
+        is_generated = path.exists() and configs.is_stamped(configs.read_text(path))
+        if config is None and is_generated:  # That config pins the previous version.
             config = configs.new(backend="python")
         if config is not None:
-            Target(store, name).base_config()
+            Target(repo, name).base_config()  # Raises if the config was edited by hand.
             configs.pin(config, [version])
             for value in config.parameters.values():
                 value.string_value = value.string_value.replace("{version}", str(version))

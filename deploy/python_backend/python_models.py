@@ -13,9 +13,8 @@ from triton_parity.convert import variants
 from triton_parity.core import files, shape_syntax
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, first_line, listing
-from triton_parity.core.repository import store as repository
-from triton_parity.core.repository.store import Repository
-from triton_parity.core.signature import TensorSpec, triton_type
+from triton_parity.core.repository.store import DEFAULT, Repository
+from triton_parity.core.signature import Array, TensorSpec, triton_type
 from triton_parity.core.triton import libtorch_rules
 from triton_parity.deploy.python_backend import generate
 from triton_parity.deploy.python_backend.generate import Generated
@@ -27,12 +26,23 @@ def python_model(
     *,
     name: str | None = None,
     max_batch_size: int | None = None,
-    repo: files.StrPath = repository.DEFAULT,
+    repo: files.StrPath = DEFAULT,
 ) -> Generated:
-    """Wrap a TorchScript model of the repository; by default the one that `select` chose."""
+    """Publish a TorchScript model as a Python-backend model that needs no config.pbtxt.
+
+    Args:
+        model: The model to wrap. By default the selected model, or `pt`.
+        name: The new model's name. By default `MODEL_python`.
+        max_batch_size: A batch limit no higher than the model's own.
+        repo: The model repository.
+    """
     store = Repository(repo)
     artifact = generate.resolve(store, model)
-    detect.require_torchscript(artifact.path)
+    try:
+        detect.require_torchscript(artifact.path)
+    except InputError as error:
+        message = f"`deploy python` handles only TorchScript, so it cannot wrap {artifact}."
+        raise InputError(f"{message} {error.message}", error.hint) from None
     signature = variants.call_signature(artifact)
     if max_batch_size is not None:
         if not 0 <= max_batch_size <= signature.max_batch_size:
@@ -48,8 +58,8 @@ def python_model(
     code = generate.render(
         "torchscript",
         max_batch_size=signature.max_batch_size,
-        inputs=generate.declared(signature.inputs),
-        outputs=generate.declared(signature.outputs),
+        inputs=generate.declarations(signature.inputs),
+        outputs=generate.declarations(signature.outputs),
         add_batch=[unbatched and spec.batch_axis for spec in signature.inputs],
         drop_batch=[unbatched and spec.batch_axis for spec in signature.outputs],
         scalars=[not spec.shape for spec in signature.inputs],
@@ -58,7 +68,7 @@ def python_model(
         torchvision=archives.uses_torchvision(artifact.path),
         cpu_only=bool(artifact.manifest and artifact.manifest.options.get("cpu_only")),
     )
-    # Under its usual name, Triton would take the folder for a libtorch model.
+    # With a file named model.pt, Triton would choose its libtorch backend.
     return generate.publish(
         store, name or f"{artifact.name}_python", code, {"module.pt": artifact.path}
     )
@@ -71,37 +81,43 @@ def python_function(
     *,
     name: str | None = None,
     max_batch_size: int = 0,
-    repo: files.StrPath = repository.DEFAULT,
+    repo: files.StrPath = DEFAULT,
 ) -> Generated:
-    """Wrap `file.py:function`, which takes numpy arrays and returns one, a tuple or a dict.
+    """Publish a function as a Python-backend model, with the local modules that it imports.
 
-    Tensors are written as for `--input-shape`. Without `outputs`, the function is run to find them.
-    The file is copied, with the modules beside it that it imports.
+    Args:
+        source: `file.py:function`. It takes numpy arrays, and returns one, a tuple or a dict.
+        inputs: The input tensors, written as for `--input-shape`.
+        outputs: The output tensors. By default the function is run to find them.
+        name: The model's name. By default the function's.
+        max_batch_size: The batch limit, or 0 if the arrays have no batch dimension.
+        repo: The model repository.
     """
-    where, _, function_name = source.rpartition(":")
-    if not where.endswith(".py") or not function_name.isidentifier():
+    filename, _, function_name = source.rpartition(":")
+    if not filename.endswith(".py") or not function_name.isidentifier():
         raise InputError(f"Cannot read '{source}'.", "Write file.py:function.")
     if not inputs or max_batch_size < 0:
         raise InputError(
             "A function needs an input, and a batch limit of 0 or more.", "Pass --input INPUT0=4."
         )
-    path = files.require_file(where, "source file").resolve()
-    given = _specs(inputs, "INPUT")
+    path = files.require_file(filename, "source file").resolve()
+    input_specs = _specs(inputs, "INPUT")
     from triton_parity.runtime.sources import load
 
     with load.importing():
-        function = load.find(where, function_name)
+        function = load.find(filename, function_name)
         if not callable(function):
             raise InputError(f"{source} is not a function.")
-        by_keyword = {spec.name for spec in given} <= inspect.signature(function).parameters.keys()
-        returned = _specs(outputs, "OUTPUT") or _discover(
-            function, given, max_batch_size, by_keyword
-        )
+        parameters = inspect.signature(function).parameters
+        by_keyword = all(spec.name in parameters for spec in input_specs)
+        output_specs = _specs(outputs, "OUTPUT")
+        if not output_specs:
+            output_specs = _infer_outputs(function, input_specs, max_batch_size, by_keyword)
     code = generate.render(
         "function",
         max_batch_size=max_batch_size,
-        inputs=generate.declared(given),
-        outputs=generate.declared(returned),
+        inputs=generate.declarations(input_specs),
+        outputs=generate.declarations(output_specs),
         file=path.name,
         function=function_name,
         by_keyword=by_keyword,
@@ -115,57 +131,65 @@ def python_function(
 def _specs(given: Sequence[str | TensorSpec], prefix: str) -> list[TensorSpec]:
     parsed = (shape_syntax.parse_input(each) if isinstance(each, str) else each for each in given)
     specs = [
-        replace(spec, name=spec.name or f"{prefix}{at}", shape=spec.shape or (1,))
-        for at, spec in enumerate(parsed)
+        replace(spec, name=spec.name or f"{prefix}{index}", shape=spec.shape or (1,))
+        for index, spec in enumerate(parsed)
     ]
     if len({spec.name for spec in specs}) < len(specs):
         raise InputError(f"The names {listing(spec.name for spec in specs)} are not all different.")
     return specs
 
 
-def _discover(
-    function: Any, inputs: Sequence[TensorSpec], limit: int, by_keyword: bool
+def _infer_outputs(
+    function: Any, inputs: Sequence[TensorSpec], max_batch_size: int, by_keyword: bool
 ) -> list[TensorSpec]:
+    """Run the function on its smallest and its largest inputs. A size that differs becomes -1."""
     runs = []
-    for count, at in ((1, 0), (min(max(limit, 1), 3), 1)):
-        arrays = synthetic.random_inputs(inputs, count, at=(at,))
-        named = {key: array if limit else array[0] for key, array in arrays.items()}
+    for count, size_fraction in ((1, 0), (min(max(max_batch_size, 1), 3), 1)):
+        arrays = synthetic.random_inputs(inputs, count, at=(size_fraction,))
+        if not max_batch_size:
+            arrays = {name: array[0] for name, array in arrays.items()}
         try:
-            returned = function(**named) if by_keyword else function(*named.values())
+            returned = function(**arrays) if by_keyword else function(*arrays.values())
         except Exception as error:  # The user's code can raise anything.
             raise InputError(
                 f"The function fails on random {listing(inputs)}: {type(error).__name__}: "
                 f"{first_line(error)}",
                 "Correct --input, or declare its results with --output so that it need not be run.",
             ) from error
-        if not isinstance(returned, dict):
-            returned = {
-                f"OUTPUT{i}": v
-                for i, v in enumerate(returned if isinstance(returned, tuple) else [returned])
-            }
-        runs.append({str(key): np.asarray(value) for key, value in returned.items()})
-        if limit and any(array.shape[:1] != (count,) for array in runs[-1].values()):
+        outputs = _by_name(returned)
+        if max_batch_size and any(array.shape[:1] != (count,) for array in outputs.values()):
             raise InputError(
                 f"For a batch of {count}, the function returns "
-                f"{listing(list(a.shape) for a in runs[-1].values())}.",
+                f"{listing(list(array.shape) for array in outputs.values())}.",
                 "Return one row for each sample, or pass --max-batch-size 0.",
             )
+        runs.append(outputs)
+    smallest, largest = runs
     specs = []
-    for key, array in runs[0].items():
-        pairs = list(zip(array.shape, runs[1][key].shape, strict=True))[bool(limit) :]
-        specs.append(
-            TensorSpec(key, triton_type(array.dtype), tuple(a if a == b else -1 for a, b in pairs))
-        )
+    for name, array in smallest.items():
+        sizes = zip(array.shape, largest[name].shape, strict=True)
+        shape = tuple(small if small == large else -1 for small, large in sizes)
+        sample_shape = shape[1:] if max_batch_size else shape
+        specs.append(TensorSpec(name, triton_type(array.dtype), sample_shape))
     return specs
 
 
+def _by_name(returned: Any) -> dict[str, Array]:
+    if isinstance(returned, dict):
+        return {str(name): np.asarray(value) for name, value in returned.items()}
+    values = returned if isinstance(returned, tuple) else (returned,)
+    return {f"OUTPUT{index}": np.asarray(value) for index, value in enumerate(values)}
+
+
 def _local_modules(path: Path) -> list[Path]:
-    found = [path]
-    for file in found:
+    """Return `path`, and the modules and packages beside it that it imports, directly or not."""
+    modules = [path]
+    for file in modules:  # The list grows during the loop.
         for node in ast.walk(ast.parse(file.read_bytes())):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module] if isinstance(node, ast.ImportFrom) and node.module else []
+            if isinstance(node, ast.ImportFrom) and node.module:
+                names = [node.module]
             for top in (name.partition(".")[0] for name in names):
-                near = [path.with_name(f"{top}.py"), *sorted((path.parent / top).rglob("*.py"))]
-                found += [each for each in near if each.is_file() and each not in found]
-    return found
+                local = [path.with_name(f"{top}.py"), *sorted((path.parent / top).rglob("*.py"))]
+                modules += [each for each in local if each.is_file() and each not in modules]
+    return modules

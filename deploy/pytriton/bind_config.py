@@ -21,12 +21,22 @@ else:
     except ImportError:
         _Batcher = object
 
-_ANY_SIZE = 2**31 - 1
+_LARGEST_BATCH_SIZE = 2**31 - 1
 
 
 @dataclass
 class DynamicBatcher(_Batcher):
-    """Priorities count from 1, which goes first. `priority_queue_policy` is by priority."""
+    """Triton's dynamic batching settings. Settings that Triton would refuse raise InputError.
+
+    Attributes:
+        max_queue_delay_microseconds: How long a request may wait for others to join its batch.
+        preferred_batch_size: The batch sizes that the batcher tries to form.
+        preserve_ordering: Whether replies are sent in the order of the requests.
+        priority_levels: The number of priorities. Priority 1 is the highest.
+        default_priority_level: The priority of a request that names none.
+        default_queue_policy: The policy of a priority that has none of its own.
+        priority_queue_policy: The policy for each priority.
+    """
 
     max_queue_delay_microseconds: int = 0
     preferred_batch_size: list[int] | None = None
@@ -37,16 +47,17 @@ class DynamicBatcher(_Batcher):
     priority_queue_policy: dict[int, QueuePolicy] | None = None
 
     def __post_init__(self) -> None:
-        _check_batcher(self, _ANY_SIZE)
+        _check_batcher(self, _LARGEST_BATCH_SIZE)
 
 
 def _check_batcher(batcher: DynamicBatcher, max_batch_size: int) -> None:
     policies = dict(batcher.priority_queue_policy or {})
     if 0 in policies:
         raise InputError("priority_queue_policy has the priority 0.", "Priorities count from 1.")
-    policies |= {0: batcher.default_queue_policy} if batcher.default_queue_policy else {}
+    if batcher.default_queue_policy:
+        policies[0] = batcher.default_queue_policy
     if any(not isinstance(each.timeout_action, TimeoutAction) for each in policies.values()):
-        raise InputError("timeout_action is TimeoutAction.REJECT or TimeoutAction.DELAY.")
+        raise InputError("timeout_action must be TimeoutAction.REJECT or TimeoutAction.DELAY.")
     options = ServingOptions(
         queue_delay_microseconds=batcher.max_queue_delay_microseconds,
         preferred_batch_sizes=tuple(batcher.preferred_batch_size or ()),
@@ -57,13 +68,21 @@ def _check_batcher(batcher: DynamicBatcher, max_batch_size: int) -> None:
     )
     config = configs.new(max_batch_size=max_batch_size)
     serving_options.apply(options, config, Signature((), ()))
-    for finding in config_rules.batching(config):
+    finding = next(iter(config_rules.batching(config)), None)
+    if finding:
         raise InputError(f"Triton would refuse this batcher: {finding.message}.", finding.fix)
 
 
 @dataclass
 class ModelConfig:
-    """`response_cache` also needs a cache on the server: TritonConfig(cache_config=...)."""
+    """How PyTriton serves a model.
+
+    Attributes:
+        batching: Whether requests have a batch dimension.
+        max_batch_size: The largest batch.
+        batcher: The dynamic batching settings.
+        response_cache: Whether replies are cached. This needs TritonConfig(cache_config=...) too.
+    """
 
     batching: bool = True
     max_batch_size: int = 4
@@ -82,7 +101,7 @@ class ModelConfig:
         if not self.batching:
             if self.batcher is not None and vars(self.batcher) != vars(DynamicBatcher()):
                 raise InputError("A batcher has no effect while batching is False.")
-        elif not 1 <= self.max_batch_size <= _ANY_SIZE:
+        elif not 1 <= self.max_batch_size <= _LARGEST_BATCH_SIZE:
             raise InputError(
                 f"With batching, max_batch_size is at least 1, not {self.max_batch_size}."
             )
@@ -92,7 +111,14 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class Tensor:
-    """`shape` has no batch dimension, and -1 where the size varies."""
+    """An input or an output of a model.
+
+    Attributes:
+        shape: The shape without the batch dimension, with -1 where a size varies.
+        dtype: The numpy type.
+        name: The name in requests.
+        optional: Whether a request may omit this input.
+    """
 
     shape: tuple[int, ...]
     dtype: Any

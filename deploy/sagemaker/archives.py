@@ -3,6 +3,7 @@
 import gzip
 import logging
 import os
+import stat
 import tarfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError, RefusedError
-from triton_parity.core.repository import store as repository
+from triton_parity.core.repository import store
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.triton.releases import Release
 from triton_parity.deploy.python_backend import generate
@@ -44,29 +45,31 @@ def package(
     release: str = DEFAULT_RELEASE,
     region: str | None = None,
     image: str | None = None,
-    repo: files.StrPath = repository.DEFAULT,
+    repo: files.StrPath = store.DEFAULT,
 ) -> Packaged:
-    """Lint, then write archives that are the same byte for byte whenever the models are.
+    """Lint models, and write SageMaker archives. The same models always give the same bytes.
 
-    By default the model is the one that `select` chose. With `multi_model`, `output` is a folder
-    that gets one archive for each model. An ensemble brings the models of its steps.
+    Args:
+        models: The models. By default the selected model, or `pt`. An ensemble includes its steps.
+        output: The archive to write, or with `multi_model` a folder for the archives.
+        multi_model: Whether to write one archive for each model, for a multi-model endpoint.
+        release: The tag of SageMaker's Triton image, such as "26.05".
+        region: The AWS region. By default AWS_REGION, or us-east-1.
+        image: The URI of an image to use in place of SageMaker's.
+        repo: The model repository.
     """
-    store, target = Repository(repo), Release.parse(release)
-    chosen = [store.get(model) for model in ([models] if isinstance(models, str) else models)]
-    chosen = chosen or [generate.resolve(store, None)]
+    repository, target = Repository(repo), Release.parse(release)
+    chosen = [repository.get(model) for model in ([models] if isinstance(models, str) else models)]
+    chosen = chosen or [generate.resolve(repository, None)]
     if len(chosen) > 1 and not multi_model:
         raise InputError(
             "One endpoint serves one model or ensemble.", "Pass --multi-model for several."
         )
     image = image or image_uri.uri(region, target)
-    groups = [_with_members(store, artifact) for artifact in chosen]
+    groups = [_with_members(repository, artifact) for artifact in chosen]
     for artifact in {each.name: each for group in groups for each in group}.values():
-        _require_clean(store, artifact, target)
-    default = "models" if multi_model else "model.tar.gz"
-    where = files.as_path(default if output is None else output, "output")
-    archives = [where / f"{each.name}.tar.gz" if multi_model else where for each in chosen]
-    if any(archive.resolve().is_relative_to(store.path.resolve()) for archive in archives):
-        raise InputError("The archives would lie inside the repository.", "Pass another --output.")
+        _require_servable(repository, artifact, target)
+    archives = _archive_paths(repository, chosen, output, multi_model)
     for archive, group in zip(archives, groups, strict=True):
         _write(archive, group)
     if multi_model:
@@ -77,21 +80,33 @@ def package(
     return Packaged(tuple(archives), image, mode, environment, ami_version)
 
 
-def _with_members(store: Repository, artifact: Artifact) -> list[Artifact]:
+def _archive_paths(
+    repository: Repository, models: list[Artifact], output: files.StrPath | None, multi_model: bool
+) -> list[Path]:
+    default = "models" if multi_model else "model.tar.gz"
+    path = files.as_path(default if output is None else output, "output")
+    archives = [path / f"{each.name}.tar.gz" for each in models] if multi_model else [path]
+    if any(archive.resolve().is_relative_to(repository.path.resolve()) for archive in archives):
+        raise InputError("The archives would lie inside the repository.", "Pass another --output.")
+    return archives
+
+
+def _with_members(repository: Repository, artifact: Artifact) -> list[Artifact]:
+    """Return the model and, for an ensemble, the models of its steps at every depth."""
     group = [artifact]
-    for each in group:
+    for each in group:  # The list grows during the loop.
         for step in each.config.ensemble_scheduling.step:
             if all(step.model_name != known.name for known in group):
-                group.append(store.get(step.model_name))
+                group.append(repository.get(step.model_name))
     return group
 
 
-def _served(artifact: Artifact) -> list[int]:
-    return repository.served_versions(artifact.config, repository.versions(artifact.folder.parent))
+def _served_versions(artifact: Artifact) -> list[int]:
+    return store.served_versions(artifact.config, store.versions(artifact.folder.parent))
 
 
-def _require_clean(store: Repository, artifact: Artifact, release: Release) -> None:
-    if artifact.version not in _served(store.get(artifact.name)):
+def _require_servable(repository: Repository, artifact: Artifact, release: Release) -> None:
+    if artifact.version not in _served_versions(repository.get(artifact.name)):
         raise InputError(
             f"{artifact} is not the version that is served.", f"Run: convert rollback {artifact}"
         )
@@ -107,17 +122,17 @@ def _require_clean(store: Repository, artifact: Artifact, release: Release) -> N
 
 
 def _entries(artifact: Artifact) -> Iterator[Path]:
-    """The model's folder without the versions that it does not serve, and without our history."""
-    root, served = artifact.folder.parent, _served(artifact)
+    """Yield the model's folders and files, without unserved versions and old configs."""
+    root, served = artifact.folder.parent, _served_versions(artifact)
     for folder, children, names in os.walk(root, followlinks=True):
         children[:] = sorted(
             child for child in children if child[0] != "." and child != "__pycache__"
         )
         if Path(folder) == root:
-            children[:] = [c for c in children if repository.version_number(c) in (None, *served)]
+            children[:] = [c for c in children if store.version_number(c) in (None, *served)]
         yield Path(folder)
         for name in sorted(names):
-            if name != repository.LAST_CONFIG and not name.startswith("config.replaced-"):
+            if name != store.LAST_CONFIG and not name.startswith("config.replaced-"):
                 yield Path(folder, name)
 
 
@@ -125,14 +140,14 @@ def _write(archive: Path, group: Sequence[Artifact]) -> None:
     with (
         files.replacing(archive) as temporary,
         temporary.open("wb") as raw,
-        gzip.GzipFile("", "wb", 6, raw, mtime=0) as packed,
+        gzip.GzipFile(filename="", mode="wb", compresslevel=6, fileobj=raw, mtime=0) as packed,
         tarfile.open(fileobj=packed, mode="w") as tar,
     ):
         for artifact in sorted(group, key=lambda each: each.name):
             for path in _entries(artifact):
-                # No owner and no date. Links become files, which is all that SageMaker accepts.
+                # Store no owner or date. Store links as files, because SageMaker refuses links.
                 entry = tarfile.TarInfo(path.relative_to(artifact.repo.path).as_posix())
-                entry.mode = 0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644
+                entry.mode = 0o755 if path.is_dir() or path.stat().st_mode & stat.S_IXUSR else 0o644
                 if path.is_dir():
                     entry.type = tarfile.DIRTYPE
                     tar.addfile(entry)

@@ -12,7 +12,7 @@ from triton_parity.core.errors import (
     missing_extra,
     shortened,
 )
-from triton_parity.serve.clients.served_model import is_model_fault
+from triton_parity.serve.clients.request_errors import Cause, cause_of
 
 _SHOWN_CHARACTERS = 800
 _CHECK_ACCESS = "Check the name, region and credentials."
@@ -35,25 +35,25 @@ def reporting(action: str) -> Iterator[None]:
         if code == "ModelError":
             raise from_container(action, response.get("OriginalMessage") or str(error)) from None
         hint = _THROTTLED if code == "ThrottlingException" else _CHECK_ACCESS
-        raise UnavailableError(f"{action} failed: {_ends(str(error))}", hint) from None
+        raise UnavailableError(f"{action} failed: {_shorten(str(error))}", hint) from None
 
 
 def from_container(action: str, reply: str) -> UnavailableError:
     """Return the error for what an endpoint's container answered in place of a result."""
-    cause = _tritons_message(reply)
-    kind = ModelError if is_model_fault(cause) else UnavailableError
-    return kind(f"{action} failed: {_ends(cause)}", _SEE_LOG)
+    reason = _tritons_message(reply)
+    error_type = ModelError if cause_of(reason) is Cause.MODEL_FAULT else UnavailableError
+    return error_type(f"{action} failed: {_shorten(reason)}", _SEE_LOG)
 
 
 def _tritons_message(reply: str) -> str:
     """Return the text of Triton's `{"error": ...}`, which SageMaker may quote in a sentence."""
     with suppress(ValueError, RecursionError):
-        found, _ = json.JSONDecoder(strict=False).raw_decode(reply, reply.index('{"error"'))
-        return str(found["error"])
+        document, _ = json.JSONDecoder(strict=False).raw_decode(reply, reply.index('{"error"'))
+        return str(document["error"])
     return reply
 
 
-def _ends(message: str) -> str:
+def _shorten(message: str) -> str:
     """Return the beginning and the end of a message. A TorchScript traceback has its cause last."""
     if not message.strip():
         return "it gave no reason."

@@ -1,4 +1,4 @@
-"""A whole data set through a Runner, into a file: the nightly job."""
+"""Running a whole data set through a Runner, and writing the outputs to a file."""
 
 import json
 from dataclasses import replace
@@ -15,14 +15,14 @@ from triton_parity.validate.runners import DataOptions
 
 
 def as_lists(array: Array) -> Any:
-    """For JSON. Bytes that are not UTF-8 survive as lone surrogates."""
+    """Return an array as nested lists for JSON. Bytes that are not UTF-8 become lone surrogates."""
 
-    def plain(value: Any) -> Any:
+    def decoded(value: Any) -> Any:
         if isinstance(value, list):
-            return [plain(item) for item in value]
+            return [decoded(item) for item in value]
         return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
 
-    return plain(array.tolist()) if array.dtype.hasobject else array.tolist()
+    return decoded(array.tolist()) if array.dtype.hasobject else array.tolist()
 
 
 def run_job(
@@ -33,17 +33,22 @@ def run_job(
     data_options: DataOptions | None = None,
     progress: data_pass.Progress = data_pass.silent,
 ) -> int:
-    """Write a JSON line of `sample` and `outputs` for each sample, in order, and return the count.
+    """Run every sample through a model, write the outputs in order, and return the sample count.
 
-    The file appears only once it is whole.
+    Args:
+        runner: The model, such as an AsyncEndpoint.
+        data: The samples, in any form that `compare` takes.
+        output: The file for JSON lines of `sample` and `outputs`. It appears only when complete.
+        data_options: How to read the data.
+        progress: Called after each batch with the number of samples done, and the total.
     """
-    wanted = replace(runners.wanted_by([runner], data_options or DataOptions()), labelled=False)
-    # A job judges nothing: the answer to a sample with NaN is whatever the model says.
-    dataset = open_data(data, wanted, allow_non_finite=True)
+    data_spec = replace(runners.wanted_by([runner], data_options or DataOptions()), labelled=False)
+    # A job compares nothing, so a sample with NaN is sent like any other.
+    dataset = open_data(data, data_spec, allow_non_finite=True)
     done = 0
     with files.replacing(output) as temporary, temporary.open("w") as file:
-        for batch, (get,) in send_batches.answers(dataset, [runner]):
-            answer = {name: as_lists(array) for name, array in get().items()}
+        for batch, (get_answer,) in send_batches.answers(dataset, [runner]):
+            answer = {name: as_lists(array) for name, array in get_answer().items()}
             if any(len(values) != len(batch) for values in answer.values()):
                 raise ModelError(
                     f"{runner.identity} did not return one row for each of {len(batch)} samples."
@@ -51,5 +56,6 @@ def run_job(
             for row, sample in enumerate(batch.names):
                 outputs = {name: values[row] for name, values in answer.items()}
                 file.write(json.dumps({"sample": sample, "outputs": outputs}) + "\n")
-            progress(done := done + len(batch), dataset.size)
+            done += len(batch)
+            progress(done, dataset.size)
     return done

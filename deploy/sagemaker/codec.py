@@ -11,20 +11,27 @@ CONTENT_TYPE = "application/vnd.sagemaker-triton.binary+json"
 
 
 def encode(inputs: Arrays, outputs: Sequence[str] = ()) -> tuple[bytes, str]:
-    """A request's body and its Content-Type. With no `outputs` it asks for all of them."""
+    """Return the body and the Content-Type of a request.
+
+    Args:
+        inputs: Arrays by name, in the shapes that the model's config gives.
+        outputs: The names of the outputs to request. By default all of them.
+    """
     body, size = wire.encode_request(inputs, outputs)
-    # The server takes neither a space nor upper case here.
+    # The server accepts no spaces and no upper case in this value.
     return body, f"{CONTENT_TYPE};json-header-size={size}"
 
 
 def decode(body: bytes, content_type: str | None = None) -> dict[str, Array]:
-    """The tensors of a reply or a request, with every size checked.
+    """Return the tensors of a reply or a request by name. Raise InputError if it is malformed.
 
-    The header's size comes from `content_type` where that has it, and otherwise from the body.
+    Args:
+        body: The bytes of the reply or request.
+        content_type: Its Content-Type. If that has no header size, the size is found from `body`.
     """
-    told = re.search(r'json-header-size\s*=\s*"?([0-9]{1,18})', content_type or "", re.IGNORECASE)
+    size = re.search(r'json-header-size\s*=\s*"?([0-9]{1,18})', content_type or "", re.IGNORECASE)
     try:
-        return wire.decode(body, int(told[1]) if told else None)[1]
+        return wire.decode(body, int(size[1]) if size else None)[1]
     except wire.MalformedError as error:
         raise InputError(
             f"The body cannot be decoded: {error}.", "If it was cut short, fetch it again."

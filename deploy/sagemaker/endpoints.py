@@ -1,6 +1,6 @@
 """SageMaker's real-time and async endpoints as Runners.
 
-An endpoint shows no config, so each is given `like`: the local model whose config it serves.
+An endpoint does not expose its config, so each Runner takes `like`: the local copy of its model.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ from triton_parity.runtime.runner import Identity
 
 log = logging.getLogger(__name__)
 
-# botocore's own bound, for a request and for a reply. AWS's documents give 6 MB or 25 MB.
+# botocore's own limit, for a request and for a reply. AWS's documents give 6 MB or 25 MB.
 REALTIME_BYTES = 6_291_456
 # SageMaker takes 1 GB, and Triton from 25.06 on takes 64 MiB.
 ASYNC_BYTES = 64 << 20
@@ -30,10 +30,12 @@ ASYNC_BYTES = 64 << 20
 LOAD_SECONDS = 600
 # botocore's default of 3 gives up on throttling after a few seconds.
 _ATTEMPTS = 8
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 15.0
-# What SageMaker accepts as an async request's time in the queue, and its time at work.
-_SHORTEST_QUEUE_SECONDS, _LONGEST_QUEUE_SECONDS = 60, 21_600
-_LONGEST_WORK_SECONDS = 3600
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 15.0
+# SageMaker's limits on an async request's time in the queue, and on its processing time.
+_SHORTEST_QUEUE_SECONDS = 60
+_LONGEST_QUEUE_SECONDS = 21_600
+_LONGEST_PROCESSING_SECONDS = 3600
 
 
 def client(service: str, session: Any = None) -> Any:
@@ -53,26 +55,31 @@ def client(service: str, session: Any = None) -> Any:
 def split_uri(uri: str) -> tuple[str, str]:
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     if not uri.startswith("s3://") or not bucket:
-        raise InputError(f"'{uri}' is no S3 location.", "Write s3://bucket/prefix.")
+        raise InputError(f"'{uri}' is not an S3 location.", "Write s3://bucket/prefix.")
     return bucket, key
 
 
 def fetch(s3: Any, uri: str) -> tuple[bytes, str | None] | None:
-    """An object and its Content-Type, or None while it is not there."""
+    """Return an S3 object's bytes and Content-Type, or None if the object does not exist."""
     bucket, key = split_uri(uri)
     with aws_errors.reporting(f"Reading {uri}"):
         try:
-            found = s3.get_object(Bucket=bucket, Key=key)
+            reply = s3.get_object(Bucket=bucket, Key=key)
         except s3.exceptions.NoSuchKey:
             return None
-        return found["Body"].read(), found.get("ContentType")
+        return reply["Body"].read(), reply.get("ContentType")
 
 
 class RealtimeEndpoint:
-    """A real-time endpoint. Batches are split to keep requests and replies within `payload_limit`.
+    """A SageMaker real-time endpoint, as a Runner.
 
-    `target_model` names the archive on a multi-model endpoint, and `inference_component` the
-    component on an endpoint that has them. `session` is boto3's.
+    Args:
+        name: The endpoint's name.
+        like: The local copy of the model that it serves.
+        target_model: The archive's name, on a multi-model endpoint.
+        inference_component: The component's name, on an endpoint that has components.
+        payload_limit: The most bytes in a request or a reply. Larger batches are split.
+        session: A boto3 session.
     """
 
     def __init__(
@@ -92,13 +99,14 @@ class RealtimeEndpoint:
             self._target["TargetModel"] = target_model
         if inference_component:
             self._target["InferenceComponentName"] = inference_component
-        self._said_loading = False
+        self._logged_loading = False
         self.signature = like.signature
         self.identity = Identity(
             name, location="SageMaker, real-time", artifact=like, concurrency=4
         )
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
+        """Send one batch of arrays by name, and return the outputs by name."""
         return self._splitter.run(inputs)
 
     def _send(self, body: bytes, content_type: str) -> tuple[bytes, str | None]:
@@ -109,8 +117,8 @@ class RealtimeEndpoint:
                     f"{self.identity} was still loading the model after {LOAD_SECONDS:g} s.",
                     "See the endpoint's log in CloudWatch, or run this again.",
                 )
-            if not self._said_loading:
-                self._said_loading = True
+            if not self._logged_loading:
+                self._logged_loading = True
                 log.info("Waiting for %s to load the model.", self.identity)
             time.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
@@ -129,11 +137,18 @@ class RealtimeEndpoint:
 
 
 class AsyncEndpoint:
-    """Requests are put under `s3`, at most `in_flight` at a time, and awaited for `timeout`
-    seconds.
+    """A SageMaker async endpoint, as a Runner and a context manager.
 
-    With a `journal`, a run that repeats an interrupted one picks up the answers to what that one
-    had sent. The journal is deleted when a `with` block ends without an exception.
+    Args:
+        name: The endpoint's name.
+        like: The local copy of the model that it serves.
+        s3: The `s3://bucket/prefix` under which requests are uploaded.
+        in_flight: The most requests that may be unanswered at a time.
+        timeout: The seconds to wait for each reply.
+        journal: A file that records the requests sent, so that an interrupted run can resume.
+            It is deleted when a `with` block ends without an exception.
+        payload_limit: The most bytes in a request. Larger batches are split.
+        session: A boto3 session.
     """
 
     def __init__(
@@ -149,7 +164,7 @@ class AsyncEndpoint:
         session: Any = None,
     ) -> None:
         if not 1 <= in_flight <= 64:
-            raise InputError(f"--in-flight lies in 1..64, not {in_flight}.")
+            raise InputError(f"--in-flight must be in 1..64, not {in_flight}.")
         if not timeout > 0:
             raise InputError(f"--async-timeout must be above 0, not {timeout:g}.")
         self._bucket, prefix = split_uri(s3)
@@ -172,16 +187,18 @@ class AsyncEndpoint:
             self._journal.finish()
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
+        """Send one batch of arrays by name, and return the outputs by name."""
         return self._splitter.run(inputs)
 
     def _send(self, body: bytes, content_type: str) -> tuple[bytes, str | None]:
         key = self._journal.key(hashlib.sha256(body).hexdigest()[:48])
         with self._slots:
-            return self._await(key, self._journal.get(key) or self._submit(key, body, content_type))
+            locations = self._journal.get(key) or self._submit(key, body, content_type)
+            return self._await(key, locations)
 
     def _submit(self, key: str, body: bytes, content_type: str) -> Locations:
         self._require_open()
-        # SageMaker's own defaults would end the work early, and queue it long after we gave up.
+        # By default SageMaker stops processing too early, and keeps a request queued too long.
         seconds = math.ceil(min(self._timeout, _LONGEST_QUEUE_SECONDS))
         with aws_errors.reporting(f"Invoking {self.identity}"):
             self._s3.put_object(
@@ -193,7 +210,7 @@ class AsyncEndpoint:
                 ContentType=content_type,
                 InferenceId=key,
                 RequestTTLSeconds=max(seconds, _SHORTEST_QUEUE_SECONDS),
-                InvocationTimeoutSeconds=min(seconds, _LONGEST_WORK_SECONDS),
+                InvocationTimeoutSeconds=min(seconds, _LONGEST_PROCESSING_SECONDS),
             )
         locations = accepted["OutputLocation"], accepted.get("FailureLocation")
         self._journal.put(key, locations)
@@ -211,7 +228,7 @@ class AsyncEndpoint:
                 self._journal.put(key, None)
                 raise UnavailableError(
                     f"{self.identity} wrote nothing to {output} within {self._timeout:g} s.",
-                    "Run it again to go on. Without an S3FailurePath, an endpoint fails silently.",
+                    "Run it again to resume. Without an S3FailurePath, an endpoint fails silently.",
                 )
             self._closed.wait(min(pause, max(deadline - time.monotonic(), 0)))
             self._require_open()

@@ -40,19 +40,16 @@ _ACCOUNTS = {
     "me-south-1": "217643126080",
     "mx-central-1": "637423239942",
 }
-_FIRST_CUDA_12, _FIRST_CUDA_13 = Release("23.01"), Release("25.08")
+_FIRST_CUDA_12 = Release("23.01")
+_FIRST_CUDA_13 = Release("25.08")
 
 
 def uri(region: str | None, release: Release) -> str:
     """Return the image's address in a region, by default the one in the environment."""
-    region = (
-        region
-        or os.environ.get("AWS_REGION")
-        or os.environ.get("AWS_DEFAULT_REGION")
-        or "us-east-1"
-    )
+    default = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+    region = region or default
     if not re.fullmatch(r"[a-z]{2,4}(-[a-z]+)+-[0-9]+", region):
-        raise InputError(f"'{region}' is no AWS region.", "Write one such as us-east-1.")
+        raise InputError(f"'{region}' is not an AWS region.", "Write one such as us-east-1.")
     if region not in _ACCOUNTS:
         raise InputError(
             f"The account that holds SageMaker's Triton image in {region} is not known.",
@@ -62,9 +59,8 @@ def uri(region: str | None, release: Release) -> str:
     newest = _NEWEST_RELEASE_IN_CHINA if in_china else NEWEST_RELEASE
     if release > Release(newest):
         log.warning(
-            "The newest tag of SageMaker's Triton image that is known in %s is %s. "
-            "Check that %s exists there, or pass --release %s.",
-            *(region, newest, release, newest),
+            f"The newest known tag of SageMaker's Triton image in {region} is {newest}. "
+            f"Check that {release} exists there, or pass --release {newest}."
         )
     domain = "amazonaws.com.cn" if in_china else "amazonaws.com"
     return f"{_ACCOUNTS[region]}.dkr.ecr.{region}.{domain}/sagemaker-tritonserver:{release}-py3"

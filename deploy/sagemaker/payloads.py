@@ -10,9 +10,9 @@ from triton_parity.core.signature import NUMPY_TYPES, Array, Arrays
 from triton_parity.deploy.sagemaker import codec
 from triton_parity.runtime.runner import count_samples, exchange, rows
 
-# From a request's body and Content-Type to the reply's.
+# Sends a request's body and Content-Type, and returns those of the reply.
 Send = Callable[[bytes, str], tuple[bytes, str | None]]
-# More than a reply's JSON header takes for one output.
+# An upper bound on the bytes that one output adds to a reply's JSON header.
 _HEADER_BYTES = 512
 
 
@@ -59,7 +59,7 @@ class Splitter:
         return header + count * self._sample_reply_bytes(arrays) <= self._reply_limit
 
     def _sample_reply_bytes(self, arrays: Arrays) -> int:
-        """Return the size of one sample's outputs. If they vary, one sample is sent to see."""
+        """Return the size of one sample's outputs. If it can vary, send a sample to measure it."""
         outputs = self._signature.outputs
         if all(
             s.dtype in NUMPY_TYPES and s.dtype != "BYTES" and -1 not in s.shape for s in outputs

@@ -11,7 +11,7 @@ from triton_parity.serve.clients import request_pool
 
 
 def make_abortable(manager: urllib3.PoolManager) -> None:
-    """Have the manager open only connections of the classes below."""
+    """Make the manager's connections register with the request pool before they send."""
     manager.pool_classes_by_scheme = {"http": _Pool, "https": _SecurePool}
 
 
@@ -19,8 +19,8 @@ class _Connection(HTTPConnection):
     def send(self, data: Any) -> None:
         if self.sock is None:
             self.connect()
-        opened = self.sock
-        request_pool.abort_with(lambda: _shut_down(opened))
+        sock = self.sock
+        request_pool.abort_with(lambda: _shut_down(sock))
         super().send(data)
 
 
@@ -36,8 +36,8 @@ class _SecurePool(urllib3.HTTPSConnectionPool):
     ConnectionCls = _SecureConnection
 
 
-def _shut_down(opened: socket.socket) -> None:
-    """Unlike closing the socket, this wakes a thread that waits on it."""
+def _shut_down(sock: socket.socket) -> None:
+    """Shut a socket down, which wakes a thread that is reading it. Closing it would not."""
     with suppress(OSError):
-        # The plain socket's method: that of TLS drops state which the other thread is using.
-        socket.socket.shutdown(opened, socket.SHUT_RDWR)
+        # Bypass SSLSocket.shutdown, which drops TLS state that the other thread is using.
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)

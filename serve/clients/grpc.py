@@ -8,13 +8,15 @@ from google.protobuf import json_format
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc import service_pb2_grpc
 
-from triton_parity.core.errors import shortened
+from triton_parity.core.errors import UnavailableError, shortened
 from triton_parity.core.signature import Array, Arrays, triton_type
 from triton_parity.core.triton import wire
 from triton_parity.core.triton.config import Config
-from triton_parity.serve.clients import endpoint as endpoints
-from triton_parity.serve.clients import request_pool
-from triton_parity.serve.clients.endpoint import Address, Endpoint, RejectedError, TransientError
+from triton_parity.serve.clients import request_errors, request_pool
+from triton_parity.serve.clients.endpoint import Address, Endpoint
+from triton_parity.serve.clients.request_errors import RejectedError, TransientError
+
+_TRANSIENT_STATUSES = ("UNAVAILABLE", "INTERNAL", "UNKNOWN", "RESOURCE_EXHAUSTED")
 
 
 class GrpcTransport:
@@ -44,25 +46,29 @@ class GrpcTransport:
             request_pool.abort_with(call.cancel)
             return call.result()
         except grpc.RpcError as error:
-            status, details = error.code().name, shortened(str(error.details()))
+            raise self._explain(error.code().name, shortened(str(error.details()))) from None
         finally:
             request_pool.finished()
+
+    def _explain(self, status: str, details: str) -> UnavailableError:
+        """Return the error for a failed call. `details` is gRPC's or Triton's own text."""
         if status == "DEADLINE_EXCEEDED":
-            raise endpoints.timed_out(self.url, self._timeout)
+            return request_errors.timed_out(self.url, self._timeout)
         if status in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
-            raise endpoints.denied(self.url, status)
+            return request_errors.denied(self.url, status)
         if "This protocol is restricted" in details:  # Triton sends it as UNAVAILABLE.
-            raise endpoints.denied(self.url, "a restricted protocol", details)
+            return request_errors.denied(self.url, "a restricted protocol", details)
         if status == "RESOURCE_EXHAUSTED" and "larger than max" in details:
-            raise endpoints.too_large(self.url, details, "Raise that limit, or use HTTP.")
+            return request_errors.too_large(self.url, details, "Raise that limit, or use HTTP.")
         if "failed to connect" in details:
-            raise TransientError(
+            return TransientError(
                 f"No gRPC server answers at {self.url}: {details}",
                 "Start one with `triton-parity serve`. Triton's gRPC port is usually 8001.",
             )
-        transient = status in ("UNAVAILABLE", "INTERNAL", "UNKNOWN", "RESOURCE_EXHAUSTED")
-        kind = TransientError if transient and "unknown model" not in details else RejectedError
-        raise kind(f"The server at {self.url} answered {status}: {details}")
+        transient = status in _TRANSIENT_STATUSES and "unknown model" not in details
+        error_type = TransientError if transient else RejectedError
+        message = f"The server at {self.url} answered {status}: {details}"
+        return error_type(message, cause=request_errors.cause_of(details))
 
     def ping(self) -> None:
         self._call(self._stub.ServerLive, messages.ServerLiveRequest())
@@ -81,8 +87,8 @@ class GrpcTransport:
 
     def statistics(self, name: str, version: str) -> dict[str, Any]:
         request = messages.ModelStatisticsRequest(name=name, version=version)
-        (found,) = self._call(self._stub.ModelStatistics, request).model_stats
-        return json_format.MessageToDict(found, preserving_proto_field_name=True)
+        (counters,) = self._call(self._stub.ModelStatistics, request).model_stats
+        return json_format.MessageToDict(counters, preserving_proto_field_name=True)
 
     def infer(self, name: str, version: str, inputs: Arrays) -> tuple[str, dict[str, Array]]:
         request = messages.ModelInferRequest(model_name=name, model_version=version)
@@ -96,9 +102,7 @@ class GrpcTransport:
                 for out, raw in zip(reply.outputs, reply.raw_output_contents, strict=True)
             }
         except ValueError as error:
-            raise TransientError(
-                f"The reply of '{name}' at {self.url} is damaged: {error}."
-            ) from None
+            raise request_errors.damaged_reply(self.url, name, error) from None
 
     def close(self) -> None:
         self._channel.close()

@@ -1,4 +1,4 @@
-"""Triton's HTTP API, on urllib3: tritonclient's own HTTP client is tied to one thread."""
+"""Triton's HTTP API, on urllib3, because tritonclient's HTTP client works in one thread only."""
 
 import json
 import time
@@ -9,22 +9,23 @@ from urllib.parse import quote
 import urllib3
 from google.protobuf import json_format
 
+from triton_parity.core import files
 from triton_parity.core.errors import UnavailableError, first_line, shortened
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import wire
 from triton_parity.core.triton.config import Config
-from triton_parity.serve.clients import connections, request_pool
-from triton_parity.serve.clients import endpoint as endpoints
-from triton_parity.serve.clients.endpoint import (
-    Address,
-    Endpoint,
+from triton_parity.serve.clients import connections, request_errors, request_pool
+from triton_parity.serve.clients.endpoint import Address, Endpoint
+from triton_parity.serve.clients.request_errors import (
+    BrokenConnectionError,
     RejectedError,
     TransientError,
     WrongProtocolError,
 )
 
 HEADER_SIZE = "Inference-Header-Content-Length"
+_CONNECT_SECONDS = 10
 
 
 class HttpTransport:
@@ -48,7 +49,9 @@ class HttpTransport:
     def _call(
         self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
     ) -> tuple[bytes, str | None]:
+        """Send a request, and return the reply's body and the size of its JSON header."""
         deadline = time.monotonic() + self._timeout
+        timeout = urllib3.Timeout(connect=min(self._timeout, _CONNECT_SECONDS), read=self._timeout)
         blocks = []
         try:
             reply = self._pool.request(
@@ -56,16 +59,16 @@ class HttpTransport:
                 f"{self.url}/v2{path}",
                 body=body,
                 headers={**self._headers, **(headers or {})},
-                timeout=urllib3.Timeout(connect=min(self._timeout, 10), read=self._timeout),
+                timeout=timeout,
                 preload_content=False,
                 redirect=False,
             )
-            # Block by block, so that a trickle cannot outlast the timeout.
-            while block := reply.read1(1 << 20):
+            # urllib3's timeout applies to each read, so a slow reply needs a deadline too.
+            while block := reply.read1(files.MIB):
                 blocks.append(block)
                 if time.monotonic() > deadline:
                     reply.close()
-                    raise endpoints.timed_out(self.url, self._timeout)
+                    raise request_errors.timed_out(self.url, self._timeout)
             reply.release_conn()
         except urllib3.exceptions.HTTPError as error:
             raise self._explain(error) from None
@@ -78,26 +81,27 @@ class HttpTransport:
 
     def _refusal(self, status: int, reason: str) -> UnavailableError:
         if status in (401, 403, 407):
-            return endpoints.denied(self.url, f"HTTP {status}", reason)
+            return request_errors.denied(self.url, f"HTTP {status}", reason)
         if "--http-max-input-size" in reason:
             hint = "Start Triton with a larger --http-max-input-size, or use its gRPC port."
-            return endpoints.too_large(self.url, reason, hint)
+            return request_errors.too_large(self.url, reason, hint)
         if status == 413:
-            hint = "Raise the limit on a request's body in the proxy before the server."
-            return endpoints.too_large(self.url, "HTTP 413.", hint)
-        kind = TransientError if status >= 500 or status == 429 else RejectedError
-        return kind(f"The server at {self.url} answered HTTP {status}: {reason}")
+            hint = "Raise the limit on a request's body in the proxy in front of the server."
+            return request_errors.too_large(self.url, "HTTP 413.", hint)
+        error_type = TransientError if status >= 500 or status == 429 else RejectedError
+        message = f"The server at {self.url} answered HTTP {status}: {reason}"
+        return error_type(message, cause=request_errors.cause_of(reason))
 
     def _explain(self, error: urllib3.exceptions.HTTPError) -> UnavailableError:
-        kinds = urllib3.exceptions
-        if isinstance(error, kinds.NewConnectionError):
+        """Return the error for a request that got no complete reply."""
+        if isinstance(error, urllib3.exceptions.NewConnectionError):
             return TransientError(
                 f"No server answers at {self.url}: {str(error).rpartition('] ')[2][:200]}.",
                 "Start one with `triton-parity serve`, or pass --url, --start-server or --local.",
             )
-        if isinstance(error, kinds.TimeoutError):
-            return endpoints.timed_out(self.url, self._timeout)
-        if isinstance(error, kinds.SSLError):
+        if isinstance(error, urllib3.exceptions.TimeoutError):
+            return request_errors.timed_out(self.url, self._timeout)
+        if isinstance(error, urllib3.exceptions.SSLError):
             return UnavailableError(
                 f"TLS with {self.url} failed: {first_line(error)}",
                 "Pass the server's authority with --ca-cert, or use http:// if it has no TLS.",
@@ -107,20 +111,20 @@ class HttpTransport:
                 f"What answers at {self.url} does not speak HTTP.",
                 "If this is Triton's gRPC port, write grpc:// in front, or use its HTTP port.",
             )
-        return TransientError(
+        return BrokenConnectionError(
             f"The connection to {self.url} broke before the reply was whole: {first_line(error)}",
             "See the server's log: it may have restarted or crashed.",
         )
 
-    def _json(self, path: str, kind: type, body: bytes | None = None) -> Any:
+    def _json(self, path: str, expected: type, body: bytes | None = None) -> Any:
         content, _ = self._call(path, body)
         try:
-            found = json.loads(content)
+            document = json.loads(content)
         except ValueError:
-            found = None
-        if not isinstance(found, kind):
+            document = None
+        if not isinstance(document, expected):
             raise UnavailableError(f"What answers at {self.url} is not Triton.", "Check --url.")
-        return found
+        return document
 
     def ping(self) -> None:
         try:
@@ -135,24 +139,23 @@ class HttpTransport:
         return list(self._json(f"/models/{quote(name)}", dict).get("versions", []))
 
     def config(self, name: str, version: str) -> Config:
-        fields = self._json(f"{_model(name, version)}/config", dict)
+        fields = self._json(f"{_model_path(name, version)}/config", dict)
         try:
             return json_format.ParseDict(fields, configs.new(), ignore_unknown_fields=True)
         except json_format.ParseError as error:
             raise UnavailableError(f"Cannot read the served config of '{name}': {error}") from None
 
     def statistics(self, name: str, version: str) -> dict[str, Any]:
-        return dict(self._json(f"{_model(name, version)}/stats", dict)["model_stats"][0])
+        return dict(self._json(f"{_model_path(name, version)}/stats", dict)["model_stats"][0])
 
     def infer(self, name: str, version: str, inputs: Arrays) -> tuple[str, dict[str, Array]]:
         body, size = wire.encode_request(inputs)
-        content, told = self._call(f"{_model(name, version)}/infer", body, {HEADER_SIZE: str(size)})
+        path = f"{_model_path(name, version)}/infer"
+        content, header_size = self._call(path, body, {HEADER_SIZE: str(size)})
         try:
-            header, outputs = wire.decode(content, int(told) if told else None)
+            header, outputs = wire.decode(content, int(header_size) if header_size else None)
         except ValueError as error:
-            raise TransientError(
-                f"The reply of '{name}' at {self.url} is damaged: {error}."
-            ) from None
+            raise request_errors.damaged_reply(self.url, name, error) from None
         return str(header.get("model_version", version)), outputs
 
     def close(self) -> None:
@@ -161,7 +164,7 @@ class HttpTransport:
             self._pool.pools[key].close()
 
 
-def _model(name: str, version: str) -> str:
+def _model_path(name: str, version: str) -> str:
     return f"/models/{quote(name)}/versions/{quote(version)}"
 
 

@@ -1,4 +1,4 @@
-"""Threads for requests, which end with the block that started them even if a server hangs."""
+"""Thread pools for requests. Their threads end with the `with` block, even if a server hangs."""
 
 import threading
 import time
@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 
-# How long the end of a block waits for calls that cannot be aborted, such as a model in process.
+# How long to wait, on leaving the block, for calls that cannot be aborted (a model in process).
 GRACE_SECONDS = 5.0
 
 _current = threading.local()
 
 
 class _Workers:
-    """The threads of one pool, and for each the way to abort the request that it waits for."""
+    """The threads of one block, and for each thread a function that aborts its request."""
 
     def __init__(self) -> None:
         self.threads: list[threading.Thread] = []
@@ -21,7 +21,7 @@ class _Workers:
         self.ended = threading.Event()
         self.lock = threading.Lock()
 
-    def enrol(self) -> None:
+    def register(self) -> None:
         _current.workers = self
         self.threads.append(threading.current_thread())
 
@@ -36,7 +36,7 @@ class _Workers:
 def request_pools(*sizes: int) -> Iterator[list[ThreadPoolExecutor]]:
     """Yield a pool of each size. Leaving the block aborts their requests, and joins the threads."""
     workers = _Workers()
-    pools = [ThreadPoolExecutor(size, "triton-parity-request", workers.enrol) for size in sizes]
+    pools = [ThreadPoolExecutor(size, "triton-parity-request", workers.register) for size in sizes]
     try:
         yield pools
     finally:
@@ -49,7 +49,7 @@ def request_pools(*sizes: int) -> Iterator[list[ThreadPoolExecutor]]:
 
 
 def abort_with(abort: Callable[[], object]) -> None:
-    """Say how this thread's request is aborted, until `finished`. Outside a pool, do nothing."""
+    """Register a function that aborts this thread's request. Outside a pool, do nothing."""
     if workers := getattr(_current, "workers", None):
         with workers.lock:
             if workers.ended.is_set():
@@ -59,7 +59,7 @@ def abort_with(abort: Callable[[], object]) -> None:
 
 
 def finished() -> None:
-    """Say that this thread's request is over, so that its connection may serve another."""
+    """Unregister this thread's abort function, because its connection may now be reused."""
     if workers := getattr(_current, "workers", None):
         with workers.lock:
             workers.aborts.pop(threading.get_ident(), None)

@@ -44,40 +44,41 @@ class TritonPythonModel:
         except ParityError as error:
             raise pb_utils.TritonModelException(f"{error.message} {error.hint}") from None
         self.executor.apply_process_settings()
-        self.strings = {t.name for t in config.input if configs.type_name(t) == "BYTES"}
-        fixed = (libtorch_rules.integer(config, "INTRA_OP_THREAD_COUNT") or 0) > 0
-        self.cores = CoreShare(enabled=not fixed and device == "cpu")
+        self.string_inputs = {t.name for t in config.input if configs.type_name(t) == "BYTES"}
+        has_thread_count = (libtorch_rules.integer(config, "INTRA_OP_THREAD_COUNT") or 0) > 0
+        self.cores = CoreShare(enabled=device == "cpu" and not has_thread_count)
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        batch = [{t.name(): self._value(t) for t in request.inputs()} for request in requests]
+        batch = [{t.name(): self._to_value(t) for t in request.inputs()} for request in requests]
         with self.cores.share():
             replies = self.executor.execute(batch)
-        return [
-            pb_utils.InferenceResponse([_tensor(name, value) for name, value in reply.items()])
-            if isinstance(reply, dict)
-            else pb_utils.InferenceResponse(error=pb_utils.TritonError(reply.message))
-            for reply in replies
-        ]
+        return [_to_response(reply) for reply in replies]
 
-    def _value(self, tensor: Any) -> "TensorValue":
+    def _to_value(self, tensor: Any) -> "TensorValue":
         import torch
 
-        if tensor.name() in self.strings:
+        if tensor.name() in self.string_inputs:
             _require_numpy_1()
             return [item.decode(errors="replace") for item in tensor.as_numpy().flat]
-        # DLPack, because under numpy 2 the stub's own arrays are silently wrong.
+        # Use DLPack, because the stub's as_numpy() silently returns wrong values under numpy 2.
         return torch.utils.dlpack.from_dlpack(tensor).to(self.executor.device)
 
 
-def _tensor(name: str, value: "TensorValue") -> Any:
+def _to_response(reply: Any) -> Any:
+    if not isinstance(reply, dict):
+        return pb_utils.InferenceResponse(error=pb_utils.TritonError(reply.message))
+    return pb_utils.InferenceResponse([_to_tensor(name, value) for name, value in reply.items()])
+
+
+def _to_tensor(name: str, value: "TensorValue") -> Any:
     if isinstance(value, list):
         _require_numpy_1()
         return pb_utils.Tensor(name, np.array([item.encode() for item in value], dtype=object))
     import torch
 
-    # The stub wants canonical strides, also on dimensions of size 1.
-    plain = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
-    return pb_utils.Tensor.from_dlpack(name, plain)
+    # The stub requires contiguous strides, even on dimensions of size 1.
+    contiguous = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
+    return pb_utils.Tensor.from_dlpack(name, contiguous)
 
 
 def _require_numpy_1() -> None:

@@ -1,7 +1,7 @@
 """Sharing the CPU between the embedded server's model instances.
 
-Each instance is a process with a thread pool of its own. Two busy pools of full size spend their
-time waiting on each other, so each takes its share of the cores while others are at work.
+Each instance is a process with its own thread pool. Two full-size pools that run at once slow each
+other down, so an instance uses only its share of the cores while others are busy.
 """
 
 import os
@@ -14,32 +14,32 @@ import torch
 
 VARIABLE = "TRITON_PARITY_ACTIVITY"
 _RECENT_SECONDS = 0.25
-# Looking takes as long as a small model's whole pass.
-_LOOK_EVERY_SECONDS = 0.05
+# Counting the busy instances takes as long as a small model's forward pass, so do it seldom.
+_CHECK_EVERY_SECONDS = 0.05
 
 
 class CoreShare:
-    """An instance counts as busy while its file in the server's activity folder is fresh."""
+    """Sets an instance's thread count. A busy instance keeps a recent file in a shared folder."""
 
     def __init__(self, enabled: bool) -> None:
         folder = os.environ.get(VARIABLE)
-        self._mine = Path(folder, str(os.getpid())) if folder and enabled else None
+        self._marker = Path(folder, str(os.getpid())) if folder and enabled else None
         self._cores = torch.get_num_threads()
-        self._last_pass = self._last_look = 0.0
+        self._pass_seconds = self._last_check = 0.0
 
     @contextmanager
     def share(self) -> Iterator[None]:
         started = time.time()
-        if self._mine and abs(started - self._last_look) > _LOOK_EVERY_SECONDS:
-            self._last_look = started
+        if self._marker and abs(started - self._last_check) > _CHECK_EVERY_SECONDS:
+            self._last_check = started
             with suppress(OSError):
-                # Dated ahead by one pass, so that a slow model stays fresh while it runs.
-                self._mine.touch()
-                os.utime(self._mine, (started, started + self._last_pass))
-                times = [entry.stat().st_mtime for entry in os.scandir(self._mine.parent)]
+                # Date the file one pass ahead, so that a slow model counts as busy until it ends.
+                self._marker.touch()
+                os.utime(self._marker, (started, started + self._pass_seconds))
+                times = [entry.stat().st_mtime for entry in os.scandir(self._marker.parent)]
                 busy = sum(each > started - _RECENT_SECONDS for each in times)
                 threads = max(1, self._cores // max(busy, 1))
                 if threads != torch.get_num_threads():
                     torch.set_num_threads(threads)
         yield
-        self._last_pass = time.time() - started
+        self._pass_seconds = time.time() - started

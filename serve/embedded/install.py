@@ -38,11 +38,11 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # The stub corrupts arrays under numpy 2. numpy 1 has no build for Python 3.13.
 _WHEELS = [WHEEL, "numpy==1.26.4"] if sys.version_info < (3, 13) else [WHEEL]
 _MARKER = "complete"
-_ELSEWHERE = "Use `triton-parity serve --engine compose`, or `--local` to run without a server."
+_ALTERNATIVES = "Use `triton-parity serve --engine compose`, or `--local` to run without a server."
 
 
 def unsupported_reason() -> str | None:
-    """Why the binary cannot run on this machine, if it cannot."""
+    """Return why the binary cannot run on this machine, or None if it can."""
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         return f"it is built for Linux, and this is {platform.system()} on {platform.machine()}"
     name, version = platform.libc_ver()
@@ -58,7 +58,7 @@ def unsupported_reason() -> str | None:
 
 
 def libpython_folder() -> Path | None:
-    """Without this interpreter's own library, the stub hangs or loads another build's."""
+    """Return the folder of this Python's shared library. The stub may hang with any other."""
     library = Path(sysconfig.get_config_var("LIBDIR") or "")
     multiarch = library / (sysconfig.get_config_var("MULTIARCH") or "")
     folders = (Path(sys.base_prefix, "lib"), library, multiarch)
@@ -67,6 +67,8 @@ def libpython_folder() -> Path | None:
 
 @dataclass(frozen=True)
 class Installation:
+    """The folder of the unpacked wheels, and the virtual environment that the stub runs in."""
+
     packages: Path
     environment: Path
 
@@ -83,17 +85,17 @@ class Installation:
         ]
 
     def variables(self) -> dict[str, str]:
-        inherited = os.environ
+        """Return the environment variables to run `command` with."""
 
-        def ahead(name: str, *folders: Path | None) -> str:
-            return os.pathsep.join(str(each) for each in (*folders, inherited.get(name)) if each)
+        def prepend(name: str, *folders: Path | None) -> str:
+            return os.pathsep.join(str(each) for each in (*folders, os.environ.get(name)) if each)
 
         return {
             **MALLOC,
-            **inherited,
+            **os.environ,
             # The stub takes its packages from the first python3 on the PATH.
-            "PATH": ahead("PATH", self.environment / "bin"),
-            "LD_LIBRARY_PATH": ahead(
+            "PATH": prepend("PATH", self.environment / "bin"),
+            "LD_LIBRARY_PATH": prepend(
                 "LD_LIBRARY_PATH", self.packages / "nvidia_pytriton.libs", libpython_folder()
             ),
             "PYTHONDONTWRITEBYTECODE": "1",
@@ -103,7 +105,7 @@ class Installation:
 def ensure_installed() -> Installation:
     """Install the server into the cache, or repair whatever is missing or damaged there."""
     if reason := unsupported_reason():
-        raise UnavailableError(f"NVIDIA's server binary cannot run here: {reason}.", _ELSEWHERE)
+        raise UnavailableError(f"NVIDIA's server binary cannot run here: {reason}.", _ALTERNATIVES)
     cache = files.cache_folder()
     cache.mkdir(parents=True, exist_ok=True)
     sites = site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])
@@ -118,19 +120,19 @@ def ensure_installed() -> Installation:
 
 
 def _ensure_packages(installation: Installation) -> None:
-    """An interrupted download has no marker. The marker's date is that of the last check."""
+    """Download the wheels unless they are intact. The marker's date is that of the last check."""
     folder = installation.packages
     marker = folder / _MARKER
     names = [wheel.partition("==")[0].replace("-", "_") for wheel in _WHEELS]
-    sound = marker.exists()
-    if sound and (damage := install_check.first_damage(folder, names, marker.stat().st_mtime)):
+    intact = marker.exists()  # An interrupted download has no marker.
+    if intact and (damage := install_check.first_damage(folder, names, marker.stat().st_mtime)):
         log.warning("The server in %s is damaged: %s.", folder, damage)
-        sound = False
-    if not sound:
+        intact = False
+    if not intact:
         _remove(folder)
         _download(folder)
     _make_executable(installation.home / "bin" / "tritonserver")
-    with suppress(PermissionError):  # Another user's cache.
+    with suppress(PermissionError):  # The cache may belong to another user.
         marker.touch()
 
 
@@ -152,12 +154,12 @@ def _download(folder: Path) -> None:
         )
     if done.returncode:
         raise UnavailableError(
-            f"pip could not install {WHEEL}: {last_line(done.stderr)}", _ELSEWHERE
+            f"pip could not install {WHEEL}: {last_line(done.stderr)}", _ALTERNATIVES
         )
 
 
 def _ensure_environment(installation: Installation, sites: list[str]) -> None:
-    """Write only the files that differ, since a running server may be using the others."""
+    """Create or repair the environment. Intact files are kept: a server may be using them."""
     folder = installation.environment
     if not _has_interpreter(folder):
         _remove(folder)
@@ -167,34 +169,40 @@ def _ensure_environment(installation: Installation, sites: list[str]) -> None:
     usable = (line for line in settings if line.isascii() or not line.startswith("home"))
     _ensure_text(folder / "pyvenv.cfg", "".join(usable))
     packages = folder / "lib" / f"python{PYTHON}" / "site-packages"
-    # The private numpy first, then the user's packages, editable ones included.
+    # The server's numpy must come before the user's packages, which include editable installs.
     lines = [
         "import stub_paths; stub_paths.allow_utf8()",
         f"import sys; sys.path.append({str(installation.packages)!a})",
         *(f"import site; site.addsitedir({each!a})" for each in sites),
     ]
-    backend = "from triton_parity.serve.backend import TritonPythonModel\n"
     _ensure_copy(Path(stub_paths.__file__), packages / "stub_paths.py")
     _ensure_text(packages / "user.pth", "\n".join(lines))
+    _ensure_backends(installation)
+    _ensure_text(folder / _MARKER, "")  # Without it, earlier releases rebuild the environment.
+
+
+def _ensure_backends(installation: Installation) -> None:
+    """Install NVIDIA's Python backend, and ours under the name of each backend that it replaces."""
+    backends = installation.environment / "backends"
+    source = "from triton_parity.serve.backend import TritonPythonModel\n"
     for each in FORMATS:
         if each.load:
-            _ensure_text(folder / "backends" / each.backend / "model.py", backend)
-    # Copies, since Triton refuses links that lead out of its backend folder.
-    python = folder / "backends" / "python"
+            _ensure_text(backends / each.backend / "model.py", source)
+    # Copy the files, because Triton refuses links that lead out of its backend folder.
+    python = backends / "python"
     stub = installation.home / "python_backend_stubs" / PYTHON / "triton_python_backend_stub"
     originals = {each.name: each for each in (installation.home / "backends" / "python").iterdir()}
     for name, original in (originals | {stub.name: stub}).items():
         if original.is_file():
             _ensure_copy(original, python / name)
     _make_executable(python / stub.name)
-    _ensure_text(folder / _MARKER, "")  # Earlier releases start afresh without it.
 
 
 def _has_interpreter(folder: Path) -> bool:
     try:
         # `command` is the last setting that venv writes.
-        whole = b"\ncommand = " in (folder / "pyvenv.cfg").read_bytes()
-        return whole and filecmp.cmp(folder / "bin" / "python3", sys.executable)
+        complete = b"\ncommand = " in (folder / "pyvenv.cfg").read_bytes()
+        return complete and filecmp.cmp(folder / "bin" / "python3", sys.executable)
     except OSError:
         return False
 

@@ -1,4 +1,4 @@
-"""Whether the files that pip installed into a folder are still as it wrote them."""
+"""Checking that the files which pip installed into a folder are unchanged."""
 
 import base64
 import csv
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def first_damage(folder: Path, names: list[str], checked_at: float) -> str | None:
-    """Hold the distributions `names` against their RECORD files, and describe the first difference.
+    """Compare the distributions `names` with their RECORD files. Describe the first difference.
 
     Every file's size is compared, and its hash too if it was written after the time `checked_at`.
     """
@@ -37,5 +37,5 @@ def _has_changed(path: Path, digest: str, size: str, checked_at: float) -> bool:
     if status.st_mtime <= checked_at:
         return False
     with path.open("rb") as file:
-        found = base64.urlsafe_b64encode(hashlib.file_digest(file, "sha256").digest())
-    return digest != f"sha256={found.decode().rstrip('=')}"
+        actual = base64.urlsafe_b64encode(hashlib.file_digest(file, "sha256").digest())
+    return digest != f"sha256={actual.decode().rstrip('=')}"

@@ -4,21 +4,21 @@ import torch
 
 from triton_parity.core.errors import UnavailableError
 
-# The first driver for each major version of CUDA.
+# The oldest driver that supports each major version of CUDA.
 _DRIVERS = {"12": 525, "13": 580}
 
 
 def select(kind: str, index: int) -> str:
     """Make the device that Triton chose the current one, and return torch's name for it.
 
-    A GPU that torch cannot use is an error. On the CPU instead, the model would be reported as on
-    a GPU, and judged with the allowance for TF32.
+    A GPU that torch cannot use is an error. If the model ran on the CPU instead, it would still
+    be reported as on a GPU, and be judged with TF32's looser tolerances.
     """
     if kind != "GPU":
         return "cpu"
     if not torch.cuda.is_available():
         raise UnavailableError(
-            f"Triton chose GPU {index}, and torch {torch.__version__} cannot use it: {_needs()}.",
+            f"Triton chose GPU {index}, and torch {torch.__version__} cannot use it: {_cause()}.",
             "Install a driver and a torch that fit each other. Or use the CPU: `serve --cpu`, or "
             "CUDA_VISIBLE_DEVICES='' with --start-server.",
         )
@@ -27,7 +27,7 @@ def select(kind: str, index: int) -> str:
     return f"cuda:{index}"
 
 
-def _needs() -> str:
+def _cause() -> str:
     cuda = torch.version.cuda
     if cuda is None:
         return "it is built without CUDA"

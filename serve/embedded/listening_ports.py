@@ -3,23 +3,23 @@
 from contextlib import suppress
 from pathlib import Path
 
-_LISTEN = "0A"
+_LISTEN = "0A"  # The state of a listening socket in /proc/net/tcp.
 
 
 def ports_of(pid: int) -> set[int]:
-    """Unlike a connection to the port, this cannot mistake another server for the process."""
+    """Return the process's listening ports. Connecting to a port could reach another process."""
     process = Path("/proc", str(pid))
-    opened = set()
+    open_files = set()
     ports = set()
     with suppress(OSError):  # The process may end meanwhile.
         for descriptor in (process / "fd").iterdir():
             with suppress(OSError):
-                opened.add(str(descriptor.readlink()))
+                open_files.add(str(descriptor.readlink()))
         # gRPC listens on an IPv6 socket even for an IPv4 address.
         for table in ("tcp", "tcp6"):
             for row in (process / "net" / table).read_text().splitlines()[1:]:
                 fields = row.split()
                 address, state, inode = fields[1], fields[3], fields[9]
-                if state == _LISTEN and f"socket:[{inode}]" in opened:
+                if state == _LISTEN and f"socket:[{inode}]" in open_files:
                     ports.add(int(address.rpartition(":")[2], 16))
     return ports

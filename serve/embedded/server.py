@@ -17,54 +17,61 @@ from pathlib import Path
 from typing import Self
 
 from triton_parity.core.errors import InputError, UnavailableError
-from triton_parity.core.files import StrPath
+from triton_parity.core.files import MIB, StrPath
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton import python_env
+from triton_parity.serve import server_log
 from triton_parity.serve.embedded import install, listening_ports
 
 log = logging.getLogger(__name__)
 
 HOST = "127.0.0.1"
 START_SECONDS = 600
+_START_ATTEMPTS = 3
+_STOP_SECONDS = 8
 _PORT_HINT = "Stop what uses it, or pass another --http-port."
-# Has the kernel end the server even when this process is killed outright.
+# prctl(PR_SET_PDEATHSIG, SIGTERM): the kernel stops the server even if this process is killed.
 _DIE_WITH_PARENT = (
     "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
 )
 
 
 def claim_port(port: int) -> int:
-    """`port` if it is free, or for 0 any free one."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    """Return `port` if it is free, or any free port if `port` is 0."""
+    with socket.socket() as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind((HOST, port))
+            sock.bind((HOST, port))
         except (OSError, OverflowError) as error:
-            raise UnavailableError(
-                f"Cannot listen on port {port}: {error}.",
-                _PORT_HINT,
-            ) from None
-        return int(probe.getsockname()[1])
+            raise UnavailableError(f"Cannot listen on port {port}: {error}.", _PORT_HINT) from None
+        return int(sock.getsockname()[1])
 
 
-def _is_plain(path: Path | str) -> bool:
-    """Triton starts its Python stub through bash, with the paths unquoted in the command."""
+def _is_shell_safe(path: Path | str) -> bool:
+    """Return whether a path needs no quoting. Triton passes paths unquoted to bash."""
     return shlex.quote(str(path)) == str(path)
 
 
-def _plain_path(path: Path, link: Path) -> Path:
-    """`path` itself if bash would read it rightly, and otherwise `link`, made to lead there."""
-    if _is_plain(path):
+def _shell_safe_path(path: Path, link: Path) -> Path:
+    """Return `path` if it needs no quoting. Otherwise create `link` to it, and return the link."""
+    if _is_shell_safe(path):
         return path
     link.symlink_to(path)
     return link
 
 
 class EmbeddedServer:
-    """A context manager. A port of 0 means any free one, and None turns the service off.
+    """NVIDIA's tritonserver on loopback, running for the length of a `with` block.
 
-    It polls the repository, unless `models` names the only ones to load. It uses a GPU if there
-    is one, unless `gpu` is false.
+    Args:
+        repo: The model repository to serve.
+        http_port: The HTTP port, or 0 for any free port.
+        grpc_port: The gRPC port, 0 for any free port, or None for no gRPC.
+        metrics_port: The metrics port, 0 for any free port, or None for no metrics.
+        poll_seconds: How often the server checks the repository for changes.
+        models: The only models to load. With these, the server does not poll.
+        gpu: Whether to use a GPU, if there is one.
+        log_file: Where to keep the server's log. By default it is deleted at the end.
     """
 
     def __init__(
@@ -80,9 +87,9 @@ class EmbeddedServer:
         log_file: StrPath | None = None,
     ) -> None:
         self._repository = Repository(repo).require()
-        self._asked = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
+        self._requested_ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
         self._ports: dict[str, int] = {}
-        self._control = (
+        self._control_flags = (
             ["--model-control-mode=poll", f"--repository-poll-secs={poll_seconds}"]
             if models is None
             else ["--model-control-mode=explicit", *(f"--load-model={name}" for name in models)]
@@ -94,41 +101,45 @@ class EmbeddedServer:
 
     @property
     def url(self) -> str:
+        """The HTTP URL of the running server."""
         return f"http://{HOST}:{self._ports['http']}"
 
     @property
     def grpc_url(self) -> str | None:
+        """The gRPC URL of the running server, or None if gRPC is off."""
         return f"grpc://{HOST}:{self._ports['grpc']}" if "grpc" in self._ports else None
 
     def log(self) -> str:
-        """The end of the server's log."""
+        """Return the last MiB of the server's log."""
         with self._log_path.open("rb") as file:
-            file.seek(max(0, self._log_path.stat().st_size - (1 << 20)))
+            file.seek(max(0, self._log_path.stat().st_size - MIB))
             return file.read().decode(errors="replace")
 
     def check_running(self) -> None:
-        if (status := self._process.poll()) is not None:
-            tail = "\n".join(self.log().splitlines()[-8:])
-            hint = f"A config can kill the server. Run: validate lint {self._repository.path}"
-            if "already in use" in tail:
-                hint = _PORT_HINT
-            raise UnavailableError(
-                f"Triton ended with status {status}. Its log ends:\n{tail}", hint
-            )
+        """Raise UnavailableError, with the end of the log, if the server has exited."""
+        status = self._process.poll()
+        if status is None:
+            return
+        hint = f"A config can crash the server. Run: validate lint {self._repository.path}"
+        if server_log.reports_busy_port(self.log()):
+            hint = _PORT_HINT
+        tail = server_log.tail(self.log())
+        raise UnavailableError(f"Triton ended with status {status}. Its log ends:\n{tail}", hint)
 
     def __enter__(self) -> Self:
         installation = install.ensure_installed()
         self._check_python_models()
-        attempts = 3
+        attempts_left = _START_ATTEMPTS
         while True:
             with ExitStack() as stack:
                 self._start(installation, stack)
                 try:
-                    self._wait()
+                    self._wait_for_ports()
                 except UnavailableError:
                     # Another job can take a free port while the models load.
-                    attempts -= 1
-                    if attempts and 0 in self._asked.values() and "failed to start" in self.log():
+                    attempts_left -= 1
+                    can_retry = attempts_left > 0 and 0 in self._requested_ports.values()
+                    if can_retry and server_log.reports_failed_service(self.log()):
                         continue
                     raise
                 self._cleanup = stack.pop_all()
@@ -138,7 +149,7 @@ class EmbeddedServer:
         self._cleanup.close()
 
     def _check_python_models(self) -> None:
-        """Faults that Triton would show as a load that hangs, or not at all."""
+        """Check for problems that would make a load hang, or that Triton would not report."""
         for artifact in self._repository.current():
             if self._models is not None and artifact.name not in self._models:
                 continue
@@ -155,37 +166,22 @@ class EmbeddedServer:
                 log.warning("%s", error)
 
     def _start(self, installation: install.Installation, stack: ExitStack) -> None:
-        self._ports = {k: claim_port(port) for k, port in self._asked.items() if port is not None}
-        parent = None if _is_plain(tempfile.gettempdir()) else "/tmp"
+        requested = self._requested_ports.items()
+        self._ports = {service: claim_port(port) for service, port in requested if port is not None}
+        parent = None if _is_shell_safe(tempfile.gettempdir()) else "/tmp"
         folder = tempfile.TemporaryDirectory(prefix="triton-parity-", dir=parent)
         scratch = Path(stack.enter_context(folder))
-        models = _plain_path(self._repository.path.resolve(), scratch / "models")
-        environment = _plain_path(installation.environment.resolve(), scratch / "environment")
-        packages = _plain_path(installation.packages.resolve(), scratch / "server")
+        models = _shell_safe_path(self._repository.path.resolve(), scratch / "models")
+        environment = _shell_safe_path(installation.environment.resolve(), scratch / "environment")
+        packages = _shell_safe_path(installation.packages.resolve(), scratch / "server")
         installation = replace(installation, packages=packages, environment=environment)
         (scratch / "activity").mkdir()
         self._variables["TRITON_PARITY_ACTIVITY"] = str(scratch / "activity")
         self._log_path = Path(self._log_file or scratch / "server.log")
         self._log_path.parent.mkdir(parents=True, exist_ok=True)
-        command = [
-            *installation.command,
-            *self._control,
-            f"--model-repository={models}",
-            "--exit-on-error=false",
-            "--strict-readiness=false",
-            "--exit-timeout-secs=5",
-            f"--backend-config=python,shm-region-prefix-name={scratch.name}_",
-            f"--cache-config=local,size={64 << 20}",
-        ]
-        for service in self._asked:
-            if service in self._ports:
-                command += [
-                    f"--{service}-address={HOST}",
-                    f"--{service}-port={self._ports[service]}",
-                ]
-            else:
-                command.append(f"--allow-{service}=false")
-        # The kernel's signal comes when the parent *thread* ends.
+        shm_prefix = f"{scratch.name}_"
+        command = [*installation.command, *self._flags(models, shm_prefix)]
+        # The kernel signals when the parent *thread* ends, so only the main thread may ask.
         if threading.current_thread() is threading.main_thread():
             command = [sys.executable, "-ISc", _DIE_WITH_PARENT, *command]
         with self._log_path.open("wb") as output:
@@ -197,28 +193,45 @@ class EmbeddedServer:
                 env=installation.variables() | self._variables,
                 start_new_session=True,
             )
-        stack.callback(self._stop, f"{scratch.name}_*")
+        stack.callback(self._stop, shm_prefix)
 
-    def _wait(self) -> None:
-        """Triton logs that a service has started before it binds the port, which can fail."""
+    def _flags(self, models: Path, shm_prefix: str) -> list[str]:
+        flags = [
+            *self._control_flags,
+            f"--model-repository={models}",
+            "--exit-on-error=false",
+            "--strict-readiness=false",
+            "--exit-timeout-secs=5",
+            f"--backend-config=python,shm-region-prefix-name={shm_prefix}",
+            f"--cache-config=local,size={64 * MIB}",
+        ]
+        for service in self._requested_ports:
+            if service in self._ports:
+                flags += [f"--{service}-address={HOST}", f"--{service}-port={self._ports[service]}"]
+            else:
+                flags.append(f"--allow-{service}=false")
+        return flags
+
+    def _wait_for_ports(self) -> None:
+        """Wait until every port listens. Triton's log reports a start before the port is bound."""
         deadline = time.monotonic() + START_SECONDS
         while not listening_ports.ports_of(self._process.pid).issuperset(self._ports.values()):
             self.check_running()
             if time.monotonic() > deadline:
-                tail = "\n".join(self.log().splitlines()[-8:])
+                tail = server_log.tail(self.log())
                 raise UnavailableError(f"Triton did not start in {START_SECONDS} s:\n{tail}")
             time.sleep(0.05)
 
-    def _stop(self, regions: str) -> None:
-        """A polling server may have other clients, whose requests get a moment to finish."""
+    def _stop(self, shm_prefix: str) -> None:
+        """Stop the server. One that polls may have other clients, so it gets time to finish."""
         try:
             if self._models is None:
                 self._process.terminate()
                 with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(8)
+                    self._process.wait(_STOP_SECONDS)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
-            for region in Path("/dev/shm").glob(regions):
+            for region in Path("/dev/shm").glob(f"{shm_prefix}*"):
                 region.unlink(missing_ok=True)

@@ -58,23 +58,25 @@ def _for_every_user(entry):
 
 
 def _distributions():
-    """pip, and all that the tool needs for a dry run, apart from LEFT_OUT."""
-    found, seen = {}, set()
+    """Return pip, and all that the tool needs for a dry run, apart from LEFT_OUT."""
+    distributions, seen = {}, set()
     waiting = [Requirement("triton-parity[trt-check]"), Requirement("pip")]
     while waiting:
-        wanted = waiting.pop()
-        name = canonicalize_name(wanted.name)
-        found[name] = importlib.metadata.distribution(name)
-        for extra in {"", *wanted.extras}:
+        requirement = waiting.pop()
+        name = canonicalize_name(requirement.name)
+        distributions[name] = importlib.metadata.distribution(name)
+        for extra in {"", *requirement.extras}:
             if (name, extra) not in seen:
                 seen.add((name, extra))
-                needs = map(Requirement, found[name].requires or ())
+                needs = map(Requirement, distributions[name].requires or ())
                 waiting += [n for n in needs if not n.marker or n.marker.evaluate({"extra": extra})]
-    return [each for name, each in found.items() if name not in (*LEFT_OUT, "triton-parity")]
+    return [
+        each for name, each in distributions.items() if name not in (*LEFT_OUT, "triton-parity")
+    ]
 
 
 def _files(distributions):
-    """For each path in the image, the file of this machine that goes there."""
+    """Map each path in the image to the local file that is copied there."""
     python = Path(sys._base_executable).resolve()
     library = f"libpython{install.PYTHON}.so.1.0"
     files = {f"{PREFIX}/bin/{name}": python for name in ("python", "python3")}

@@ -1,4 +1,4 @@
-"""Two images that the compose file takes for NVIDIA's. They exist only in the private engine.
+"""Two images that stand in for NVIDIA's in the compose file. They exist only in the private engine.
 
 The server's holds the real 24.10 binary and this project's backend. The converter's holds torch and
 Torch-TensorRT's RTX flavour. They say nothing of the libraries and drivers in NVIDIA's images.
@@ -28,7 +28,7 @@ COPY tritonserver /usr/bin/tritonserver
 """
 TRITONSERVER = """#!/usr/bin/env python
 import os, sys
-from triton_parity.serve import install
+from triton_parity.serve.embedded import install
 server = install.ensure_installed()
 os.execve(server.command[0], server.command + sys.argv[1:], server.variables())
 """
@@ -64,11 +64,11 @@ def build_images(engine, folder):
 
 def _write_index(index):
     for name in (*LEFT_OUT, "setuptools"):
-        wanted = f"{name}=={importlib.metadata.version(name)}"
-        kept = HOME / "wheels" / wanted
+        requirement = f"{name}=={importlib.metadata.version(name)}"
+        kept = HOME / "wheels" / requirement
         if not any(kept.glob("*.whl")):
             download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
-            subprocess.run([*download, "--dest", kept, wanted], check=True)
+            subprocess.run([*download, "--dest", kept, requirement], check=True)
         (wheel,) = kept.glob("*.whl")
         (index / name).mkdir(parents=True)
         (index / name / wheel.name).write_bytes(wheel.read_bytes())

@@ -10,7 +10,7 @@ from helpers import TOOL, wait_until
 from triton_parity.serve.embedded.server import claim_port
 
 # Long enough to pull one of NVIDIA's images.
-PATIENCE = 1800
+TIMEOUT_SECONDS = 1800
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def serving(engine, repo, *options, **variables):
         return text in output.read_text()
 
     try:
-        wait_until(lambda: shows("Serving at"), PATIENCE)
+        wait_until(lambda: shows("Serving at"), TIMEOUT_SECONDS)
         yield SimpleNamespace(
             url=f"127.0.0.1:{http}",
             grpc_url=f"grpc://127.0.0.1:{grpc}",

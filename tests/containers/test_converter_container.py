@@ -9,7 +9,7 @@ import pytest
 from base_image import LEFT_OUT
 from helpers import ROOT, TOOL, wait_until
 from images import BANNER, INDEX
-from jobs import PATIENCE, by_hand
+from jobs import TIMEOUT_SECONDS, by_hand
 
 from triton_parity.serve import compose as compose_file
 
@@ -85,7 +85,7 @@ def test_an_interrupted_compile_leaves_no_container(engine, repo):
     process = engine.start(*words, stdin=subprocess.DEVNULL)
     try:
         running = ("ps", "--quiet", "--filter", "name=triton-parity-job")
-        (container,) = wait_until(lambda: engine.docker(*running).split(), PATIENCE)
+        (container,) = wait_until(lambda: engine.docker(*running).split(), TIMEOUT_SECONDS)
         variables = engine.docker("inspect", "--format", "{{json .Config.Env}}", container)
     finally:
         process.send_signal(signal.SIGTERM)

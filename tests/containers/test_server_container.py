@@ -7,7 +7,7 @@ from threading import Barrier
 
 import pytest
 from helpers import ROOT, TOOL, config, constant_model, put, wait_until
-from jobs import PATIENCE, by_hand, serving
+from jobs import TIMEOUT_SECONDS, by_hand, serving
 
 from triton_parity import convert
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.compose
 
 
 def compare(engine, repo, url, *words):
-    """The exit code and the JSON report."""
+    """Return the exit code and the JSON report."""
     report = repo.with_name(f"{repo.name}.json")
     report.unlink(missing_ok=True)
     options = ("--repo", repo, "--url", url, "--json", report, "--wait", 180)
@@ -51,7 +51,7 @@ def test_serve_publish_under_polling_compare_and_tear_down(engine, shapes, tmp_p
 
 
 def test_two_jobs_at_once_each_get_their_own_verdict(engine, tmp_path):
-    both = Barrier(2, timeout=PATIENCE)
+    both = Barrier(2, timeout=TIMEOUT_SECONDS)
 
     def job(name, value):
         put(tmp_path / name, "pt", constant_model(1), config())

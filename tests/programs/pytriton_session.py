@@ -15,7 +15,7 @@ from triton_parity import deploy, validate
 from triton_parity.core import UnavailableError
 from triton_parity.deploy import DynamicBatcher, ModelConfig, QueuePolicy, Tensor, TimeoutAction
 from triton_parity.serve import connect
-from triton_parity.serve.clients import served_model
+from triton_parity.serve.clients import request_errors
 from triton_parity.serve.embedded.server import HOST, claim_port
 
 repo, data = sys.argv[1:]
@@ -52,8 +52,8 @@ def ask(number):
         return error.message
 
 
-served_model.RETRY_PAUSES = ()
-found = {}
+request_errors.RETRY_PAUSES = ()
+result = {}
 adapters = [deploy.PyTritonAdapter(deploy.Package.load(name, repo=repo)) for name in ("pt", "one")]
 with Triton(config=settings) as triton:
     for adapter, name in zip(adapters, ("bound", "unbatched"), strict=True):
@@ -64,7 +64,7 @@ with Triton(config=settings) as triton:
         held,
         inputs,
         [Tensor((2,), np.float32, "y")],
-        config=ModelConfig(True, 1, batcher, True),
+        config=ModelConfig(max_batch_size=1, batcher=batcher, response_cache=True),
     )
     triton.bind(
         "ordered",
@@ -79,17 +79,17 @@ with Triton(config=settings) as triton:
             "data_options": validate.DataOptions(1000),
             "location": validate.Location(repo, "local"),
         }
-        found["verdict"] = validate.compare(
+        result["verdict"] = validate.compare(
             "pt", [bound, unbatched], policy=validate.Policy("fp32"), **options
         ).verdict
     with connect("ordered", url) as model:
-        found["ordered"] = model.config.dynamic_batching.preserve_ordering
+        result["ordered"] = model.config.dynamic_batching.preserve_ordering
     with connect("queued", url) as model, ThreadPoolExecutor(10) as pool:
-        found["config"] = json_format.MessageToDict(model.config, preserving_proto_field_name=True)
+        result["config"] = json_format.MessageToDict(model.config, preserving_proto_field_name=True)
         answers = [pool.submit(ask, number) for number in range(10)]
         deadline = time.monotonic() + 30
         while not any(each.done() for each in answers) and time.monotonic() < deadline:
             time.sleep(0.05)
         gate.set()
-        found["answers"] = sorted({str(each.result()) for each in answers})
-print(json.dumps(found))
+        result["answers"] = sorted({str(each.result()) for each in answers})
+print(json.dumps(result))

@@ -25,7 +25,7 @@ from pathlib import Path
 import boto3
 from moto.server import ThreadedMotoServer
 
-from triton_parity import deploy
+from triton_parity import deploy, validate
 from triton_parity.serve.embedded import install
 
 assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
@@ -44,13 +44,11 @@ logging.getLogger("werkzeug").setLevel(logging.ERROR)
 ThreadedMotoServer("127.0.0.1", 5000, verbose=False).start()
 s3 = boto3.client("s3")
 s3.create_bucket(Bucket="bucket")
-queue, flowing, received, pending, peak = (
-    ThreadPoolExecutor(2),
-    threading.Event(),
-    Counter(),
-    set(),
-    [0],
-)
+queue = ThreadPoolExecutor(2)
+flowing = threading.Event()  # While it is clear, the endpoint "stalls" stops after ten requests.
+received = Counter()
+pending = set()
+pending_counts = []
 flowing.set()
 
 
@@ -87,13 +85,11 @@ class Relay(BaseHTTPRequestHandler):
             status, reply, kind = invoke(body, self.headers["Content-Type"])
             headers = {"Content-Type": kind}
         else:
-            number, key = (
-                time.monotonic_ns(),
-                self.headers["X-Amzn-SageMaker-InputLocation"].removeprefix("s3://bucket/"),
-            )
+            number = time.monotonic_ns()
+            key = self.headers["X-Amzn-SageMaker-InputLocation"].removeprefix("s3://bucket/")
             received[key] += 1
             pending.add(number)
-            peak[0] = max(peak[0], len(pending))
+            pending_counts.append(len(pending))
             queue.submit(
                 process, endpoint, key, self.headers["X-Amzn-SageMaker-Content-Type"], number
             )
@@ -153,20 +149,20 @@ triton = subprocess.Popen(
     env=server.variables() | packaged.environment,
     stdout=subprocess.DEVNULL,
 )
-found = {}
+result = {}
 try:
     wait_until(lambda: socket.create_connection(("127.0.0.1", 8080)).close() is None)
     source, queued = ("--data", data, "--limit", 1000), ("--s3", "s3://bucket/in", "--in-flight", 4)
     compare = ("validate", "compare", "--local", *source, "pt")
-    found["real-time"] = run(*compare, "sagemaker://live")
+    result["real-time"] = run(*compare, "sagemaker://live")
     for endpoint in ("typed", "untyped", "failing"):
-        found[endpoint] = run(*compare, f"sagemaker://{endpoint}/fp16", *queued)
+        result[endpoint] = run(*compare, f"sagemaker://{endpoint}/fp16", *queued)
     wait_until(lambda: not pending)
-    found["most in flight"] = peak[0]
+    result["most in flight"] = max(pending_counts)
 
     like = deploy.Package.load("fp16", repo=repo).reference
     small = deploy.RealtimeEndpoint("live", like, payload_limit=40_000)
-    deploy.run_job(small, data, work / "split.jsonl", data_options=deploy.jobs.DataOptions(1000))
+    deploy.run_job(small, data, work / "split.jsonl", data_options=validate.DataOptions(1000))
 
     received.clear()
     flowing.clear()
@@ -180,11 +176,11 @@ try:
     )
     first.send_signal(signal.SIGKILL)
     first.wait()
-    found["before"] = [sum(received.values()), (work / "job.jsonl").exists()]
+    result["before"] = [sum(received.values()), (work / "job.jsonl").exists()]
     flowing.set()
-    found["resumed"] = run(*job)
-    found["after"] = [sum(received.values()), max(received.values()), journal.exists()]
+    result["resumed"] = run(*job)
+    result["after"] = [sum(received.values()), max(received.values()), journal.exists()]
 finally:
     triton.terminate()
     triton.wait()
-print(json.dumps(found))
+print(json.dumps(result))

@@ -11,7 +11,6 @@ from helpers import ROOT, program
 from scenarios import resolved
 
 from triton_parity import convert
-from triton_parity.convert.tensorrt import compile as trt_compile
 from triton_parity.convert.tensorrt.job import EngineOptions, Network
 from triton_parity.core import UnavailableError
 from triton_parity.core.repository.store import Repository
@@ -30,9 +29,8 @@ def test_the_file_and_its_variables():
         GPU_ID="1",
     )
     server, converter = services["triton"], services["convert"]
-    assert (server["image"], converter["image"]) == tuple(
-        f"nvcr.io/nvidia/{n}:26.08-py3" for n in ("tritonserver", "pytorch")
-    )
+    assert server["image"] == "nvcr.io/nvidia/tritonserver:26.08-py3"
+    assert converter["image"] == "nvcr.io/nvidia/pytorch:26.08-py3"
     assert {
         "--model-control-mode=poll",
         "--repository-poll-secs=7",
@@ -43,7 +41,8 @@ def test_the_file_and_its_variables():
     ]
     assert (server["volumes"][0]["source"], server["volumes"][0]["read_only"]) == ("/srv/m", True)
     assert server["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == ["1"]
-    assert "health/ready" in server["healthcheck"]["test"][-1] and converter["user"] == "12:34"
+    assert "health/ready" in server["healthcheck"]["test"][-1]
+    assert converter["user"] == "12:34"
     assert "deploy" not in services["triton-cpu"]
     assert [name for name, service in services.items() if "profiles" not in service] == ["triton"]
 
@@ -51,9 +50,8 @@ def test_the_file_and_its_variables():
 def test_an_exported_file_brings_the_source_that_it_installs(cli, tmp_path):
     assert cli("serve", "--export-compose", tmp_path).code == 0
     source = Path(resolved(tmp_path)["convert"]["volumes"][1]["source"])
-    assert (source / "triton_parity" / "convert" / "tensorrt" / "worker.py").exists() and (
-        source / "pyproject.toml"
-    ).exists()
+    assert (source / "triton_parity" / "convert" / "tensorrt" / "worker.py").exists()
+    assert (source / "pyproject.toml").exists()
     (tmp_path / "docker-compose.yml").write_text("# mine")
     assert cli("serve", "--export-compose", tmp_path).code == 2
 
@@ -64,16 +62,15 @@ def test_our_own_compose_calls_are_ones_that_compose_accepts(tmp_path, monkeypat
     with compose.project(Repository(tmp_path), HTTP_PORT=9100, GRPC_PORT=0) as project:
         project.command[:2] = [program("docker-compose")]
         server = json.loads(project.read("config", "--format", "json"))["services"]["triton"]
-    assert server["image"].endswith(":26.08-py3") and server["volumes"][0]["source"] == str(
-        tmp_path
-    )
+    assert server["image"].endswith(":26.08-py3")
+    assert server["volumes"][0]["source"] == str(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("runtimes", "engine"), [(None, "embedded"), (["runc"], "embedded"), (["nvidia"], "compose")]
 )
 def test_the_default_engine(monkeypatch, runtimes, engine):
-    monkeypatch.setattr(compose, "_runtimes", lambda: runtimes)
+    monkeypatch.setattr(compose, "_docker_info", {"Runtimes": runtimes}.get)
     assert compose.default_engine() == engine
     if runtimes is None:
         with pytest.raises(UnavailableError, match="--engine embedded"):
@@ -105,7 +102,7 @@ def test_the_cpu_server_is_given_no_gpu():
 
 @pytest.fixture
 def compose_calls(monkeypatch, tmp_path):
-    """In place of running them, notes each call's words and the services as Compose sees them."""
+    """Record each Compose call and its resolved services, instead of running it."""
     calls = []
 
     def run(project, *words):
@@ -115,7 +112,7 @@ def compose_calls(monkeypatch, tmp_path):
         return 0
 
     (tmp_path / "repository").mkdir()
-    monkeypatch.setattr(compose, "_runtimes", lambda: ["nvidia"])
+    monkeypatch.setattr(compose, "_docker_info", {"Runtimes": ["nvidia"]}.get)
     monkeypatch.setattr(compose.Project, "run", run)
     return calls
 
@@ -131,7 +128,9 @@ def compose_calls(monkeypatch, tmp_path):
 def test_the_converter_acts_as_this_user(
     compose_calls, monkeypatch, tmp_path, security, user, namespace
 ):
-    monkeypatch.setattr(compose, "_docker_info", {"SecurityOptions": security}.get)
+    monkeypatch.setattr(
+        compose, "_docker_info", {"Runtimes": ["nvidia"], "SecurityOptions": security}.get
+    )
     monkeypatch.setattr(os, "getuid", lambda: 4321)
     monkeypatch.setattr(os, "getgid", lambda: 4322)
     converter_service.replay(tmp_path)
@@ -194,7 +193,7 @@ def test_an_engine_built_in_the_service_records_its_tag(repo, monkeypatch, in_se
         return {"network": Network((1, 8, 16)).to_json(), "environment": machine}
 
     machine = {"gpu": "a card", "libraries": {}}
-    monkeypatch.setattr(trt_compile, "run_job", worker)
+    monkeypatch.setattr("triton_parity.convert.tensorrt.compile.run_job", worker)
     monkeypatch.setenv("NGC_TAG", "26.05")
     if in_service:
         given = resolved(ROOT)["convert"]["environment"]

@@ -1,3 +1,5 @@
+"""The `serve` command, and the embedded server from start to finish."""
+
 import json
 import os
 import re
@@ -22,12 +24,12 @@ from triton_parity.validate import Location
 
 
 def processes_of(repo):
-    found = []
+    pids = []
     for entry in Path("/proc").glob("[0-9]*/cmdline"):
         with suppress(OSError):
-            words = entry.read_bytes()
-            found += [int(entry.parent.name)] * (os.fsencode(repo) in words)
-    return found
+            if os.fsencode(repo) in entry.read_bytes():
+                pids.append(int(entry.parent.name))
+    return pids
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -43,12 +45,10 @@ def test_serve_shows_states_binds_loopback_and_leaves_nothing_behind(real_server
         )
     try:
         text = wait_until(lambda: "Serving at" in output.read_text() and output.read_text())
-        assert re.search(r"good:1 +READY", text) and re.search(
-            r"typo +UNAVAILABLE .*max_bach_size", text
-        )
-        assert ending != signal.SIGINT or re.search(
-            r"greedy:1 +UNAVAILABLE configuration expects 2 inputs", text
-        )
+        assert re.search(r"good:1 +READY", text)
+        assert re.search(r"typo +UNAVAILABLE .*max_bach_size", text)
+        if ending == signal.SIGINT:
+            assert re.search(r"greedy:1 +UNAVAILABLE configuration expects 2 inputs", text)
         sockets = Path("/proc/net/tcp").read_text() + Path("/proc/net/tcp6").read_text()
         for port in map(int, re.findall(r"127\.0\.0\.1:(\d+)", text)):
             assert re.search(rf"0100007F:{port:04X} 0+:0000 0A", sockets)
@@ -59,7 +59,8 @@ def test_serve_shows_states_binds_loopback_and_leaves_nothing_behind(real_server
         process.send_signal(ending)
         assert process.wait(60) == (-9 if ending == signal.SIGKILL else 0)
         wait_until(lambda: not processes_of(repo), 40 if ending == signal.SIGKILL else 1)
-        assert ending == signal.SIGKILL or not list(Path("/dev/shm").glob(regions))
+        if ending != signal.SIGKILL:
+            assert not list(Path("/dev/shm").glob(regions))
     finally:
         process.kill()
 
@@ -75,7 +76,8 @@ def test_a_busy_port_is_exit_3(real_server, cli, tmp_path):
             "--http-port",
             taken.getsockname()[1],
         )
-    assert done.code == 3 and "--http-port" in done.err
+    assert done.code == 3
+    assert "--http-port" in done.err
 
 
 def test_a_plain_client_gets_classes_from_the_default_config(server, shapes):
@@ -104,9 +106,8 @@ def test_predict(server, shapes, cli, tmp_path):
         shapes.repo,
     )
     lines = done.out.splitlines()[2:]
-    assert len(lines) == 2 and re.fullmatch(
-        rf"{shapes.classes[shapes.labels[0]]} +\d+\.\d\d%", lines[0]
-    )
+    assert len(lines) == 2
+    assert re.fullmatch(rf"{shapes.classes[shapes.labels[0]]} +\d+\.\d\d%", lines[0])
 
 
 class Counter(torch.nn.Module):
@@ -151,7 +152,8 @@ def test_the_backend_batches_survives_a_bad_index_and_follows_a_publish(real_ser
         report = validate.compare(
             "pt", "fp16", location=Location(tmp_path, server=Endpoint(server.url))
         )
-        assert report.passed and report.reference.version == "2"
+        assert report.passed
+        assert report.reference.version == "2"
         assert [(f.model, f.rule) for f in validate.lint_server(server.url)] == [
             ("aborts", "libtorch-input-index")
         ]
@@ -181,14 +183,13 @@ def test_two_jobs_at_once_each_get_their_own_verdict(real_server, tmp_path):
 
 def test_the_demo(real_server, cli):
     done = cli("demo")
-    assert (
-        done.code == 0
-        and "tritonserver is serving" in done.out
-        and "For your own model" in done.out
-    )
+    assert done.code == 0
+    assert "tritonserver is serving" in done.out
+    assert "For your own model" in done.out
 
 
 def test_the_demo_where_the_server_cannot_run(cli, monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "ppc64")
     done = cli("demo")
-    assert done.code == 0 and "uses --local" in done.out
+    assert done.code == 0
+    assert "uses --local" in done.out

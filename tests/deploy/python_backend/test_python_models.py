@@ -1,5 +1,8 @@
+"""Generated Python-backend models: wrapped artifacts, functions, ensembles and handlers."""
+
 import io
 import json
+import os
 import runpy
 import shutil
 import subprocess
@@ -11,12 +14,15 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from helpers import config, constant_model, put
 from PIL import Image
 
 from triton_parity import convert, deploy, validate
 from triton_parity.core import InputError, Preprocessing, UnavailableError
+from triton_parity.core.datasets import images
 from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.readers import open_data
+from triton_parity.deploy.python_backend import python_models
 from triton_parity.serve import EmbeddedServer, Endpoint, connect
 from triton_parity.validate import DataOptions, Location
 
@@ -28,7 +34,7 @@ def add_sub(INPUT0, INPUT1):
         raise ValueError("too large")
     return INPUT0 + INPUT1, INPUT0 - INPUT1
 """
-HOSTILE = 'x"""\'\\ {{ 7 * 7 }}'
+CODE_LIKE_TEXT = 'x"""\'\\ {{ 7 * 7 }}'
 
 
 def test_functions_load_with_no_config_and_a_config_may_only_lower_the_limit(
@@ -39,21 +45,9 @@ def test_functions_load_with_no_config_and_a_config_may_only_lower_the_limit(
     repo = tmp_path / "models"
     for name, limit in (("nobatch", 0), ("batch", 4), ("lower", 4), ("higher", 4)):
         inputs = ("--input", "INPUT0=4", "--input", "INPUT1=4")
-        assert (
-            cli(
-                "deploy",
-                "python",
-                f"{tmp_path}/f.py:add_sub",
-                *inputs,
-                "--name",
-                name,
-                "--max-batch-size",
-                limit,
-                "--repo",
-                repo,
-            ).code
-            == 0
-        )
+        options = ("--name", name, "--max-batch-size", limit, "--repo", repo)
+        done = cli("deploy", "python", f"{tmp_path}/f.py:add_sub", *inputs, *options)
+        assert done.code == 0, done.err
     assert not list(repo.glob("*/config.pbtxt"))
     (tmp_path / "helper.py").unlink()
     for name, limit in (("lower", 2), ("higher", 8)):
@@ -80,7 +74,10 @@ def test_artifacts_and_ensembles(real_server, repo, shapes, cli, tmp_path):
     for name in ("pt", "many"):
         deploy.python_model(name, repo=repo)
     convert.trace(
-        shapes.model, name="one", labels=[f"{HOSTILE} {c}" for c in shapes.classes], repo=repo
+        shapes.model,
+        name="one",
+        labels=[f"{CODE_LIKE_TEXT} {c}" for c in shapes.classes],
+        repo=repo,
     )
     deploy.ensemble(repo=repo)
     assert deploy.ensemble(top=3, repo=repo).version == 2
@@ -89,7 +86,7 @@ def test_artifacts_and_ensembles(real_server, repo, shapes, cli, tmp_path):
         deploy.python_model("pt", name="fp16", repo=repo)
     assert validate.lint(repo, run=False) == []
     Image.fromarray(shapes.images[0]).save(tmp_path / "a.png")
-    right = shapes.classes[shapes.labels[0]]
+    true_label = shapes.classes[shapes.labels[0]]
     with EmbeddedServer(
         repo, models=["pt", "many", "pt_python", "many_python", "classify", "single"]
     ) as server:
@@ -107,7 +104,7 @@ def test_artifacts_and_ensembles(real_server, repo, shapes, cli, tmp_path):
         assert [(g.label, g.probability) for g in whole] == [
             (g.label, pytest.approx(g.probability, abs=1e-5)) for g in direct[:3]
         ]
-        assert (whole[0].label, single[0].label) == (right, f"{HOSTILE} {right}")
+        assert (whole[0].label, single[0].label) == (true_label, f"{CODE_LIKE_TEXT} {true_label}")
         assert validate.compare(
             "classify", "classify", data=tmp_path / "a.png", location=location
         ).passed
@@ -151,8 +148,68 @@ def test_the_generated_preprocessing_is_the_manifests(real_server, tmp_path):
                 open_data([image], DataSpec(artifact.signature, cases[name][1])).read()
             ).inputs["input__0"]
             with connect(f"{name}_e_preprocess", server.url, repo=tmp_path) as step:
-                found = step.run({"image": np.array([buffer.getvalue()], object)})["pixels"]
-            np.testing.assert_array_equal(found.ravel(), expected.ravel(), strict=True)
+                actual = step.run({"image": np.array([buffer.getvalue()], object)})["pixels"]
+            np.testing.assert_array_equal(actual.ravel(), expected.ravel(), strict=True)
+
+
+@pytest.fixture
+def load_generated(monkeypatch):
+    """Return a function that runs a generated model.py outside Triton, and returns its globals."""
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", ModuleType("utils"))
+    return lambda folder: runpy.run_path(folder / "model.py")
+
+
+def test_the_generated_preprocessing_decodes_every_mode_as_the_data_reader_does(
+    repo, load_generated
+):
+    deploy.ensemble("pt", repo=repo)
+    decode = load_generated(repo / "classify_preprocess" / "1")["decode"]
+
+    def tiff(image):
+        buffer = io.BytesIO()
+        image.save(buffer, "TIFF")
+        return buffer.getvalue()
+
+    ramp = np.linspace(0, 1, 64).reshape(8, 8)
+    scales = [("u2", 65535), ("i4", 255), ("i4", 65535), ("f4", 1), ("f4", 300), ("u1", 255)]
+    cases = [Image.fromarray((ramp * scale).astype(dtype)) for dtype, scale in scales]
+    cases += [cases[-1].convert(mode) for mode in ("1", "P", "LA", "RGBA", "CMYK")]
+    for image in cases:
+        expected = images.read_image(io.BytesIO(tiff(image)))
+        np.testing.assert_array_equal(decode(tiff(image)), expected, err_msg=image.mode)
+    with pytest.raises(ValueError, match="NaN"):
+        decode(tiff(Image.fromarray(np.full((2, 2), np.nan, "f4"))))
+
+
+def test_only_torchscript_can_be_wrapped(tmp_path, cli):
+    text = config().replace("pytorch_libtorch", "tensorrt_plan")
+    folder = put(tmp_path, "plan", constant_model(1), text)
+    (folder / "1" / "model.plan").write_bytes(b"ftrt" + bytes(20) + bytes([10, 16, 0, 0]))
+    done = cli("deploy", "python", "plan", "--repo", tmp_path)
+    assert done.code == 2
+    assert "handles only TorchScript, so it cannot wrap plan:1" in done.err
+    assert "TensorRT" in done.err
+
+
+def test_torch_tensorrt_is_imported_for_a_user_with_no_account(
+    repo, tmp_path, monkeypatch, load_generated
+):
+    """A stand-in looks the user up on import, as the library does."""
+    pwd = pytest.importorskip("pwd")
+    monkeypatch.setattr(python_models.tensorrt_engine, "engines_in", lambda _: ["an engine"])
+    model = load_generated(deploy.python_model("pt", repo=repo).folder)["TritonPythonModel"]()
+    (tmp_path / "torch_tensorrt.py").write_text(
+        "import os, pwd\nUSER = pwd.getpwuid(os.getuid())[0]"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "torch_tensorrt", None)  # So that the import is undone.
+    del sys.modules["torch_tensorrt"]
+    no_accounts = {}.__getitem__
+    monkeypatch.setattr(pwd, "getpwuid", no_accounts)
+    model.initialize({"model_instance_kind": "CPU"})
+    user = sys.modules["torch_tensorrt"].USER
+    assert user == f"uid{os.getuid()}"
+    assert pwd.getpwuid is no_accounts
 
 
 MMS = """
@@ -208,18 +265,9 @@ def test_handlers_answer_unchanged(real_server, tmp_path, cli):
     repo = tmp_path / "models"
     deploy.handler(tmp_path / "mms/model_handler.py", name="mms", repo=repo)
     deploy.handler(tmp_path / "classy/service.py", name="classy", decode=True, repo=repo)
-    assert (
-        cli(
-            "deploy",
-            "handler",
-            tmp_path / "toolkit/code/inference.py",
-            "--name",
-            "toolkit",
-            "--repo",
-            repo,
-        ).code
-        == 0
-    )
+    script = tmp_path / "toolkit/code/inference.py"
+    done = cli("deploy", "handler", script, "--name", "toolkit", "--repo", repo)
+    assert done.code == 0, done.err
     with pytest.raises(InputError, match="no entry point"):
         deploy.handler(tmp_path / "toolkit/code/model.py", repo=repo)
     with EmbeddedServer(repo) as server:
@@ -234,16 +282,10 @@ def test_handlers_answer_unchanged(real_server, tmp_path, cli):
             )
 
         reply = call("mms", "wörld\0".encode(), "text/plain")
-        assert (reply.status, reply.content_type, json.loads(reply.body)) == (
-            200,
-            "application/json",
-            {"said": "hello wörld\0", "as": "text/plain"},
-        )
-        assert [call("mms", body, "x/y").status for body in (b"teapot", b"\xff", b"")] == [
-            418,
-            503,
-            200,
-        ]
+        assert (reply.status, reply.content_type) == (200, "application/json")
+        assert json.loads(reply.body) == {"said": "hello wörld\0", "as": "text/plain"}
+        statuses = [call("mms", body, "x/y").status for body in (b"teapot", b"\xff", b"")]
+        assert statuses == [418, 503, 200]
         assert call("classy", b'{"n": 21}', "application/json").body == b"42"
         assert call("toolkit", b"1,2", "text/csv", accept="text/csv").body == b"3.0\n6.0\n"
         words = (
@@ -309,8 +351,8 @@ def test_a_file_with_torchvisions_operators_loads_in_a_new_process(real_server, 
         EmbeddedServer(tmp_path, models=["pt_python"]) as server,
         connect("pt_python", server.url, repo=tmp_path) as model,
     ):
-        (found,) = model.run({"input__0": x.numpy()}).values()
-    np.testing.assert_allclose(found, Pools()(x), atol=1e-6)
+        (actual,) = model.run({"input__0": x.numpy()}).values()
+    np.testing.assert_allclose(actual, Pools()(x), atol=1e-6)
     code = (
         "import sys, numpy; from triton_parity.deploy import *\n"
         "runner = PyTritonAdapter(Package.load(repo=sys.argv[1])).runner; runner.activate()\n"
@@ -322,18 +364,19 @@ def test_a_file_with_torchvisions_operators_loads_in_a_new_process(real_server, 
 @pytest.mark.parametrize(
     ("cpu_only", "calls"), [(False, ["select cuda:1", "load cuda:1"]), (True, ["load cpu"])]
 )
-def test_an_instance_selects_its_gpu_before_it_loads(repo, monkeypatch, cpu_only, calls):
+def test_an_instance_selects_its_gpu_before_it_loads(
+    repo, monkeypatch, load_generated, cpu_only, calls
+):
     path = repo / "pt" / "1" / "manifest.json"
     manifest = json.loads(path.read_text())
     manifest["options"]["cpu_only"] = cpu_only
     path.write_text(json.dumps(manifest))
-    generated = deploy.python_model("pt", repo=repo).folder / "model.py"
-    made = []
-    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", ModuleType("utils"))
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: made.append(f"select {device}"))
+    generated = deploy.python_model("pt", repo=repo).folder
+    events = []
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: events.append(f"select {device}"))
     monkeypatch.setattr(
-        torch.jit, "load", lambda _, map_location: made.append(f"load {map_location}")
+        torch.jit, "load", lambda _, map_location: events.append(f"load {map_location}")
     )
-    model = runpy.run_path(generated)["TritonPythonModel"]()
+    model = load_generated(generated)["TritonPythonModel"]()
     model.initialize({"model_instance_kind": "GPU", "model_instance_device_id": "1"})
-    assert made == calls
+    assert events == calls

@@ -1,9 +1,12 @@
+"""The PyTriton adapter, and the checks of its config."""
+
 import dataclasses
 import importlib.util
 
 import numpy as np
 import pytest
 import torch
+from helpers import config, constant_model, put
 from scenarios import check_in_real_pytriton
 
 from triton_parity import validate
@@ -81,24 +84,25 @@ def test_the_adapter_takes_the_best_variant_that_passed(repo):
     assert PyTritonAdapter(Package.load(repo=repo)).runner.artifact.name == "pt"
     validate.compare("pt", "fp16", location=validate.Location(repo, "local"))
     adapter = PyTritonAdapter(Package.load(repo=repo), runner_return_type=TensorType.TORCH)
-    assert (adapter.runner.artifact.name, adapter.batching, adapter.config.max_batch_size) == (
-        "fp16",
-        True,
-        16,
-    )
-    assert (adapter.inputs, adapter.outputs) == (
-        [Tensor((3, 32, 32), np.float32, "input__0")],
-        [Tensor((6,), np.float32, "output__0")],
-    )
+    assert adapter.runner.artifact.name == "fp16"
+    assert adapter.batching
+    assert adapter.config.max_batch_size == 16
+    assert adapter.inputs == [Tensor((3, 32, 32), np.float32, "input__0")]
+    assert adapter.outputs == [Tensor((6,), np.float32, "output__0")]
     with pytest.raises(InputError, match="activate"):
         adapter.runner.infer({})
     with adapter.runner as runner:
         answer = runner.infer({"input__0": torch.zeros(2, 3, 32, 32)})["output__0"]
-    assert (
-        isinstance(answer, torch.Tensor)
-        and answer.shape == (2, 6)
-        and answer.is_cuda == torch.cuda.is_available()
-    )
+    assert isinstance(answer, torch.Tensor)
+    assert answer.shape == (2, 6)
+    assert answer.is_cuda == torch.cuda.is_available()
+
+
+def test_a_format_that_does_not_run_in_process_is_named(tmp_path):
+    put(tmp_path, "plan", constant_model(1), config().replace("pytorch_libtorch", "tensorrt_plan"))
+    adapter = PyTritonAdapter(Package.load("plan", repo=tmp_path))
+    with pytest.raises(InputError, match=r"runs only a TorchScript file.* the tensorrt backend"):
+        adapter.runner.activate()
 
 
 def test_numpy_2_is_an_error_and_not_corruption(repo, monkeypatch):

@@ -43,7 +43,7 @@ def failure(status, code, **fields):
 
 @pytest.fixture
 def aws(monkeypatch):
-    """Gives the `failures` first, and then each row of x, `repeat` times over."""
+    """Run a fake AWS. It sends the `failures` first, and then echoes x, tiled `repeat` times."""
     state = SimpleNamespace(failures=[], repeat=1, requests=[], replies=[], objects={})
 
     class Handler(BaseHTTPRequestHandler):

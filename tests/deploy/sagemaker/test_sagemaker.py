@@ -1,3 +1,5 @@
+"""SageMaker's wire format, archives, journal and image URIs."""
+
 import json
 import os
 import tarfile
@@ -29,13 +31,13 @@ def test_every_data_type_round_trips_and_a_cut_is_caught(dtype):
     @given(st.dictionaries(st.text(max_size=4), tensors(dtype), min_size=1, max_size=2))
     def check(named):
         body, content_type = deploy.encode(named)
-        for told in (content_type, None, "binary/octet-stream"):
-            decoded = deploy.decode(body, told)
+        for given_type in (content_type, None, "binary/octet-stream"):
+            decoded = deploy.decode(body, given_type)
             assert list(decoded) == list(named)
             for name, array in named.items():
                 np.testing.assert_array_equal(decoded[name], array, strict=True)
             with pytest.raises(InputError):
-                deploy.decode(body[:-1], told)
+                deploy.decode(body[:-1], given_type)
 
     check()
 
@@ -97,10 +99,10 @@ def test_the_decode_command(cli, tmp_path):
 
 
 @given(st.integers(0, 110), st.binary(max_size=3))
-def test_any_damage_is_decoded_or_a_clear_error(at, patch):
+def test_any_damage_is_decoded_or_a_clear_error(index, patch):
     body = reply(bytes(8), parameters={"binary_data_size": 8})
     try:
-        assert len(deploy.decode(body[:at] + patch + body[at + len(patch) :])) <= 1
+        assert len(deploy.decode(body[:index] + patch + body[index + len(patch) :])) <= 1
     except InputError as error:
         assert "cannot be decoded" in str(error)
 
@@ -138,10 +140,8 @@ def test_archives_are_reproducible_and_hold_what_is_served(repo, cli, tmp_path):
     several = deploy.package(
         ["classify", "classify_preprocess"], multi_model=True, output=tmp_path / "set", repo=repo
     )
-    assert (
-        several.mode == "MultiModel"
-        and several.archives[0].read_bytes() == (tmp_path / "a.tar.gz").read_bytes()
-    )
+    assert several.mode == "MultiModel"
+    assert several.archives[0].read_bytes() == (tmp_path / "a.tar.gz").read_bytes()
     (repo / "fp16" / "2" / "labels.txt").unlink()
     with pytest.raises(RefusedError, match="labels"):
         deploy.package(["classify"], output=tmp_path / "b.tar.gz", repo=repo)
@@ -160,6 +160,19 @@ def test_a_journal_survives_a_cut_line_and_knows_its_endpoint(tmp_path):
     ]
     with pytest.raises(InputError, match="another endpoint"):
         Journal(path, "b")
+
+
+def test_a_journal_may_lack_or_add_fields_but_not_have_wrong_types(tmp_path):
+    path = tmp_path / "journal"
+    header = '{"format_version": 1, "endpoint": "a", "later": 1}\n'
+    path.write_text(header + '["k-1", ["s3://b/1"]]\n["k-2", ["s3://b/2", null, 1], 1]\n')
+    journal = Journal(path, "a")
+    assert journal.get("k-1") == ("s3://b/1", None)
+    assert journal.get("k-2") == ("s3://b/2", None)
+    for line in (b'["k-1", [1, 2]]', b'["k-1", "ab"]', b"not JSON", b'["\xff"]'):
+        path.write_bytes(header.encode() + line + b"\n")
+        with pytest.raises(InputError, match="is damaged"):
+            Journal(path, "a")
 
 
 @pytest.mark.acceptance

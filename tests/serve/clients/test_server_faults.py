@@ -7,7 +7,8 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from unittest.mock import Mock
 
 import grpc
 import numpy as np
@@ -20,47 +21,35 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from triton_parity import convert, validate
 from triton_parity.core import ModelError, UnavailableError
 from triton_parity.serve import EmbeddedServer, Endpoint
-from triton_parity.serve.clients import served_model
+from triton_parity.serve.clients import request_errors, served_model
 from triton_parity.serve.embedded import install
 from triton_parity.serve.embedded.server import claim_port
 
 
 @pytest.fixture
 def compare(server, shapes, cli, monkeypatch):
-    monkeypatch.setattr(served_model, "RETRY_PAUSES", (0.01, 0.01, 0.01))
-    base = (
-        "validate",
-        "compare",
-        "pt",
-        "fp16",
-        "--repo",
-        shapes.repo,
-        "--data",
-        shapes.data,
-        "--limit",
-        200,
-    )
-    return lambda url, *more: cli(*base, "--url", url, *more)
+    monkeypatch.setattr(request_errors, "RETRY_PAUSES", (0.01, 0.01, 0.01))
+    models = ("validate", "compare", "pt", "fp16", "--repo", shapes.repo)
+    data = ("--data", shapes.data, "--limit", 200)
+    return lambda url, *more: cli(*models, *data, "--url", url, *more)
 
 
 def trickle(request):
     request.send(200, b"", request.size, len(request.content))
     for byte in request.content:
         request.wfile.write(bytes([byte]))
-        if request.server.over.wait(0.2):
+        if request.server.stopped.wait(0.2):
             break
     return request.hang_up()
 
 
 def cut(request):
-    return (
-        request.send(200, request.content[:-8], request.size, len(request.content))
-        and request.hang_up()
-    )
+    request.send(200, request.content[:-8], request.size, len(request.content))
+    return request.hang_up()
 
 
 FAULTS = {
-    "hung": (lambda r: r.server.over.wait(60) and r.hang_up(), "did not answer within 2 s"),
+    "hung": (lambda r: r.server.stopped.wait(60) and r.hang_up(), "did not answer within 2 s"),
     "slow": (trickle, "did not answer within 2 s"),
     "5xx": (lambda r: r.send(503, b"<html>overloaded</html>"), "HTTP 503"),
     "crashed": (lambda r: r.hang_up(), "restarted or crashed"),
@@ -83,11 +72,12 @@ def test_a_lasting_fault_is_exit_3_with_the_cause(server, compare, name):
     fault, cause = FAULTS[name]
     with proxy(server.url, lambda r: r.inference and r.server.inferences > 5 and fault(r)) as url:
         done = compare(url, "--timeout", 2)
-    assert (done.code, done.out) == (3, "") and cause in done.err
+    assert (done.code, done.out) == (3, "")
+    assert cause in done.err
 
 
 @pytest.mark.parametrize("name", ["5xx", "crashed", "cut", "short"])
-def test_a_passing_fault_is_retried(server, compare, name):
+def test_a_transient_fault_is_retried(server, compare, name):
     with proxy(
         server.url,
         lambda r: r.inference and r.server.inferences in (5, 6, 20) and FAULTS[name][0](r),
@@ -102,16 +92,19 @@ def test_a_restart_with_another_config_is_noticed(server, compare):
 
     with proxy(server.url, reconfigured) as url:
         done = compare(url)
-    assert done.code == 3 and "its config changed" in done.err
+    assert done.code == 3
+    assert "its config changed" in done.err
 
 
 @pytest.mark.parametrize("scheme", ["", "http://", "grpc://"])
 def test_a_server_that_is_down_or_silent(compare, scheme):
     done = compare(f"{scheme}127.0.0.1:{claim_port(0)}")
-    assert done.code == 3 and "triton-parity serve" in done.err
+    assert done.code == 3
+    assert "triton-parity serve" in done.err
     with socket.create_server(("127.0.0.1", 0)) as silent:
         done = compare(f"{scheme}127.0.0.1:{silent.getsockname()[1]}", "--timeout", 0.5)
-    assert done.code == 3 and "did not answer" in done.err
+    assert done.code == 3
+    assert "did not answer" in done.err
 
 
 def test_the_wrong_protocol_is_named(server, compare):
@@ -119,12 +112,30 @@ def test_the_wrong_protocol_is_named(server, compare):
     assert "gRPC port" in compare(server.url.replace("http", "grpc")).err
 
 
+@pytest.mark.parametrize(
+    ("url", "error", "tries_grpc"),
+    [
+        ("127.0.0.1:1", request_errors.BrokenConnectionError("Any wording."), True),
+        ("127.0.0.1:1", request_errors.WrongProtocolError("Any wording."), True),
+        ("127.0.0.1:1", request_errors.TransientError("No server answers at broker."), False),
+        ("http://127.0.0.1:1", request_errors.BrokenConnectionError("Any wording."), False),
+    ],
+)
+def test_grpc_is_chosen_by_the_type_of_the_http_error(monkeypatch, url, error, tries_grpc):
+    monkeypatch.setattr(served_model.HttpTransport, "ping", Mock(side_effect=error))
+    monkeypatch.setattr(served_model, "GrpcTransport", Mock())
+    with suppress(type(error)):
+        served_model.open_transport(Endpoint(url))
+    assert served_model.GrpcTransport.called == tries_grpc
+
+
 def test_a_server_that_lacks_the_new_version_is_not_judged(server, repo, cli):
     convert.fp16(keep_fp32=["8"], repo=repo)
     done = cli(
         "validate", "compare", "pt", "fp16", "--repo", repo, "--url", server.url, "--wait", 0.5
     )
-    assert done.code == 3 and "still lacks fp16:2" in done.err
+    assert done.code == 3
+    assert "still lacks fp16:2" in done.err
 
 
 @pytest.fixture(scope="module")
@@ -192,13 +203,13 @@ def grpc_relay(upstream_url, fault, certificate=None, options=()):
 
 
 def test_grpc_with_tls_a_header_and_faults(server, compare, certificate):
-    spoil = []
+    faults = []
 
     def check(reply, context):
         if dict(context.invocation_metadata()).get("x-key") != "s3cret":
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "who?")
-        if spoil and isinstance(reply, service_pb2.ModelInferResponse):
-            spoil[-1](reply, context)
+        if faults and isinstance(reply, service_pb2.ModelInferResponse):
+            faults[-1](reply, context)
 
     with grpc_relay(server.grpc_url, check, certificate) as url:
         words = (url, "--ca-cert", certificate[0])
@@ -212,12 +223,13 @@ def test_grpc_with_tls_a_header_and_faults(server, compare, certificate):
                 "restarting",
             ),
         ):
-            spoil.append(fault)
+            faults.append(fault)
             done = compare(*words)
-            assert done.code == 3 and cause in done.err
+            assert done.code == 3
+            assert cause in done.err
 
 
-def test_a_restricted_server_names_the_header_that_it_wants(
+def test_a_restricted_server_names_the_header_that_it_needs(
     real_server, tmp_path, monkeypatch, compare
 ):
     """The real server, with Triton's own restrictions on both protocols."""
@@ -229,7 +241,7 @@ def test_a_restricted_server_names_the_header_that_it_wants(
     monkeypatch.setattr(
         install.Installation, "command", property(lambda self: command(self) + restrictions)
     )
-    monkeypatch.setattr(served_model, "RETRY_PAUSES", (60,))
+    monkeypatch.setattr(request_errors, "RETRY_PAUSES", (60,))
     with EmbeddedServer(tmp_path, grpc_port=0, models=[]) as restricted:
         for url, header in (
             (restricted.url, "team"),
@@ -257,7 +269,7 @@ TOO_LARGE = {
 
 @contextmanager
 def limited(server, kind, samples):
-    """A way to the server that refuses requests of more than so many samples."""
+    """Yield the URL of a relay that refuses requests of more than `samples` samples."""
     most = samples * SAMPLE_BYTES + 1000
     if kind == "grpc":
         options = [("grpc.max_receive_message_length", most)]
@@ -286,22 +298,22 @@ def test_a_single_sample_that_is_too_large_is_exit_3(server, compare):
 
 def test_a_profile_leaves_out_the_sizes_that_the_server_refuses(server, repo, caplog):
     with limited(server, "triton", 8) as url:
-        (found,) = validate.profile(
+        (profile,) = validate.profile(
             "pt",
             batch_sizes=(1, 8, 16),
             concurrency=(1,),
             window_seconds=0.01,
             location=validate.Location(repo, server=Endpoint(url)),
         )
-    assert [point.batch_size for point in found.points] == [1, 8]
+    assert [point.batch_size for point in profile.points] == [1, 8]
     assert "Batches of 16 and more are left out" in caplog.text
 
 
 def torchscript_failure(cause):
-    """As NVIDIA's backend words it: the whole traceback, with the cause last."""
+    """Return an error as NVIDIA's backend words it: the whole traceback, with the cause last."""
 
     def fails(x: torch.Tensor):
-        # The source is quoted in the traceback, so "out of memory" here must count for nothing.
+        # The source is quoted in the traceback, so "out of memory" here must be ignored.
         return x.view(7)
 
     with pytest.raises(RuntimeError) as raised:
@@ -332,7 +344,7 @@ BELOW_A_CUDA_ERROR = (
 def test_a_long_error_keeps_its_cause_and_lack_of_memory_is_not_the_models_fault(
     server, shapes, monkeypatch, protocol, cause, below, kind
 ):
-    monkeypatch.setattr(served_model, "RETRY_PAUSES", ())
+    monkeypatch.setattr(request_errors, "RETRY_PAUSES", ())
     message = torchscript_failure(cause + below)
     assert message.index(cause) > 2000
 

@@ -1,9 +1,11 @@
-"""The embedded server's cache: what is damaged in it is repaired, and what is sound is kept."""
+"""The embedded server's cache: damaged files are repaired, and intact ones are kept."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -21,21 +23,21 @@ SITE = f"lib/python{install.PYTHON}/site-packages"
 
 @pytest.fixture
 def downloads(real_server, tmp_path, monkeypatch):
-    """Gives the test a cache of its own. A download links the real one's files, and is counted."""
-    sound, made = install.ensure_installed().packages, []
+    """Give the test its own cache, and list the downloads. Each links to the real cache's files."""
+    intact, folders = install.ensure_installed().packages, []
 
     def download(folder):
-        made.append(folder)
+        folders.append(folder)
         ignore = shutil.ignore_patterns("complete")
-        shutil.copytree(sound, folder, copy_function=os.symlink, ignore=ignore)
+        shutil.copytree(intact, folder, copy_function=os.symlink, ignore=ignore)
 
     monkeypatch.setenv("TRITON_PARITY_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(install, "_download", download)
-    return made
+    return folders
 
 
 def rewrite(path, change):
-    """Through a new file, since the old one may be a link into the real cache."""
+    """Replace a file rather than edit it, because it may be a link into the real cache."""
     content = change(path.read_bytes())
     path.unlink()
     path.write_bytes(content)
@@ -60,13 +62,13 @@ DAMAGE = {
 )
 def test_a_damaged_server_is_installed_again(downloads, file, damage, caplog):
     packages = install.ensure_installed().packages
-    sound = (packages / file).read_bytes()
+    intact = (packages / file).read_bytes()
     # Files' dates are too coarse to tell two writes in one millisecond apart.
     checked_at = (packages / "complete").stat().st_mtime - 1
     os.utime(packages / "complete", (checked_at, checked_at))
     DAMAGE[damage](packages / file)
     install.ensure_installed()
-    assert (packages / file).read_bytes() == sound
+    assert (packages / file).read_bytes() == intact
     assert "is damaged" in caplog.text
     install.ensure_installed()
     assert len(downloads) == 2
@@ -84,10 +86,10 @@ def test_a_damaged_environment_is_repaired_with_no_download(downloads, damage):
         "pyvenv.cfg",
     ):
         path = environment / file
-        sound, mode = path.read_bytes(), path.stat().st_mode
+        intact, mode = path.read_bytes(), path.stat().st_mode
         DAMAGE[damage](path)
         install.ensure_installed()
-        assert path.read_bytes() == sound, file
+        assert path.read_bytes() == intact, file
         assert path.stat().st_mode == mode, file
     assert len(downloads) == 1
 
@@ -99,6 +101,25 @@ def test_a_binary_that_lost_its_run_bit_gets_it_back(downloads):
     install.ensure_installed()
     assert os.access(binary, os.X_OK)
     assert len(downloads) == 1
+
+
+# backends/pytorch/model.py, as release 0.1.0 wrote it into users' caches.
+RELEASED_BACKEND = "from triton_parity.serve.backend import TritonPythonModel\n"
+
+
+def test_the_backend_file_of_the_first_release_still_imports(tmp_path, monkeypatch):
+    (tmp_path / "model.py").write_text(RELEASED_BACKEND)
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", ModuleType("utils"))
+    for name in ("triton_parity.serve.backend", "triton_parity.serve.embedded.backend"):
+        monkeypatch.setitem(sys.modules, name, None)  # So that the import is undone afterwards.
+        del sys.modules[name]
+    imported = runpy.run_path(tmp_path / "model.py")["TritonPythonModel"]
+    assert imported is sys.modules["triton_parity.serve.embedded.backend"].TritonPythonModel
+
+
+def test_new_caches_get_the_backend_file_of_the_first_release(downloads):
+    environment = install.ensure_installed().environment
+    assert (environment / "backends/pytorch/model.py").read_text() == RELEASED_BACKEND
 
 
 def assert_serves(repo):

@@ -19,14 +19,10 @@ from helpers import config, constant_model, put
 
 from triton_parity.core import UnavailableError, files
 from triton_parity.serve import EmbeddedServer, connect, watch
-from triton_parity.serve.embedded import (
-    install,
-    instance_device,
-    listening_ports,
-)
+from triton_parity.serve.embedded import install, instance_device, listening_ports
 from triton_parity.serve.embedded import server as embedded
 
-ODD = "josé's (模型) $x"
+UNUSUAL_NAME = "josé's (模型) $x"
 ADDS_A_FILE = """
 import os
 import triton_python_backend_utils as pb_utils
@@ -49,7 +45,7 @@ class Suppression(torch.nn.Module):
 
 
 def test_torchvisions_operators_are_served_from_an_unusual_path(real_server, tmp_path):
-    repo = tmp_path / ODD / "repo"
+    repo = tmp_path / UNUSUAL_NAME / "repo"
     put(repo, "nms", Suppression(), config("boxes:FP32:3,4 scores:FP32:3", "kept:INT64:-1"))
     boxes = np.array([[[0, 0, 9, 9], [0, 0, 9, 8], [20, 20, 29, 29]]], "f4")
     with EmbeddedServer(repo) as server, connect("nms", server.url, repo=repo) as model:
@@ -61,8 +57,8 @@ def test_torchvisions_operators_are_served_from_an_unusual_path(real_server, tmp
 def test_python_its_packages_the_cache_and_tmpdir_may_be_under_such_a_path_too(
     real_server, tmp_path, monkeypatch
 ):
-    home, sound = tmp_path / ODD, install.ensure_installed().packages
-    shutil.copytree(sound, home / "cache" / sound.name, copy_function=link_unless_small)
+    home, packages = tmp_path / UNUSUAL_NAME, install.ensure_installed().packages
+    shutil.copytree(packages, home / "cache" / packages.name, copy_function=link_unless_small)
     for folder in ("packages", "tmp", "bin"):
         (home / folder).mkdir()
     (home / "lib").symlink_to(Path(sys.base_prefix, "lib"))
@@ -113,12 +109,12 @@ FAULTS = {
 
 
 def test_tritons_reason_is_shown_for_each_model_that_did_not_load(real_server, tmp_path, cli):
-    repo = tmp_path / ODD
+    repo = tmp_path / UNUSUAL_NAME
     for name, (text, _) in FAULTS.items():
         put(repo, name, constant_model(1), text)
     with EmbeddedServer(repo) as server, closing(watch.changes(server, repo)) as changes:
         shown = {state.name: state.reason for state in next(changes)}
-        # Another fault in the same model is news, and nothing else is shown again.
+        # Another fault in the same model is shown, and nothing else is repeated.
         files.write_text(repo / "unclosed" / "config.pbtxt", config(extra="max_batsh_size: 2"))
         (changed,) = next(changes)
         assert "max_batsh_size" in changed.reason
@@ -145,7 +141,7 @@ def test_every_port_listens_once_the_server_has_started(real_server, tmp_path):
 def test_a_port_that_is_taken_during_the_start_is_an_error(
     real_server, tmp_path, monkeypatch, service
 ):
-    """Triton logs that it has started before it finds out."""
+    """Triton logs that it has started before it tries to bind the port."""
     with socket.create_server((embedded.HOST, 0)) as other:
         taken, claim = other.getsockname()[1], embedded.claim_port
         monkeypatch.setattr(embedded, "claim_port", lambda port: port or claim(0))
@@ -157,12 +153,12 @@ def test_a_port_that_is_taken_during_the_start_is_an_error(
     assert "--http-port" in raised.value.hint
 
 
-def test_only_a_processes_own_listening_ports_count():
+def test_only_the_listening_ports_of_the_process_count():
     with socket.create_server((embedded.HOST, 0)) as ours, socket.socket() as idle:
         idle.bind((embedded.HOST, 0))
-        found = listening_ports.ports_of(os.getpid())
-        assert ours.getsockname()[1] in found
-        assert idle.getsockname()[1] not in found
+        ports = listening_ports.ports_of(os.getpid())
+        assert ours.getsockname()[1] in ports
+        assert idle.getsockname()[1] not in ports
         with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
             assert listening_ports.ports_of(other.pid) == set()
 
