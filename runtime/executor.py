@@ -31,17 +31,12 @@ class ForwardError(ModelError):
 
 
 class Executor(ABC):
-    """A format's `load` returns one of these. A subclass need only implement `forward`.
-
-    Attributes:
-        optimize: Whether the runtime may spend its first calls on optimising. Turn it off for a
-            model that sees only a few batches.
-    """
+    """A format's `load` returns one of these. A subclass need only implement `forward`."""
 
     def __init__(self, config: Config, device: str) -> None:
         self.config = config
         self.device = device
-        self.optimize = True
+        self.optimize = True  # Whether the runtime may spend its first calls on optimising.
 
     @abstractmethod
     def forward(self, inputs: Mapping[str, TensorValue]) -> Tensors:

@@ -19,23 +19,18 @@ IN_PROCESS = "in process"
 
 @dataclass(frozen=True)
 class Provenance:
-    """What is known of how a model was made. The defaults stand for nothing known.
-
-    Attributes:
-        allows_tf32: False for an engine that was built to keep FP32 layers out of TF32.
-        gpu: The GPU that an engine was built on.
-    """
+    """What is known of how a model was made. The defaults stand for nothing known."""
 
     description: str = "no manifest"
     precision: str | None = None
-    allows_tf32: bool = True
+    allows_tf32: bool = True  # False for an engine that was built without TF32.
     keep_fp32: tuple[str, ...] = ()
     preprocessing: Preprocessing | None = None
     labels: tuple[str, ...] = ()
     weights_sha256: str | None = None
     parent: Parent | None = None
     libraries: Mapping[str, str] = field(default_factory=dict)
-    gpu: str | None = None
+    gpu: str | None = None  # The GPU that an engine was built on.
 
     @classmethod
     def of(cls, artifact: Artifact) -> "Provenance":

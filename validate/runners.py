@@ -20,11 +20,8 @@ from triton_parity.serve.clients.endpoint import Endpoint
 from triton_parity.serve.clients.served_model import ServedModel, Server, open_server
 from triton_parity.serve.embedded.server import EmbeddedServer
 from triton_parity.validate import golden
-from triton_parity.validate.model_data import DataOptions, data_spec_for  # TEMP
 from triton_parity.validate.reports.report import ModelInfo
 
-wanted_by = data_spec_for  # TEMP
-_ = DataOptions  # TEMP
 Model = str | os.PathLike[str] | Runner
 
 

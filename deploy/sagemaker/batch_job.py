@@ -9,9 +9,8 @@ from triton_parity.core.datasets.readers import Data, open_data
 from triton_parity.core.errors import ModelError
 from triton_parity.core.signature import Array
 from triton_parity.runtime.runner import Runner
-from triton_parity.validate import runners
 from triton_parity.validate.measure import data_pass, send_batches
-from triton_parity.validate.runners import DataOptions
+from triton_parity.validate.model_data import DataOptions, data_spec_for
 
 
 def as_lists(array: Array) -> Any:
@@ -42,7 +41,7 @@ def run_job(
         data_options: How to read the data.
         progress: Called after each batch with the number of samples done, and the total.
     """
-    data_spec = replace(runners.wanted_by([runner], data_options or DataOptions()), labelled=False)
+    data_spec = replace(data_spec_for([runner], data_options or DataOptions()), labelled=False)
     # A job compares nothing, so a sample with NaN is sent like any other.
     dataset = open_data(data, data_spec, allow_non_finite=True)
     done = 0

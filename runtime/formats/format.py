@@ -36,42 +36,23 @@ class Contents:
 
 @dataclass(frozen=True)
 class Format:
-    """A kind of model file that Triton serves.
+    """A kind of model file that Triton serves. Its functions import heavy libraries themselves."""
 
-    A format's module must import quickly, so its functions import heavy libraries themselves.
-
-    Attributes:
-        name: The `kind` that `convert inspect` reports.
-        description: The words that follow "it is" in a message.
-        backend: The Triton backend that loads it.
-        platform: The `platform` of a config that is written for it.
-        filename: The file's name in a version's folder.
-        how_to_make: The hint for someone who has another file in its place.
-        matches: Tells from a file's content whether it has this format.
-        matches_all: False if `matches` may miss a file, so that lint accepts an unknown one.
-        fits_config: Tells whether a config for `backend` means this format, where the backend
-            has several.
-        load: Loads a file under a config, on a device. `--local`, lint and the embedded server
-            all use it. None if only NVIDIA's image can run the format.
-        check: Finds what would stop Triton from loading a file, without running the file.
-        describe: Reads what `convert inspect` shows.
-        weights_digest: Hashes the weights alone, for a file that has no manifest.
-        parameters: The config parameters that the backend reads.
-        default_parameters: The parameters that a new config gets.
-    """
-
-    name: str
-    description: str
-    backend: str
-    platform: str
-    filename: str
-    how_to_make: str
-    matches: Callable[[Path], bool]
-    matches_all: bool = True
+    name: str  # The `kind` that `convert inspect` reports.
+    description: str  # The words that follow "it is" in a message.
+    backend: str  # The Triton backend that loads it.
+    platform: str  # The `platform` of a config that is written for it.
+    filename: str  # The file's name in a version's folder.
+    how_to_make: str  # The hint for someone who has another file in its place.
+    matches: Callable[[Path], bool]  # Tells from a file's content whether it has this format.
+    matches_all: bool = True  # False if `matches` can miss a file: lint then accepts unknown ones.
+    # Tells whether a config means this format, for a backend that has several.
     fits_config: Callable[[Config], bool] = lambda _config: True
+    # Loads a file on a device, for `--local`, lint and the embedded server. None if they cannot.
     load: "Callable[[Config, Path, str], Executor] | None" = None
+    # Finds what would stop Triton from loading a file, without running the file.
     check: Callable[[ModelFile], Iterable[Finding]] = lambda _file: ()
-    describe: Callable[[Path], Contents] = lambda _path: Contents()
-    weights_digest: Callable[[Path], str] | None = None
-    parameters: tuple[str, ...] = ()
-    default_parameters: Mapping[str, str] = field(default_factory=dict)
+    describe: Callable[[Path], Contents] = lambda _path: Contents()  # For `convert inspect`.
+    weights_digest: Callable[[Path], str] | None = None  # For a file that has no manifest.
+    parameters: tuple[str, ...] = ()  # The config parameters that the backend reads.
+    default_parameters: Mapping[str, str] = field(default_factory=dict)  # For a new config.

@@ -190,7 +190,7 @@ def test_an_engine_built_in_the_service_records_its_tag(repo, monkeypatch, in_se
 
     def worker(folder, _engine):
         (folder / "model.plan").write_bytes(b"ftrt" + bytes(20) + bytes([10, 16, 0, 0]))
-        return {"network": Network((1, 8, 16)).to_json(), "environment": machine}
+        return JobResult(network=Network((1, 8, 16)), environment=machine)
 
     machine = {"gpu": "a card", "libraries": {}}
     monkeypatch.setattr("triton_parity.convert.tensorrt.compile.run_job", worker)

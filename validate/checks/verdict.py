@@ -13,21 +13,14 @@ from triton_parity.validate.tolerance.limits import Tolerances
 
 @dataclass(frozen=True)
 class Observations:
-    """Everything that a candidate's verdict rests on. It holds no Runner.
-
-    Attributes:
-        reference_varies: Whether the reference's answer depends on its input. None if unknown.
-        reference_weights: The hash of the reference's weights, if it is known.
-        resent: None if the candidate broke its contract, and so was not sent samples again.
-        classes: The class names, for the checks' details.
-    """
+    """Everything that a candidate's verdict rests on. It holds no Runner."""
 
     reference: ReferenceRun
-    reference_varies: bool | None
-    reference_weights: str | None
+    reference_varies: bool | None  # Whether its answer depends on its input, if that is known.
+    reference_weights: str | None  # Their hash.
     candidate: CandidateRun
     tolerances: Tolerances
-    resent: Resent | None
+    resent: Resent | None  # None if the candidate broke its contract, and so was not sent more.
     classes: Sequence[str]
 
 

@@ -34,25 +34,16 @@ def silent(_done: int, _total: int | None) -> None:
 
 @dataclass
 class CandidateRun:
-    """What the pass over the data showed of one candidate.
-
-    Attributes:
-        mismatches: How its signature differs from the reference's.
-        stats: The errors of each output that could be compared.
-        first_samples: Its results on the kept samples.
-        contract_faults: By output, the first way in which an answer broke its declaration.
-        error: The error that ended its run early, if one did.
-        sizes_answered: The batch sizes that it answered during the sweep.
-    """
+    """What the pass over the data showed of one candidate."""
 
     identity: Identity
-    mismatches: tuple[str, ...]
-    stats: dict[str, ErrorStats] = field(default_factory=dict)
+    mismatches: tuple[str, ...]  # How its signature differs from the reference's.
+    stats: dict[str, ErrorStats] = field(default_factory=dict)  # For each comparable output.
     accuracy: Accuracy = field(default_factory=Accuracy)
-    first_samples: list[SampleResult] = field(default_factory=list)
-    contract_faults: dict[str, str] = field(default_factory=dict)
-    error: str | None = None
-    sizes_answered: frozenset[int] = frozenset()
+    first_samples: list[SampleResult] = field(default_factory=list)  # The kept samples.
+    contract_faults: dict[str, str] = field(default_factory=dict)  # Each output's first fault.
+    error: str | None = None  # The error that ended its run early.
+    sizes_answered: frozenset[int] = frozenset()  # The batch sizes that the sweep covered.
 
     @property
     def float_stats(self) -> dict[str, ErrorStats]:
@@ -67,14 +58,7 @@ class CandidateRun:
 
 @dataclass
 class ReferenceRun:
-    """What the pass over the data showed of the reference.
-
-    Attributes:
-        kinds: Each output's kind.
-        first_batches: The kept samples.
-        first_answers: Its answer to each of `first_batches`.
-        variation: By output, how far any answer lies from the first.
-    """
+    """What the pass over the data showed of the reference."""
 
     identity: Identity
     sample_count: int = 0
@@ -82,9 +66,10 @@ class ReferenceRun:
     kinds: dict[str, str] = field(default_factory=dict)
     accuracy: Accuracy = field(default_factory=Accuracy)
     class_count: int | None = None
-    first_batches: list[Batch] = field(default_factory=list)
+    first_batches: list[Batch] = field(default_factory=list)  # The kept samples.
     first_answers: list[dict[str, Array]] = field(default_factory=list)
     contract_faults: dict[str, str] = field(default_factory=dict)
+    # By output, how far any answer lies from the first.
     variation: dict[str, float] = field(default_factory=dict)
 
 
@@ -115,11 +100,8 @@ def measure(
 ) -> tuple[ReferenceRun, list[CandidateRun]]:
     """Send the same tensors to every model, once, and total each candidate's errors.
 
-    Args:
-        class_count: The number of class names, or 0 if there are none.
-        kinds: The output kinds that the user stated.
-        on_first_batches: Called once, as soon as the kept samples are known, so that work on them
-            can overlap the rest of the pass.
+    `on_first_batches` is called once, as soon as the kept samples are known, so that work on them
+    can overlap the rest of the pass. `kinds` are the output kinds that the user stated.
     """
     runners: list[Runner] = [reference, *candidates]
     sweep = send_batches.SizeSweep.plan(runners, dataset.size, after=_MAX_KEPT)

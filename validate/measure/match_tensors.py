@@ -13,20 +13,13 @@ Pair = tuple[TensorSpec, TensorSpec]
 
 @dataclass(frozen=True)
 class MatchedRunner:
-    """A candidate that takes and returns arrays under the reference's names.
-
-    Attributes:
-        input_names: The candidate's name for each input, by the reference's.
-        outputs: The candidate's declaration of each output, by the reference's name.
-        mismatches: How its signature differs from the reference's.
-        runnable: False if its inputs differ, so that it cannot be sent the reference's data.
-    """
+    """A candidate that takes and returns arrays under the reference's names."""
 
     runner: Runner
-    input_names: dict[str, str]
-    outputs: dict[str, TensorSpec]
-    mismatches: tuple[str, ...]
-    runnable: bool
+    input_names: dict[str, str]  # The candidate's name for each input, by the reference's.
+    outputs: dict[str, TensorSpec]  # The candidate's declarations, by the reference's names.
+    mismatches: tuple[str, ...]  # How its signature differs from the reference's.
+    runnable: bool  # False if its inputs differ, so that it cannot be sent the reference's data.
 
     @property
     def signature(self) -> Signature:

@@ -113,9 +113,11 @@ class ClassMeans:
 
     def __init__(self) -> None:
         self._total: Array | None = None
+        self._count = 0
         self._width_varies = False
 
     def add(self, values: Array) -> None:
+        self._count += len(values)
         if self._total is None:
             self._total = values.sum(0)
         elif len(self._total) == values.shape[1]:
@@ -123,11 +125,11 @@ class ClassMeans:
         else:
             self._width_varies = True
 
-    def mean(self, count: int) -> Array | None:
+    def mean(self) -> Array | None:
         """Return None if nothing was added, or if the number of classes varies."""
         if self._total is None or self._width_varies:
             return None
-        return np.asarray(self._total / count)
+        return np.asarray(self._total / self._count)
 
 
 class TopK:
@@ -169,9 +171,9 @@ class ErrorStats:
         self.most_changed = Worst[SampleResult]()
         self._worst_by_error = Worst[SampleResult]()
         self._worst_by_cosine = Worst[SampleResult]()
-        self._class_error = ClassMeans()
-        self._class_squared_error = ClassMeans()
-        self._class_squared_expected = ClassMeans()
+        self.class_bias = ClassMeans()
+        self.class_squared_error = ClassMeans()
+        self.class_squared_expected = ClassMeans()
 
     @property
     def is_discrete(self) -> bool:
@@ -188,18 +190,6 @@ class ErrorStats:
     @property
     def rms_expected(self) -> float:
         return math.sqrt(self.squared_expected.values.mean())
-
-    @property
-    def class_bias(self) -> Array | None:
-        return self._class_error.mean(self.count)
-
-    @property
-    def class_squared_error(self) -> Array | None:
-        return self._class_squared_error.mean(self.count)
-
-    @property
-    def class_squared_expected(self) -> Array | None:
-        return self._class_squared_expected.mean(self.count)
 
     def add(
         self, batch: Batch, expected: Array, actual: Array, result_of: Callable[[int], SampleResult]
@@ -237,9 +227,9 @@ class ErrorStats:
         self.squared_expected.add(batch, mean_square(expected))
         if errors.size:
             class_errors = by_class(errors)
-            self._class_error.add(class_errors)
-            self._class_squared_error.add(class_errors**2)
-            self._class_squared_expected.add(by_class(expected) ** 2)
+            self.class_bias.add(class_errors)
+            self.class_squared_error.add(class_errors**2)
+            self.class_squared_expected.add(by_class(expected) ** 2)
         if self.kind == output_kinds.EMBEDDING:
             distances = cosine_distance(expected, errors)
             self.cosine_distance.add(batch, distances)
@@ -275,13 +265,7 @@ class ErrorStats:
 
 
 class Accuracy:
-    """A model's decisions against the labels.
-
-    Attributes:
-        confusion: The number of samples for each pair of label and decision.
-        gained: For a candidate, the samples that it gets right and the reference gets wrong.
-        lost: The opposite.
-    """
+    """Counts of each label and decision, and of samples gained and lost against the reference."""
 
     def __init__(self) -> None:
         self.confusion: Counter[tuple[int, int]] = Counter()

@@ -44,14 +44,7 @@ def check_kinds(given: Mapping[str, str], signature: Signature) -> None:
 def kinds_of(
     signature: Signature, outputs: Arrays, class_count: int, given: Mapping[str, str]
 ) -> dict[str, str]:
-    """Work out each output's kind.
-
-    Args:
-        signature: The model's signature.
-        outputs: Its answer to the first batch.
-        class_count: The number of class names, or 0 if there are none.
-        given: The kinds that the user stated, by output name.
-    """
+    """Work out each output's kind from the first batch, unless the user has `given` it."""
     # Configs often write -1 for a fixed number of classes. With fixed inputs, assume that they did.
     inputs_vary = any(-1 in spec.shape for spec in signature.inputs)
     varying = {spec.name for spec in signature.outputs if inputs_vary and -1 in spec.shape}

@@ -36,37 +36,25 @@ class Pattern(StrEnum):
 
 @dataclass(frozen=True)
 class Change:
-    """How much one output changed under one pattern.
-
-    Attributes:
-        value: The largest change of a float output. For any other, the mean fraction that changed.
-        value_count: The number of values that `value` was taken over.
-        where: The request and row of the largest change.
-    """
+    """How much one output changed under one pattern."""
 
     pattern: Pattern
     output: str
     is_float: bool
-    value: float
-    value_count: int
-    where: str
+    value: float  # A float output's largest change. For any other, the mean fraction that changed.
+    value_count: int  # The number of values that were compared.
+    where: str  # The request and row of the largest change.
     worst_samples: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Resent:
-    """The changes, and the batch sizes that were covered.
-
-    Attributes:
-        batch_limit: The largest batch that the model declares.
-        largest_tried: The largest batch that was sent.
-        refusal: The server's reason, if it kept `largest_tried` below `batch_limit`.
-    """
+    """The changes, and the batch sizes that were covered."""
 
     changes: tuple[Change, ...]
-    batch_limit: int
+    batch_limit: int  # The largest batch that the model declares.
     largest_tried: int
-    refusal: str | None = None
+    refusal: str | None = None  # The server's reason, if it kept `largest_tried` lower.
 
 
 def resend(
@@ -78,9 +66,7 @@ def resend(
 ) -> Resent:
     """Send every pattern, in batches up to the model's limit, or the server's if that is lower.
 
-    Args:
-        sample_count: The size of the data, which sets how many sizes are worth trying.
-        sizes_covered: Batch sizes at which the candidate has already agreed with the reference.
+    `sizes_covered` are skipped, since the candidate has agreed with the reference at those.
     """
     sender = _Resender(candidate, first_samples)
     declared = limit = candidate.signature.batch_limit

@@ -46,16 +46,12 @@ class SizeSweep:
     From batch number `start` on, batches hold `limit` samples, and a candidate with that limit gets
     each as two requests: limit + 0, then (limit - 1) + 1, and so on. The reference keeps its usual
     size, so a fault that both models have at one size still shows.
-
-    Attributes:
-        numbers: The numbers of the batches that are split. Empty if there is no sweep.
-        sizes_answered: By a runner's index, the sizes that it has answered.
     """
 
     def __init__(self, limit: int = 0, start: int = 0) -> None:
         self.limit = limit
-        self.numbers = range(start, start + limit // 2 + 1) if limit else range(0)
-        self.sizes_answered: dict[int, set[int]] = defaultdict(set)
+        self.numbers = range(start, start + limit // 2 + 1) if limit else range(0)  # Of batches.
+        self.sizes_answered: dict[int, set[int]] = defaultdict(set)  # By a runner's index.
 
     @classmethod
     def plan(cls, runners: Sequence[Runner], count: int | None, *, after: int) -> "SizeSweep":

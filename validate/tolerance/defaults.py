@@ -24,7 +24,7 @@ def default_noise(stats: ErrorStats, reason: str) -> Noise:
         return Noise(source, typical=_FLIPS)
     typical = _TYPICAL * stats.rms_expected
     per_class = typical
-    if (squares := stats.class_squared_expected) is not None:
+    if (squares := stats.class_squared_expected.mean()) is not None:
         per_class = max(typical, _TYPICAL * math.sqrt(squares.max()))
     worst = _WORST_PROBABILITY if stats.kind == output_kinds.PROBABILITIES else _WORST
     return Noise(

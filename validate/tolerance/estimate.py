@@ -48,11 +48,7 @@ def estimate(
 ) -> Noise:
     """Return the largest noise among the simulations, or the default if none can be used.
 
-    Args:
-        output: The output's name.
-        stats: A candidate's errors on it. Only the reference's scale and the count are read.
-        first: The first samples of the data.
-        worst: The samples on which the candidate did worst.
+    `first` are the data's first samples, and `worst` those on which the candidate did worst.
     """
     noises: list[Noise] = []
     failures: list[NoSimulationError] = []
@@ -164,7 +160,7 @@ def _typical_error(
 
 
 def _column_errors(stats: ErrorStats, samples: list[_Sample]) -> Array | None:
-    if stats.class_bias is None or not all(each.error.size for each in samples):
+    if stats.class_bias.mean() is None or not all(each.error.size for each in samples):
         return None
     squares = [metrics.by_class(each.error)[0] ** 2 for each in samples]
     return np.asarray(np.sqrt(np.mean(squares, 0)))

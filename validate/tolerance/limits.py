@@ -37,24 +37,6 @@ class OutputLimits:
     def typical_error(self) -> float:
         return self.given_or("typical-error", MULTIPLE * self.noise.typical)
 
-    @property
-    def class_bias(self) -> float:
-        return self.given_or("class-bias", MULTIPLE * self.noise.per_class)
-
-    @property
-    def column_error(self) -> float:
-        """As a multiple of the column's own noise."""
-        return self.given_or("column-error", MULTIPLE)
-
-    @property
-    def cosine_distance(self) -> float:
-        # Cosine distance grows with the square of the error.
-        return self.given_or("cosine-distance", MULTIPLE**2 * self.noise.cosine)
-
-    def changed_values(self, value_count: float) -> float:
-        measured = allow_for_chance(MULTIPLE * self.noise.typical, value_count)
-        return self.given_or("changed-values", measured)
-
 
 @dataclass(frozen=True)
 class Tolerances:

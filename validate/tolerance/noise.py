@@ -12,25 +12,15 @@ MAX_RELATIVE_GAP = 0.025
 
 @dataclass(frozen=True)
 class Noise:
-    """The errors that a sound candidate is expected to show in one output.
+    """The errors that a sound candidate is expected to show in one output."""
 
-    Attributes:
-        source: Where these figures come from, as words to follow "Tolerances come from".
-        typical: The rms error. For a discrete output, the fraction of values that change.
-        worst: The largest error of one value.
-        per_class: The largest mean error of one class.
-        cosine: The largest cosine distance of one sample.
-        columns: The rms error of each column, if it was measured.
-        simulation_broke: Whether simulated FP16 broke the reference on some of these samples.
-    """
-
-    source: str
-    typical: float
-    worst: float = 0
-    per_class: float = 0
-    cosine: float = 0
-    columns: Array | None = None
-    simulation_broke: bool = False
+    source: str  # Where the figures come from, as words to follow "Tolerances come from".
+    typical: float  # The rms error. For a discrete output, the fraction of values that change.
+    worst: float = 0  # The largest error of one value.
+    per_class: float = 0  # The largest mean error of one class.
+    cosine: float = 0  # The largest cosine distance of one sample.
+    columns: Array | None = None  # The rms error of each column, if it was measured.
+    simulation_broke: bool = False  # Whether simulated FP16 broke the reference on some samples.
 
     def scaled(self, factor: float) -> "Noise":
         """Return the noise of a precision that rounds `factor` times as coarsely."""
@@ -45,14 +35,9 @@ class Noise:
 
 
 class NoSimulationError(Exception):
-    """Simulated FP16 cannot give the noise, so default tolerances apply.
-
-    Attributes:
-        reason: Words to follow "because".
-        broke: Whether the reason is that FP16 breaks the reference.
-    """
+    """Simulated FP16 cannot give the noise, so default tolerances apply."""
 
     def __init__(self, reason: str, *, broke: bool = False) -> None:
         super().__init__(reason)
-        self.reason = reason
-        self.broke = broke
+        self.reason = reason  # Words to follow "because".
+        self.broke = broke  # Whether FP16 breaks the reference.

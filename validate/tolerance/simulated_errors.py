@@ -12,20 +12,17 @@ from triton_parity.runtime.runner import SimulatedErrors, Simulation, run_all
 
 
 def build_simulation(artifact: Artifact, keep: Sequence[str], *, beside_server: bool) -> Simulation:
-    """Build the simulated FP16 models, and return a function that runs them.
+    """Build simulated FP16 models, with `keep` in FP32, and return a function that runs them.
 
     A model with BatchNorm gets two: one with BatchNorm as a layer of its own, as `.half()` runs it,
     and one with it folded into the convolutions, as TensorRT does. Rounding the weights shifts all
     samples alike, so the errors of a single one can be small by chance.
-
-    Args:
-        keep: The modules that stay in FP32.
-        beside_server: Whether to leave half of the cores to a server on this machine.
     """
     from triton_parity.runtime.jit import graphs, script_io
     from triton_parity.runtime.local import open_runner
     from triton_parity.runtime.simulation import simulate
 
+    # A server on this machine needs its share of the cores.
     limiting_threads = script_io.sharing_cores if beside_server else nullcontext
     with limiting_threads():
         modules = [simulate.build(artifact.path, keep, fold=False)]
