@@ -33,7 +33,7 @@ def main() -> None:
     stored, found = dict(np.load(common.DATA)), []
     with common.repository() as repo, EmbeddedServer(repo) as server:
         for copies in (1, 10):
-            # An empty cache each time, so that both runs make their twins.
+            # An empty cache each time, so that both runs simulate FP16.
             os.environ["TRITON_PARITY_CACHE"] = str(repo.parent / f"cache-{copies}")
             data = repo.parent / f"{copies}.npz"
             np.savez(

@@ -2,7 +2,7 @@
 
 One is the 20,000 bare FP32 forward passes. The other is a client that sends each model one image
 at a time as JSON, timed on 500 images and scaled. Ratios are medians of five interleaved runs.
-A first run makes the twins; a repeat finds their errors in the cache.
+A first run simulates FP16; a repeat finds those errors in the cache.
 """
 
 import os

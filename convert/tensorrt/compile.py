@@ -105,7 +105,7 @@ def trt(
         _save_samples(original, job, data, folder)
         if cache.is_file():
             shutil.copyfile(cache, folder / TIMING_CACHE)
-        result = stored_json.convert(run_job(folder, engine), JobResult)
+        result = run_job(folder, engine)
         if result.skipped:
             log.info("Not compiling: %s has the same model, options and hardware.", previous)
             if serving and serving != ServingOptions():

@@ -8,7 +8,7 @@ from triton_parity.core import Preprocessing
 
 @pytest.fixture(scope="session")
 def resnet(shared, tmp_path_factory):
-    """The published ResNet-20 as `pt` (batched) and `one` (not), and its twin."""
+    """The published ResNet-20 as `pt` (batched) and `one` (not), and `fp16`."""
     folder, repo = shared / "cifar10", tmp_path_factory.mktemp("resnet") / "models"
     steps = Preprocessing((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     source = {

@@ -106,7 +106,7 @@ def test_native_half_passes_and_noisy_weights_fail(tmp_path, data, source):
     ]
     print(source, [f"{3 * check.value / check.limit:.2f}" for check in typical])
     assert [each.verdict for each in report.candidates] == ["pass", "fail"]
-    assert "the reference's FP16 twin" in next(iter(report.candidates[0].limits.values()))
+    assert "simulating FP16" in next(iter(report.candidates[0].limits.values()))
 
 
 def calibrated(name, folder, images):
@@ -146,12 +146,12 @@ def test_torchvision_models_trace_serve_and_compare(
     convert.fp16(repo=tmp_path / "m")
     convert.freeze(repo=tmp_path / "m")
     location = Location(tmp_path / "m", "start-server")
-    frozen, twin = validate.compare(
+    frozen, simulated = validate.compare(
         "pt", ["frozen", "fp16"], data=data(name), location=location
     ).candidates
     assert frozen.verdict == "pass", [check for check in frozen.checks if check.failed]
-    assert (twin.verdict == "pass") == survives_fp16
-    assert survives_fp16 or "FP16 twin breaks" in twin.causes[0]
+    assert (simulated.verdict == "pass") == survives_fp16
+    assert survives_fp16 or "also breaks on these data in simulated FP16" in simulated.causes[0]
 
 
 @pytest.mark.parametrize(

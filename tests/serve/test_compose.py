@@ -11,7 +11,7 @@ from helpers import ROOT, program
 from scenarios import resolved
 
 from triton_parity import convert
-from triton_parity.convert.tensorrt.job import EngineOptions, Network
+from triton_parity.convert.tensorrt.job import EngineOptions, JobResult, Network
 from triton_parity.core import UnavailableError
 from triton_parity.core.repository.store import Repository
 from triton_parity.serve import compose, converter_service
