@@ -1,4 +1,4 @@
-"""Watching an eager model run, to name the line behind a refusal."""
+"""Recording what an eager model does, so that a refusal can name the line that caused it."""
 
 import inspect
 import linecache
@@ -13,25 +13,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from triton_parity.runtime.jit import graphs
 
-# Each hands a tensor's values to Python, where a trace cannot follow.
-ESCAPES = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
-ESCAPES |= {"equal", "allclose", "is_nonzero", "__contains__", "__complex__", "__format__"}
+# These pass a tensor's values to Python, where a trace cannot follow them.
+PYTHON_READS = {"__bool__", "__int__", "__float__", "__complex__", "__index__", "__format__"}
+PYTHON_READS |= {"item", "tolist", "numpy", "__array__"}
+PYTHON_READS |= {"equal", "allclose", "is_nonzero", "__contains__"}
 
 
 @dataclass(frozen=True)
 class Step:
+    """A tensor operation in the user's code. `checksum` sums the first row of its result."""
+
     line: str
-    escapes: bool
-    random: bool
-    shape: tuple[int, ...] | None
-    first_row: float
+    reads_values: bool
+    is_random: bool
+    shape: tuple[int, ...]
+    checksum: float
 
 
 def describe_line(file: str, number: int) -> str:
     return f"{file}:{number}: {linecache.getline(file, number).strip()}"
 
 
-class _Spy(TorchFunctionMode):
+class _StepRecorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Step] = []
@@ -43,45 +46,45 @@ class _Spy(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        before = torch.get_rng_state()
+        rng_before = torch.get_rng_state()
         result = func(*args, **(kwargs or {}))
+        # Find the user's innermost line, but do not look above the recording.
         frame = inspect.currentframe()
         while frame and graphs.is_library_file(frame.f_code.co_filename):
-            frame = frame.f_back if frame.f_code is not watch.__code__ else None
+            frame = frame.f_back if frame.f_code is not record_steps.__code__ else None
         if frame:
             name = getattr(func, "__name__", "")
-            tensor = isinstance(result, torch.Tensor) and result.layout == torch.strided
-            filled = tensor and result.dim() and result.numel() and "empty" not in name
-            self.steps.append(
-                Step(
-                    describe_line(frame.f_code.co_filename, frame.f_lineno),
-                    escapes=name in ESCAPES,
-                    random=not torch.equal(before, torch.get_rng_state()),
-                    shape=tuple(result.shape) if tensor else None,
-                    first_row=float(result[0].abs().nan_to_num().sum())
-                    if filled and result.is_floating_point()
-                    else 0,
-                )
+            is_dense = isinstance(result, torch.Tensor) and result.layout == torch.strided
+            has_rows = is_dense and result.dim() and result.numel() and "empty" not in name
+            has_floats = has_rows and result.is_floating_point()
+            step = Step(
+                line=describe_line(frame.f_code.co_filename, frame.f_lineno),
+                reads_values=name in PYTHON_READS,
+                is_random=not torch.equal(rng_before, torch.get_rng_state()),
+                shape=tuple(result.shape) if is_dense else (),
+                checksum=float(result[0].abs().nan_to_num().sum()) if has_floats else 0,
             )
+            self.steps.append(step)
         return result
 
 
-def watch(run: Callable[[], object]) -> list[Step]:
-    """The tensor operations that the user's own lines call during `run`."""
-    with _Spy() as spy:
+def record_steps(run: Callable[[], object]) -> list[Step]:
+    """Return the tensor operations that the user's own lines call during `run`."""
+    with _StepRecorder() as recorder:
         run()
-    return list(spy.steps)
+    return list(recorder.steps)
 
 
 def first_difference(
-    one: Sequence[Step], other: Sequence[Step], differ: Callable[[Step, Step], bool]
+    first: Sequence[Step], second: Sequence[Step], differ: Callable[[Step, Step], bool]
 ) -> str:
-    pairs = zip(one, other, strict=False)
+    """Return the first line at which two runs take different paths or `differ`, or else ""."""
+    pairs = zip(first, second, strict=False)
     return next((a.line for a, b in pairs if a.line != b.line or differ(a, b)), "")
 
 
 class OperatorLog(TorchDispatchMode):
-    """Notes each operator that runs, in TorchScript too, with the types of its results."""
+    """Records each operator that runs, in TorchScript too, with the types of its results."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -89,7 +92,7 @@ class OperatorLog(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it means importing it, which takes seconds.
+        return False  # True would import dynamo, which takes seconds.
 
     def __torch_dispatch__(
         self,

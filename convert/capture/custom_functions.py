@@ -1,7 +1,7 @@
 """Tracing through `torch.autograd.Function`, which gradient checkpointing uses too.
 
 The tracer records such a call as a Python operator, which no file can hold. It also records the
-operations inside the function's forward(), so the operator's users can be pointed at those.
+operations inside the function's forward(), whose results can replace the operator's.
 """
 
 import functools
@@ -24,32 +24,33 @@ def _function_classes(base: type = torch.autograd.Function) -> set[type]:
 
 
 class Inliner:
-    """Use it for one trace: run the model inside `watching`, then `finish` with its outputs."""
+    """Inlines custom functions in one trace. Run the model in `recording`, then call `finish`."""
 
     def __init__(self) -> None:
+        # Each Python operator, with the traced values that its forward() returned.
         self._calls: list[tuple[Node, list[Value | None]]] = []
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         from torch.onnx._internal.torchscript_exporter._globals import GLOBALS
 
         with ExitStack() as stack:
             # With this on, the tracer fails on a function that uses a tensor from outside it.
             stack.callback(setattr, GLOBALS, "autograd_inlining", GLOBALS.autograd_inlining)
             GLOBALS.autograd_inlining = False
-            # `apply` cannot be replaced instead: many models bind it when they are imported.
+            # Wrap forward(), not `apply`: many models bind `apply` when they are imported.
             for kind in _function_classes():
                 if "forward" in vars(kind):
                     stack.callback(setattr, kind, "forward", vars(kind)["forward"])
-                    kind.forward = staticmethod(self._watched(kind.forward))  # type: ignore[attr-defined]
+                    kind.forward = staticmethod(self._wrap(kind.forward))  # type: ignore[attr-defined]
             yield
 
-    def _watched(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(forward)
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             state = _bindings._get_tracing_state()
             operators = state.graph().findAllNodes(_PYTHON_OPERATOR) if state else []
-            if len(operators) == len(self._calls):  # It was called directly, not through apply.
+            if len(operators) == len(self._calls):  # A direct call, not one through `apply`.
                 return forward(*args, **kwargs)
             values: list[Value | None] = []
             self._calls.append((operators[-1], values))
@@ -58,19 +59,21 @@ class Inliner:
                 values.append(_bindings._get_value_trace(item) if torch.is_tensor(item) else None)
             return result
 
-        return watched
+        return wrapper
 
     def finish(self, outputs: list[Tensor]) -> None:
-        """Take the Python operators out of the graph that is being traced."""
+        """Replace the Python operators in the graph being traced with their inner results."""
+        if not self._calls:
+            return
         replacements: dict[int, Value] = {}
-        doomed = []
+        obsolete = []
         for operator, values in reversed(self._calls):
-            results = operator
+            producer = operator
             if operator.output().type().kind() == "TupleType":
-                results = operator.output().uses()[0].user
-                doomed.append(results)
-            doomed.append(operator)
-            for outer, inner in zip(results.outputs(), values, strict=True):
+                producer = operator.output().uses()[0].user  # The node that unpacks the tuple.
+                obsolete.append(producer)
+            obsolete.append(operator)
+            for outer, inner in zip(producer.outputs(), values, strict=True):
                 if inner is not None:
                     replacements[outer.unique()] = inner
 
@@ -79,11 +82,11 @@ class Inliner:
                 value = replacements[value.unique()]
             return value
 
-        for tensor in outputs if doomed else ():
+        for tensor in outputs:
             _bindings._set_value_trace(tensor, resolved(_bindings._get_value_trace(tensor)))
-        for node in doomed:
+        for node in obsolete:
             for value in node.outputs():
                 if value.unique() in replacements:
                     value.replaceAllUsesWith(resolved(value))
-        for node in doomed:
+        for node in obsolete:
             node.destroy()

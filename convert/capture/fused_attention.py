@@ -1,4 +1,4 @@
-"""Holding a model against its own answers on nn.TransformerEncoder's fast path.
+"""Comparing a model's answers with and without nn.TransformerEncoder's fast path.
 
 A conversion turns that path off. In inference PyTorch takes it for batches that are padded on the
 right, and it gives zeros at the padded positions, where the ordinary path gives other values.
@@ -11,40 +11,42 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
-from triton_parity.convert.capture.audit import Expectation, Subject
+from triton_parity.convert.capture.audit import EagerModel, Expectation
 from triton_parity.core.errors import RefusedError
 from triton_parity.core.signature import Array, Arrays
+from triton_parity.runtime.sources import load
 
 log = logging.getLogger(__name__)
 
 
-def require_same_answers(subject: Subject, expectations: Sequence[Expectation]) -> None:
-    """Refuse a model whose padded positions reach the rest of its answer."""
+def require_same_answers(model: EagerModel, expectations: Sequence[Expectation]) -> None:
+    """Refuse a model if the fast path changes its outputs anywhere but at padded positions."""
     encoders = [
         module
-        for module in subject.model.modules()
+        for module in model.module.modules()
         if isinstance(module, nn.TransformerEncoder)
         if getattr(module, "use_nested_tensor", False)
     ]
+    if not encoders:
+        return
     only_padding_differs = False
-    for each in expectations if encoders else ():
-        inputs = each.probe.inputs
-        found, masks = _run_fused(subject, encoders, inputs)
+    for each in expectations:
+        inputs = each.test.arrays
+        actual, masks = _run_fused(model, encoders, inputs)
         if not masks or any(mask.all(axis=1).any() for mask in masks):
             continue  # Nothing is padded, or a row is nothing but padding.
-        if not subject.difference(inputs, each.outputs, found, slack=10):
+        if not model.difference(inputs, each.outputs, actual, other_kernels=True):
             continue
         only_padding_differs = True
-        pairs = zip(found, each.outputs, strict=False)
-        excused = [_excusing_padding(fused, ordinary, masks) for fused, ordinary in pairs]
-        if problem := subject.difference(inputs, each.outputs, excused, slack=10):
+        pairs = zip(actual, each.outputs, strict=False)
+        filled = [_fill_padding(fused, ordinary, masks) for fused, ordinary in pairs]
+        if problem := model.difference(inputs, each.outputs, filled, other_kernels=True):
             raise RefusedError(
                 "The model's answer depends on its padded positions, which nn.TransformerEncoder "
                 "fills with zeros only in inference, and only if the whole batch is padded on the "
-                f"right. On {each.probe.description}, with and without those zeros, {problem}.",
+                f"right. On {each.test.description}, with and without those zeros, {problem}.",
                 "Leave those positions out: mask the pooling, and give a decoder its "
                 "memory_key_padding_mask. Or set the encoder's use_nested_tensor to False, to "
                 "serve the answers that the model gave in training.",
@@ -57,12 +59,12 @@ def require_same_answers(subject: Subject, expectations: Sequence[Expectation]) 
 
 
 def _run_fused(
-    subject: Subject, encoders: Sequence[nn.Module], inputs: Arrays
+    model: EagerModel, encoders: Sequence[nn.Module], inputs: Arrays
 ) -> tuple[list[Array], list[Array]]:
-    """The outputs, and each encoder's mask of [batch, length], which is true at the padding."""
+    """Return the fast path's outputs, and each encoder's [batch, length] padding mask."""
     masks: list[Array] = []
 
-    def note_mask(encoder: nn.Module, args: Any, kwargs: Any) -> None:
+    def record_mask(encoder: nn.Module, args: Any, kwargs: Any) -> None:
         given = inspect.signature(encoder.forward).bind(*args, **kwargs).arguments
         mask = given.get("src_key_padding_mask")
         if mask is not None and mask.dim() == 2:
@@ -70,23 +72,22 @@ def _run_fused(
 
     with ExitStack() as stack:
         for encoder in encoders:
-            stack.enter_context(encoder.register_forward_pre_hook(note_mask, with_kwargs=True))
-        mha = torch.backends.mha
-        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(True)
-        with suppress(Exception):  # Where the fast path fails, the model has no other answer.
-            return subject.run(inputs), masks
+            stack.enter_context(encoder.register_forward_pre_hook(record_mask, with_kwargs=True))
+        stack.enter_context(load.attention_fast_path(enabled=True))
+        with suppress(Exception):  # If the fast path fails, there is nothing to compare.
+            return model.run(inputs), masks
     return [], []
 
 
-def _excusing_padding(fused: Array, ordinary: Array, masks: Sequence[Array]) -> Array:
-    """`fused`, with the ordinary values at padded positions, on any axis as long as a mask."""
+def _fill_padding(fused: Array, ordinary: Array, masks: Sequence[Array]) -> Array:
+    """Copy the ordinary values into the padded positions, on each axis of a mask's length."""
     if fused.shape != ordinary.shape:
         return fused
     for mask in masks:
         count, length = mask.shape
         for axis, size in enumerate(fused.shape):
-            if size != length or (count > 1 and (axis == 0 or len(fused) != count)):
+            rows_line_up = count <= 1 or (axis > 0 and len(fused) == count)
+            if size != length or not rows_line_up:
                 continue
             shape = [count] + [1] * (fused.ndim - 1)
             shape[axis] = length

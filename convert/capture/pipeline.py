@@ -1,4 +1,4 @@
-"""`convert trace`: from a model as its owner has it to a published TorchScript file."""
+"""`convert trace`: the steps from a PyTorch model to a published TorchScript file."""
 
 import logging
 import os
@@ -8,31 +8,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from triton_parity.convert import publishing
+from triton_parity.convert.capture import input_shapes
+from triton_parity.convert.capture.input_shapes import Shape
+from triton_parity.convert.capture.settings import GivenOptions, TraceSettings
 from triton_parity.convert.publishing import EditedConfig, Target
 from triton_parity.core import files
-from triton_parity.core.datasets import labels as label_files
-from triton_parity.core.datasets import preprocessing as pixels
-from triton_parity.core.datasets.batches import DataSpec
+from triton_parity.core.datasets.labels import resolve as resolve_labels
 from triton_parity.core.datasets.preprocessing import Preprocessing
-from triton_parity.core.datasets.readers import Data, open_data
+from triton_parity.core.datasets.readers import Data
 from triton_parity.core.errors import InputError, first_line, listing
 from triton_parity.core.repository import store
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
-from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.core.triton.serving_options import ServingOptions
 from triton_parity.runtime.formats.torchscript import weights_digest
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from triton_parity.convert.capture.input_shapes import Declared, Shape
-    from triton_parity.runtime.sources.flatten_io import Call
-    from triton_parity.runtime.sources.hubs import Loaded
-
 log = logging.getLogger(__name__)
-
-MAX_BATCH_SIZE = 65_536
 
 
 def trace(
@@ -55,123 +49,100 @@ def trace(
     edited_config: EditedConfig = "refuse",
     repo: files.StrPath = store.DEFAULT,
 ) -> Artifact:
-    """Publish a TorchScript file that equals the model, or raise RefusedError.
+    """Convert a model to TorchScript, check that the file equals it, and publish the file.
 
-    What is left at None comes from the source if it is pretrained, then from the version that
-    `name` has now. A module that is passed in is used in place, and put back as it was.
+    If `input_shape`, `max_batch_size`, `labels`, `preprocessing` or `embed_preprocessing` is None,
+    it comes from the current version of `name`, else from the source, else from its default.
+
+    Args:
+        source: `file.py:name`, `package.module:name`, `torchvision:name`, `timm:name`, `hf:id`, a
+            model file, or a module. A module is used in place, and restored afterwards.
+        weights: A state dict, checkpoint or safetensors file to load into the model.
+        input_shape: The shape of one sample, or a list with one shape for each input, such as
+            `"tokens=1..128:int64"`. The default is 3,32,32.
+        name: The model's name in the repository.
+        max_batch_size: The largest batch to serve. The default, 0, is one sample a request.
+        labels: The class names, or a file that lists them.
+        preprocessing: How an image becomes the model's input.
+        embed_preprocessing: Whether the file normalises images itself, and so takes uint8 pixels.
+        data: Real samples to add to the generated test inputs.
+        arguments: Keyword arguments for the class or function that `source` names.
+        weights_key: The key under which a checkpoint holds the weights.
+        ignore_weights: Glob patterns for the checkpoint's extra keys, which are left out.
+        pretrained: Whether to download a hub model's weights.
+        trust_pickle: Whether to unpickle files that hold more than tensors. This can run code.
+        serving: Instances, dynamic batching and other settings for the config.
+        edited_config: Whether to "refuse", "keep" or "replace" a config that was edited by hand.
+        repo: The model repository's folder.
+
+    Returns:
+        The published version.
+
+    Raises:
+        RefusedError: The model is unsafe to serve, or no TorchScript file equals it.
+        InputError: An option or a file is wrong.
     """
     target = Target.checked(repo, name, serving, edited_config)
-    before = _readable(target)
-    earlier = before.manifest if before else None
-    if max_batch_size is None:
-        max_batch_size = before.config.max_batch_size if before else 0
-    if not 0 <= max_batch_size <= MAX_BATCH_SIZE:
-        raise InputError(f"--max-batch-size lies in 0..{MAX_BATCH_SIZE}, not {max_batch_size}.")
-    limit = max(max_batch_size, 1)
-    labels = None if labels is None else label_files.resolve(labels)
-
-    from triton_parity.convert.capture import (
-        audit,
-        file_checks,
-        fused_attention,
-        input_shapes,
-        test_inputs,
-        trace_or_script,
+    previous = _previous_version(target)
+    given = GivenOptions(
+        max_batch_size=max_batch_size,
+        labels=None if labels is None else resolve_labels(labels),
+        inputs=input_shapes.parse(input_shape) if input_shape else None,
+        preprocessing=preprocessing,
+        embed_preprocessing=embed_preprocessing,
     )
-    from triton_parity.runtime.jit import script_io
+
+    from triton_parity.convert.capture import audit, file_checks, fused_attention, test_inputs
+    from triton_parity.convert.capture.trace_or_script import Capture
     from triton_parity.runtime.sources import load, restore_model
 
-    parsed = input_shapes.parse(input_shape) if input_shape else None
+    patterns = [ignore_weights] if isinstance(ignore_weights, str) else ignore_weights
     origin = load.Source(
-        os.fspath(source) if isinstance(source, os.PathLike) else source,
-        Path(weights).expanduser() if weights else None,
-        weights_key,
-        arguments or {},
-        pretrained,
-        trust_pickle,
-        (ignore_weights,) if isinstance(ignore_weights, str) else tuple(ignore_weights),
+        name=os.fspath(source) if isinstance(source, os.PathLike) else source,
+        weights=Path(weights).expanduser() if weights else None,
+        weights_key=weights_key,
+        arguments=arguments or {},
+        pretrained=pretrained,
+        trusted=trust_pickle,
+        ignore_weights=tuple(patterns),
     )
     with load.opened(origin) as loaded, publishing.workspace() as folder:
-        same_source = earlier is not None and earlier.source.get("name") == origin.name
-        if origin.from_hub and not same_source:
-            earlier = None
-        stored = _stored_inputs(earlier) if earlier else ()
-        batch_dims = earlier.options.get("batch_dims") if earlier else None
-        parsed = parsed or input_shapes.parse(
-            stored or loaded.inputs or input_shapes.DEFAULT_SHAPE, batch_dims
-        )
-        unused = restore_model.Snapshot(loaded.model)
-        call = input_shapes.settle(loaded.model, _with_defaults(parsed, loaded), limit)
-        steps = _preprocessing(preprocessing, earlier, loaded, call)
-        if embed_preprocessing is None:
-            embed_preprocessing = bool(earlier and earlier.options.get("embed_preprocessing"))
-        if embed_preprocessing:
-            call = _embedding(call, steps)
-        dataset = None
-        if data is not None:
-            wanted = DataSpec(
-                Signature(call.served, ()), steps or Preprocessing(), tuple(labels or ())
-            )
-            wanted = replace(wanted, limit=test_inputs.DATA_SAMPLES, labelled=False)
-            dataset = open_data(data, wanted, allow_non_finite=True)
-        subject = audit.Subject(loaded.model, call)
-        pads, listed = test_inputs.pad_ids(loaded.model), test_inputs.listed_sizes(loaded.model)
-        tried = list(test_inputs.probes(call.served, limit, dataset, pads, listed))
-        log.info("Auditing the model on %d probes.", len(tried))
-        signature, expected = audit.examine(subject, tried, max_batch_size)
-        fused_attention.require_same_answers(subject, expected)
-        classes = _labels(labels, earlier, loaded, signature)
+        initial_state = restore_model.Snapshot(loaded.model)
+        settings = TraceSettings.resolve(given, previous, origin, loaded)
+        call, limit = settings.call, settings.batch_limit
+
+        model = audit.EagerModel(loaded.model, call)
+        dataset = settings.open_data(data, test_inputs.DATA_SAMPLES)
+        tests = list(test_inputs.for_model(loaded.model, call.served, limit, dataset))
+        signature, expected = audit.check_model(model, tests, settings.max_batch_size)
+        fused_attention.require_same_answers(model, expected)
+        classes = settings.labels_for(signature)
+
         file = folder / "model.pt"
-        kind = trace_or_script.Capture(
-            subject, limit, expected, file, unused, loaded.script
-        ).write()
-        module, example = script_io.load(file), test_inputs.example(call.served, limit)
-        file_checks.require_input_is_read(module, [spec.name for spec in call.served])
-        cpu_only = file_checks.cpu_only_operators(module)
-        target = _placed(target, cpu_only, before)
-        if script_io.default_device() != "cpu" and not _stays_on_cpu(target, before):
-            file_checks.require_runs_on(script_io.default_device(), file, example)
+        capture = Capture(model, limit, expected, file, initial_state, script=loaded.script)
+        method = capture.write()
+
+        saved = file_checks.SavedFile(file, capture.example)
+        saved.require_input_is_read()
+        cpu_only = saved.cpu_only_operators()
+        target = _with_device(target, cpu_only, previous)
+        if not _is_served_on_cpu(target, previous):
+            saved.require_runs_on_gpu()
+
         manifest = Manifest(
-            kind,
-            signature,
-            precision=file_checks.precision(module, example),
+            kind=method.value,
+            signature=signature,
+            precision=saved.precision().name,
             weights_sha256=weights_digest(file),
             source=origin.describe(),
-            preprocessing=steps,
+            preprocessing=settings.preprocessing,
             labels=classes,
             options=call.to_options() | {"probes": len(expected), "cpu_only": bool(cpu_only)},
         )
         return publishing.publish(target, file, manifest)
 
 
-def _placed(target: Target, cpu_only: Sequence[str], before: Artifact | None) -> Target:
-    """Serve a file with CPU-only operators on the CPU, and let its successor off again."""
-    options = target.serving
-    if cpu_only and (options.device == "gpu" or options.gpus):
-        raise InputError(
-            f"The model uses {listing(cpu_only, 3)}, which PyTorch runs on the CPU only.",
-            "Drop --device and --gpus, or convert the model as it was before quantization.",
-        )
-    if cpu_only:
-        log.info(
-            "The model uses %s, which PyTorch runs on the CPU only, so its config has KIND_CPU.",
-            listing(cpu_only, 3),
-        )
-        return replace(target, serving=replace(options, device="cpu"))
-    was_cpu_only = before and before.manifest and before.manifest.options.get("cpu_only")
-    if was_cpu_only and not (options.device or options.gpus):
-        return replace(target, serving=replace(options, device="auto"))
-    return target
-
-
-def _stays_on_cpu(target: Target, before: Artifact | None) -> bool:
-    if target.serving.device or target.serving.gpus:
-        return target.serving.device == "cpu"
-    groups = before.config.instance_group if before else ()
-    return bool(groups) and all(group.kind == group.KIND_CPU for group in groups)
-
-
-def _readable(target: Target) -> Artifact | None:
+def _previous_version(target: Target) -> Artifact | None:
     try:
         return target.repo.find(target.name)
     except InputError as error:
@@ -179,85 +150,24 @@ def _readable(target: Target) -> Artifact | None:
         return None
 
 
-def _stored_inputs(manifest: Manifest) -> tuple[TensorSpec, ...]:
-    return tuple(map(TensorSpec.from_json, manifest.options.get("inputs", ())))
+def _with_device(target: Target, cpu_only: Sequence[str], previous: Artifact | None) -> Target:
+    """Pin a file with CPU-only operators to the CPU. Undo that pin for a version without any."""
+    options = target.serving
+    if cpu_only:
+        reason = f"The model uses {listing(cpu_only, 3)}, which PyTorch runs on the CPU only"
+        if options.device == "gpu" or options.gpus:
+            hint = "Drop --device and --gpus, or convert the model as it was before quantization."
+            raise InputError(f"{reason}.", hint)
+        log.info("%s, so its config has KIND_CPU.", reason)
+        return replace(target, serving=replace(options, device="cpu"))
+    was_cpu_only = previous and previous.manifest and previous.manifest.options.get("cpu_only")
+    if was_cpu_only and not (options.device or options.gpus):
+        return replace(target, serving=replace(options, device="auto"))
+    return target
 
 
-def _side(spec: TensorSpec) -> int | None:
-    order = pixels.layout(spec.shape)
-    return (
-        None if order is None or -1 in spec.shape else max(spec.shape[order.index(k)] for k in "HW")
-    )
-
-
-def _with_defaults(parsed: list["Declared"], loaded: "Loaded") -> list["Declared"]:
-    """A shape given for a pretrained model keeps what else the source knows of that input."""
-    known = {spec.name: spec for spec in loaded.inputs}
-    if len(parsed) == 1 and len(known) > 1 and not parsed[0].spec.name:
-        parsed = [replace(parsed[0], spec=replace(parsed[0].spec, name=name)) for name in known]
-    merged = []
-    for at, each in enumerate(parsed):
-        spec = each.spec
-        own = known.get(spec.name) or (
-            loaded.inputs[at] if not spec.name and at < len(known) else None
-        )
-        if own is not None:
-            dtype = own.dtype if spec.dtype == "FP32" else spec.dtype
-            spec = replace(spec, name=own.name, dtype=dtype, values=spec.values or own.values)
-        merged.append(replace(each, spec=spec))
-    return merged
-
-
-def _preprocessing(
-    given: Preprocessing | None, earlier: Manifest | None, loaded: "Loaded", call: "Call"
-) -> Preprocessing | None:
-    stored = (earlier.preprocessing if earlier else None) or loaded.preprocessing
-    spec = call.inputs[0]
-    before = _stored_inputs(earlier) if earlier and earlier.preprocessing else loaded.inputs
-    if stored and before and (old := _side(before[0])) and (new := _side(spec)):
-        # Keep the ratio of crop to resize at another input size.
-        resize, crop = (
-            sizes and tuple(round(size * new / old) for size in sizes)
-            for sizes in (stored.resize, stored.crop)
-        )
-        stored = replace(stored, resize=resize, crop=crop)
-    if given is None or given == Preprocessing():
-        return stored if len(call.inputs) == 1 and pixels.layout(spec.shape) else None
-    steps = given.over(stored)
-    images = [each for each in call.inputs if pixels.layout(each.shape)]
-    if not images:
-        raise InputError(
-            f"Preprocessing is for images, and the model takes {listing(call.inputs)}."
-        )
-    steps.check(pixels.geometry(images[0])[0])
-    return steps
-
-
-def _embedding(call: "Call", steps: Preprocessing | None) -> "Call":
-    if len(call.inputs) > 1 or steps is None or steps.mean is None:
-        raise InputError(
-            "--embed-preprocessing needs a model with one image input, and its normalisation.",
-            "Pass --mean and --std, or '--mean none'.",
-        )
-    return replace(call, pixels=steps)
-
-
-def _labels(
-    given: Sequence[str] | None, earlier: Manifest | None, loaded: "Loaded", signature: Signature
-) -> tuple[str, ...]:
-    kept = earlier.labels if earlier else ()
-    classes = tuple(given) if given is not None else kept or loaded.labels
-    if not classes or publishing.labelled_output(signature, len(classes)):
-        return classes
-    indexes = any("INT" in spec.dtype for spec in signature.outputs)
-    binary = len(classes) == 2 and signature.outputs[0].shape in ((), (1,))
-    if given is not None and (indexes or binary):
-        return classes
-    problem = (
-        f"There are {len(classes)} labels, and the model returns {listing(signature.outputs)}."
-    )
-    if given is not None:
-        raise InputError(problem, "Give one name for each class, and no heading in a text file.")
-    if kept:
-        log.warning("%s They were not kept; pass --labels.", problem)
-    return ()
+def _is_served_on_cpu(target: Target, previous: Artifact | None) -> bool:
+    if target.serving.device or target.serving.gpus:
+        return target.serving.device == "cpu"
+    groups = previous.config.instance_group if previous else ()
+    return bool(groups) and all(group.kind == group.KIND_CPU for group in groups)

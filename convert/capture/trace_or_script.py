@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +14,32 @@ import torch
 from torch import Tensor
 
 from triton_parity.convert.capture import audit, blame, custom_functions, test_inputs
-from triton_parity.convert.capture.audit import Expectation, Subject
-from triton_parity.convert.capture.branches import search as branches
-from triton_parity.convert.capture.branches.op_recorder import Recorder, Tape
-from triton_parity.convert.capture.branches.search import FixedDecision, Trace
+from triton_parity.convert.capture.audit import EagerModel, Expectation
+from triton_parity.convert.capture.branches.op_recorder import OperationRecorder, RecordedRun
+from triton_parity.convert.capture.branches.search import FixedDecision, Search, Trace
 from triton_parity.convert.capture.branches.size_space import Shapes
 from triton_parity.core.errors import InputError, RefusedError, first_line, listing
 from triton_parity.core.signature import Arrays
 from triton_parity.runtime.jit import device_passes, script_io
 from triton_parity.runtime.jit.script_io import Script
 from triton_parity.runtime.sources import flatten_io, load, restore_model
+from triton_parity.runtime.sources.flatten_io import Call, CallStyle
 from triton_parity.runtime.sources.restore_model import Snapshot
 
 log = logging.getLogger(__name__)
 
 
+class Method(StrEnum):
+    """How a file was made. The value is the `kind` in its manifest."""
+
+    TRACED = "traced"
+    SCRIPTED = "scripted"
+    IMPORTED = "imported"  # The source was TorchScript already.
+
+
 @dataclass(frozen=True)
 class Failure:
-    """Why one route gave no file. `lines` are those of the model that are to blame, if known."""
+    """Why one method gave no file. `lines` are the model's lines that caused it, if known."""
 
     problem: str
     lines: list[str] = field(default_factory=list)
@@ -39,43 +48,46 @@ class Failure:
 
 @dataclass(frozen=True)
 class Capture:
-    """`script` is a TorchScript form that the source brought. `unused` is the model's state before
-    it first ran."""
+    """The attempts to save one model as TorchScript.
 
-    subject: Subject
+    `initial_state` is from before the model first ran. `script` is a form that the source supplied.
+    """
+
+    model: EagerModel
     batch_limit: int
     expectations: Sequence[Expectation]
     path: Path
-    unused: Snapshot
+    initial_state: Snapshot
     script: Script | None = None
 
     @property
     def example(self) -> Arrays:
-        return test_inputs.example(self.subject.call.served, self.batch_limit)
+        return test_inputs.example(self.model.call.served, self.batch_limit)
 
-    def write(self) -> str:
-        """Write the file to `path`, and return how it was made: traced, scripted or imported."""
-        failures: dict[str, Failure] = {}
-        for kind, attempt in self._routes():
-            with restore_model.restoring(self.subject.model):
+    def write(self) -> Method:
+        """Write a file that equals the model to `path`, or raise RefusedError."""
+        failures: dict[Method, Failure] = {}
+        for method, attempt in self._attempts():
+            with restore_model.restoring(self.model.module):
                 failure = attempt()
             if failure is None:
-                if kind == "scripted" and "traced" in failures:
-                    problem = failures["traced"].problem
+                if method is Method.SCRIPTED and Method.TRACED in failures:
+                    problem = failures[Method.TRACED].problem
                     log.info("A trace would be wrong (%s), so the model was scripted.", problem)
-                return kind
-            failures.setdefault(kind, failure)
+                return method
+            failures.setdefault(method, failure)
         raise self._refusal(failures)
 
-    def _routes(self) -> list[tuple[str, Callable[[], Failure | None]]]:
-        if isinstance(self.subject.model, torch.jit.ScriptModule):
-            return [("imported", self._try_script)]
-        traced = [("traced", lambda: self._try_trace(Snapshot(self.subject.model)))]
-        if not self.unused.is_current():
-            # What the model has cached by now may hold for some sizes only.
-            traced.append(("traced", lambda: self._try_trace(self.unused)))
-        scripted = [("scripted", self._try_script)]
-        reads_values = any(step.escapes for step in self.subject.watch(self.example))
+    def _attempts(self) -> list[tuple[Method, Callable[[], Failure | None]]]:
+        """Return the methods to try, with the one that is most likely to work first."""
+        if isinstance(self.model.module, torch.jit.ScriptModule):
+            return [(Method.IMPORTED, self._try_script)]
+        traced = [(Method.TRACED, lambda: self._try_trace(Snapshot(self.model.module)))]
+        if not self.initial_state.is_current():
+            # The model has cached something since it was built, which may suit only some sizes.
+            traced.append((Method.TRACED, lambda: self._try_trace(self.initial_state)))
+        scripted = [(Method.SCRIPTED, self._try_script)]
+        reads_values = any(step.reads_values for step in self.model.record_steps(self.example))
         if reads_values or self.script is not None:
             return [*scripted, *traced]
         return [*traced, *scripted]
@@ -85,9 +97,9 @@ class Capture:
             trace = self._trace(self.example, state)
         except Exception as error:  # The tracer and the user's code raise many types.
             return _compiler_failure(error)
-        search = branches.Search(
-            self.subject.call.served,
-            self.batch_limit,
+        search = Search(
+            inputs=self.model.call.served,
+            batch_limit=self.batch_limit,
             trace_at=lambda inputs: self._trace(inputs, state),
             agrees_at=lambda shapes: self._agrees_at(trace.module, shapes),
         )
@@ -96,36 +108,35 @@ class Capture:
         return self._save_and_audit(trace.module, traced=True)
 
     def _trace(self, inputs: Arrays, state: Snapshot) -> Trace:
-        tapes: list[Tape] = []
+        runs: list[RecordedRun] = []
 
         def record(tensors: Sequence[Tensor], compute: Callable[[], list[Tensor]]) -> list[Tensor]:
             inliner = custom_functions.Inliner()
-            with inliner.watching(), Recorder(tensors) as recorder:
+            with inliner.recording(), OperationRecorder(tensors) as recorder:
                 outputs = compute()
-            # The failed operation is in the graph, half made, and the tracer would crash on it.
-            if failures := recorder.tape.failures:
+            # A failed operation leaves an incomplete node in the graph, which crashes the tracer.
+            if failures := recorder.run.failures:
                 raise RuntimeError(f"it fixes the outcome of a try block, at {failures[0].line}")
             inliner.finish(outputs)
-            tapes.append(recorder.tape)
+            runs.append(recorder.run)
             return outputs
 
-        model = self.subject.model
-        with restore_model.restoring(model):
+        eager = self.model.module
+        with restore_model.restoring(eager):
             state.restore()
-            _rename_classes(model)
-            module = _jit_trace(flatten_io.adapt(model, self.subject.call, record), inputs)
-        return Trace(module, tapes[0])
+            _rename_classes(eager)
+            module = _jit_trace(flatten_io.adapt(eager, self.model.call, record), inputs)
+        return Trace(module, runs[0])
 
     def _agrees_at(self, module: Script, shapes: Shapes) -> bool:
-        pads = test_inputs.pad_ids(self.subject.model)
-        expectations = []
-        for probe in test_inputs.at_shapes(self.subject.call.served, shapes, pads):
+        model, expectations = self.model, []
+        for test in test_inputs.at_shapes(model.module, model.call.served, shapes):
             with suppress(Exception):  # The user's code can reject these values.
-                expectations.append(Expectation(probe, self.subject.run(probe.inputs)))
-        return bool(expectations) and not audit.mismatch(self.subject, module, expectations)
+                expectations.append(Expectation(test, model.run(test.arrays)))
+        return bool(expectations) and not audit.file_difference(model, module, expectations)
 
     def _try_script(self) -> Failure | None:
-        model = self.subject.model if self.script is None else self.script
+        model = self.model.module if self.script is None else self.script
         try:
             with restore_model.restoring(model), script_io.quiet(), torch.no_grad():
                 if isinstance(model, torch.jit.ScriptModule):
@@ -134,8 +145,8 @@ class Capture:
                     _rename_classes(model)
                     _avoid_nested_tensors(model)
                     module = torch.jit.script(model)
-                if not _is_servable(module, self.subject, self.example):
-                    module = _jit_trace(flatten_io.adapt(module, self.subject.call), self.example)
+                if not _is_servable(module, self.model.call, self.example):
+                    module = _jit_trace(flatten_io.adapt(module, self.model.call), self.example)
         except Exception as error:  # The compiler raises many types.
             return _compiler_failure(error)
         return self._save_and_audit(module, traced=False)
@@ -146,16 +157,19 @@ class Capture:
             script_io.save(module, self.path)
         except RuntimeError as error:
             return _compiler_failure(error)
-        problem = audit.mismatch(self.subject, _read_back(self.path, module), self.expectations)
+        saved = _read_back(self.path, module)
+        problem = audit.file_difference(self.model, saved, self.expectations)
         return Failure(f"it differs from the model: {problem}") if problem else None
 
-    def _refusal(self, failures: dict[str, Failure]) -> RefusedError:
-        suspects = failures["traced"].lines if "traced" in failures else []
+    def _refusal(self, failures: dict[Method, Failure]) -> RefusedError:
+        suspects = failures[Method.TRACED].lines if Method.TRACED in failures else []
         message = ["No TorchScript file equals this model, so nothing was published."]
-        message += [f"  {kind}: {failures[kind].problem}" for kind in sorted(failures)[::-1]]
+        message += [f"  {each}: {failures[each].problem}" for each in Method if each in failures]
         if not suspects:
-            one = self.subject.watch(self.expectations[0].probe.inputs)
-            line = blame.first_difference(one, self.subject.watch(self.example), lambda a, b: False)
+            # Look for a line that runs for one batch size and not for another.
+            single = self.model.record_steps(self.expectations[0].test.arrays)
+            batched = self.model.record_steps(self.example)
+            line = blame.first_difference(single, batched, lambda a, b: False)
             suspects = [line] if line else []
         if not suspects:
             return RefusedError("\n".join(message), "Rewrite that part, or make it scriptable.")
@@ -188,29 +202,29 @@ def _compiler_failure(error: Exception) -> Failure:
 def _decision_failure(decision: FixedDecision) -> Failure:
     if decision.shapes is None:
         return Failure("it fixes a decision that depends on the input's values", decision.lines)
-    problem = (
-        f"it fixes a decision that goes another way for {test_inputs.describe(decision.shapes)}"
-    )
-    if not decision.proven:
+    if decision.proven:
+        shapes = test_inputs.describe(decision.shapes)
+        problem = f"it fixes a decision that goes another way for {shapes}"
+    else:
         problem = "it fixes a number that has too many values, over the declared sizes, to try each"
     return Failure(problem, decision.lines, depends_on_size=True)
 
 
 def _avoid_nested_tensors(model: torch.nn.Module) -> None:
-    """Scripted, an encoder would take its fused path, which gives zeros at padded positions."""
+    """Keep scripted encoders off their fast path, which gives zeros at padded positions."""
     for module in model.modules():
         if isinstance(module, torch.nn.TransformerEncoder):
             module.use_nested_tensor = False
 
 
 def _rename_classes(model: torch.nn.Module) -> None:
-    """Give each module whose class TorchScript cannot spell a subclass that it can."""
+    """Replace each class whose name is invalid in TorchScript with a validly named subclass."""
     for kind in {type(module) for module in model.modules()}:
         words = [*kind.__module__.split("."), kind.__name__]
-        plain = list(map(script_io.identifier, words))
-        if plain == words or issubclass(kind, torch.fx.GraphModule):
+        valid = list(map(script_io.identifier, words))
+        if valid == words or issubclass(kind, torch.fx.GraphModule):
             continue
-        name = ".".join(["__torch__", *plain])
+        name = ".".join(["__torch__", *valid])
         fields = {"__module__": kind.__module__, "_jit_override_qualname": name}
         renamed: Any = type(kind.__name__, (kind,), fields)
         for module in model.modules():
@@ -219,27 +233,30 @@ def _rename_classes(model: torch.nn.Module) -> None:
 
 
 def _read_back(path: Path, module: Script) -> Script:
+    """Load the saved file. If an attribute's name makes it unreadable, say which."""
     try:
         return script_io.load(path)
     except InputError:
         named = (*module.named_modules(), *module.named_parameters(), *module.named_buffers())
         words = {word for name, _ in named for word in name.split(".")}
-        odd = [w for w in sorted(words) if re.search(r'[^ -~]|["\\]', w) or keyword.iskeyword(w)]
-        if not odd:
+        bad = [w for w in sorted(words) if re.search(r'[^ -~]|["\\]', w) or keyword.iskeyword(w)]
+        if not bad:
             raise
         raise RefusedError(
-            f"TorchScript cannot store a module, parameter or buffer named {listing(odd)}.",
-            "Use ASCII names that are no Python keywords, in the model and in its weights' keys.",
+            f"TorchScript cannot store a module, parameter or buffer named {listing(bad)}.",
+            "Use ASCII names that are not Python keywords, in the model and in its weights' keys.",
         ) from None
 
 
-def _is_servable(script: Script, subject: Subject, example: Arrays) -> bool:
-    """Whether the backend can call this forward() as it is."""
-    arguments, call = script_io.arguments(script), subject.call
+def _is_servable(script: Script, call: Call, example: Arrays) -> bool:
+    """Return whether the backend can call this forward() without an adapter."""
+    arguments = script_io.arguments(script)
     names = [spec.name for spec in call.inputs]
     if not call.is_plain or [each.kind for each in arguments] != ["TensorType"] * len(names):
         return False
-    if call.style != "position" and names != [argument.name for argument in arguments]:
+    if call.style is not CallStyle.POSITIONAL and names != [
+        argument.name for argument in arguments
+    ]:
         return False
     returned: Any = script(*map(script_io.to_torch, example.values()))
     values = returned if isinstance(returned, tuple) else (returned,)

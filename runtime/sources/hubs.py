@@ -1,9 +1,8 @@
-"""Models from torchvision, timm and Hugging Face, with the inputs and classes that they bring."""
+"""Models from torchvision, timm and Hugging Face, with their inputs, preprocessing and labels."""
 
 import inspect
-import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from PIL import Image
@@ -20,14 +19,14 @@ from triton_parity.core.errors import (
 )
 from triton_parity.core.signature import TensorSpec
 
-log = logging.getLogger(__name__)
-
 MAX_TOKENS = 512
+# ConvNeXt's processor crops only below this size.
+_CONVNEXT_CROP_LIMIT = 384
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """A model, and what its source knows of it. `script` is a TorchScript form made ahead."""
+class LoadedModel:
+    """A model, and what its source says about it. `script` is a ready TorchScript form, if any."""
 
     model: Any
     inputs: tuple[TensorSpec, ...] = ()
@@ -37,7 +36,8 @@ class Loaded:
     script: Any = None
 
 
-def _download_failed(name: str, error: Exception) -> ParityError:
+def _hub_error(name: str, error: Exception) -> ParityError:
+    """Classify a hub library's error. Only its text tells a wrong name from a network fault."""
     if isinstance(error, TypeError):
         return InputError(f"Cannot build {name}: {first_line(error)}", "Check --arg.")
     kind = InputError if "not a valid model identifier" in str(error) else UnavailableError
@@ -47,40 +47,37 @@ def _download_failed(name: str, error: Exception) -> ParityError:
     )
 
 
-def from_torchvision(name: str, arguments: Mapping[str, Any], pretrained: bool) -> Loaded:
+def from_torchvision(name: str, arguments: Mapping[str, Any], pretrained: bool) -> LoadedModel:
     from torchvision import models
 
     if name.lower() not in models.list_models():
         raise InputError(f"torchvision has no model '{name}'.", suggest(name, models.list_models()))
-    known, builder = models.get_model_weights(name), models.get_model_builder(name)
-    wanted = str(arguments.get("weights", "DEFAULT"))
-    if wanted not in known.__members__:
-        raise InputError(f"{name} has no weights '{wanted}'.", suggest(wanted, known.__members__))
-    weights = known[wanted]
+    available, builder = models.get_model_weights(name), models.get_model_builder(name)
+    requested = str(arguments.get("weights", "DEFAULT"))
+    if requested not in available.__members__:
+        raise InputError(
+            f"{name} has no weights '{requested}'.", suggest(requested, available.__members__)
+        )
+    weights = available[requested]
     options = {**arguments, "weights": weights if pretrained else None}
     if "weights_backbone" in inspect.signature(builder).parameters:
         options.setdefault("weights_backbone", None)
     try:
         model = builder(**options)
     except (OSError, RuntimeError, TypeError, ValueError) as error:
-        raise _download_failed(f"torchvision:{name}", error) from None
-    steps, classes = weights.transforms(), labels.clean(weights.meta.get("categories", ()))
-    crop, resize = getattr(steps, "crop_size", None), getattr(steps, "resize_size", None)
+        raise _hub_error(f"torchvision:{name}", error) from None
+    transform, classes = weights.transforms(), labels.clean(weights.meta.get("categories", ()))
+    crop, resize = getattr(transform, "crop_size", None), getattr(transform, "resize_size", None)
     if not resize:
-        return Loaded(model, labels=classes, random_weights=not pretrained)
+        return LoadedModel(model, labels=classes, random_weights=not pretrained)
     size = crop or resize
-    return Loaded(
-        model,
-        (TensorSpec("", "FP32", (3, size[0], size[-1])),),
-        Preprocessing(
-            tuple(steps.mean), tuple(steps.std), tuple(resize), None, steps.interpolation.value
-        ),
-        classes,
-        random_weights=not pretrained,
-    )
+    inputs = (TensorSpec("", "FP32", (3, size[0], size[-1])),)
+    mean, std, method = tuple(transform.mean), tuple(transform.std), transform.interpolation.value
+    steps = Preprocessing(mean, std, resize=tuple(resize), interpolation=method)
+    return LoadedModel(model, inputs, steps, classes, random_weights=not pretrained)
 
 
-def from_timm(name: str, arguments: Mapping[str, Any], pretrained: bool) -> Loaded:
+def from_timm(name: str, arguments: Mapping[str, Any], pretrained: bool) -> LoadedModel:
     try:
         import timm
     except ImportError:
@@ -92,25 +89,23 @@ def from_timm(name: str, arguments: Mapping[str, Any], pretrained: bool) -> Load
         full = f"hf-hub:{name}" if "/" in name and ":" not in name else name
         model = timm.create_model(full, pretrained=pretrained, **arguments)
     except Exception as error:  # Each HTTP library has its own tree of errors.
-        raise _download_failed(f"timm:{name}", error) from None
+        raise _hub_error(f"timm:{name}", error) from None
     data = timm.data.resolve_model_data_config(model)
     channels, height, width = data["input_size"]
     scaled = (int(height / data["crop_pct"]), int(width / data["crop_pct"]))
     resize = scaled if data.get("crop_mode") == "squash" or height != width else scaled[:1]
     classes = model.pretrained_cfg.get("label_names") or ()
-    if not classes and (subset := timm.data.infer_imagenet_subset(model)):
+    subset = None if classes else timm.data.infer_imagenet_subset(model)
+    if subset:
         info = timm.data.ImageNetInfo(subset)
         classes = [info.index_to_description(index) for index in range(info.num_classes())]
-    return Loaded(
-        model,
-        (TensorSpec("", "FP32", (channels, height, width)),),
-        Preprocessing(tuple(data["mean"]), tuple(data["std"]), resize, None, data["interpolation"]),
-        labels.clean(classes),
-        random_weights=not pretrained,
-    )
+    inputs = (TensorSpec("", "FP32", (channels, height, width)),)
+    mean, std = tuple(data["mean"]), tuple(data["std"])
+    steps = Preprocessing(mean, std, resize=resize, interpolation=data["interpolation"])
+    return LoadedModel(model, inputs, steps, labels.clean(classes), random_weights=not pretrained)
 
 
-def from_hugging_face(name: str, arguments: Mapping[str, Any], pretrained: bool) -> Loaded:
+def from_hugging_face(name: str, arguments: Mapping[str, Any], pretrained: bool) -> LoadedModel:
     if name.startswith("timm/"):
         return from_timm(name, arguments, pretrained)
     try:
@@ -118,23 +113,23 @@ def from_hugging_face(name: str, arguments: Mapping[str, Any], pretrained: bool)
     except ImportError:
         raise missing_extra("transformers", "hf") from None
     try:
-        # An explicit False, or transformers would stop to ask.
+        # Without an explicit False, transformers would prompt the user.
         options = {"trust_remote_code": False, **arguments}
         config = transformers.AutoConfig.from_pretrained(name, **options)
         config.use_cache = False
-        kind = getattr(
-            transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel
-        )
+        architecture = config.architectures[0] if config.architectures else "AutoModel"
+        kind = getattr(transformers, architecture, transformers.AutoModel)
         if pretrained:
             model, report = kind.from_pretrained(name, config=config, output_loading_info=True)
+            is_random = bool(report["missing_keys"])
         else:
-            model, report = getattr(kind, "from_config", kind)(config), {"missing_keys": ["all"]}
+            model, is_random = getattr(kind, "from_config", kind)(config), True
         inputs, steps = _hugging_face_inputs(name, model)
     except Exception as error:  # Each HTTP library has its own tree of errors.
-        raise _download_failed(f"hf:{name}", error) from None
+        raise _hub_error(f"hf:{name}", error) from None
     classes = [config.id2label[index] for index in sorted(config.id2label or {})]
     named = () if all(each.startswith("LABEL_") for each in classes) else labels.clean(classes)
-    return Loaded(model.float(), inputs, steps, named, random_weights=bool(report["missing_keys"]))
+    return LoadedModel(model.float(), inputs, steps, named, random_weights=is_random)
 
 
 def _hugging_face_inputs(
@@ -143,13 +138,12 @@ def _hugging_face_inputs(
     import transformers
 
     if model.main_input_name == "input_ids":
-        length = (
-            (1, min(getattr(model.config, "max_position_embeddings", MAX_TOKENS), MAX_TOKENS)),
-        )
-        tokens = TensorSpec("input_ids", "INT64", (-1,), length, (0, model.config.vocab_size - 1))
-        inputs = [tokens, TensorSpec("attention_mask", "INT64", (-1,), length, (0, 1))]
+        longest = min(getattr(model.config, "max_position_embeddings", MAX_TOKENS), MAX_TOKENS)
+        values = {"input_ids": (0, model.config.vocab_size - 1), "attention_mask": (0, 1)}
         if getattr(model.config, "type_vocab_size", 0) > 1:
-            inputs.append(TensorSpec("token_type_ids", "INT64", (-1,), length, (0, 1)))
+            values["token_type_ids"] = (0, 1)
+        sequence = TensorSpec("", "INT64", (-1,), bounds=((1, longest),))
+        inputs = [replace(sequence, name=key, values=each) for key, each in values.items()]
         return tuple(inputs), None
     if model.main_input_name != "pixel_values":
         return (), None
@@ -160,10 +154,10 @@ def _hugging_face_inputs(
     if getattr(processor, "do_center_crop", None):
         resize = shape if "height" in size else shape[:1]
         shape = (processor.crop_size["height"], processor.crop_size["width"])
-    elif getattr(processor, "crop_pct", None) and shape[0] < 384:  # ConvNeXt's rule.
+    elif getattr(processor, "crop_pct", None) and shape[0] < _CONVNEXT_CROP_LIMIT:
         resize = (int(shape[0] / processor.crop_pct),)
-    normal = getattr(processor, "do_normalize", True)
-    mean, std = (processor.image_mean, processor.image_std) if normal else ((0.0,), (1.0,))
+    normalises = getattr(processor, "do_normalize", True)
+    mean, std = (processor.image_mean, processor.image_std) if normalises else ((0.0,), (1.0,))
     method = Image.Resampling(int(processor.resample)).name.lower()
     spec = TensorSpec("pixel_values", "FP32", (getattr(model.config, "num_channels", 3), *shape))
-    return (spec,), Preprocessing(tuple(mean), tuple(std), resize, None, method)
+    return (spec,), Preprocessing(tuple(mean), tuple(std), resize=resize, interpolation=method)

@@ -1,4 +1,4 @@
-"""Building a model from SOURCE, as its owner has it."""
+"""Building a model from SOURCE: Python code, a model file, a hub's name, or a module."""
 
 import functools
 import hashlib
@@ -24,7 +24,7 @@ from triton_parity.core.errors import InputError, ParityError, first_line, sugge
 from triton_parity.runtime.formats import detect
 from triton_parity.runtime.jit import graphs, script_io
 from triton_parity.runtime.sources import hubs, pt2, restore_model, weights
-from triton_parity.runtime.sources.hubs import Loaded
+from triton_parity.runtime.sources.hubs import LoadedModel
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,8 @@ _FORMS = (
 
 @dataclass(frozen=True)
 class Source:
+    """Where a model and its weights come from. See `convert.trace` for the fields."""
+
     name: str | nn.Module
     weights: Path | None = None
     weights_key: str | None = None
@@ -50,11 +52,11 @@ class Source:
         return isinstance(self.name, str) and self.name.partition(":")[0] in _HUBS
 
     def describe(self) -> dict[str, Any]:
-        """For the manifest."""
+        """Return the record of this source that a manifest stores."""
         return {
             "name": self.name if isinstance(self.name, str) else f"<{type(self.name).__name__}>",
-            "weights": self.weights and str(self.weights),
-            "weights_sha256": self.weights and files.sha256(self.weights),
+            "weights": str(self.weights) if self.weights else None,
+            "weights_sha256": files.sha256(self.weights) if self.weights else None,
             "weights_key": self.weights_key,
             "ignore_weights": list(self.ignore_weights),
             "arguments": {key: repr(value) for key, value in self.arguments.items()},
@@ -63,50 +65,48 @@ class Source:
 
 
 def user_line(error: BaseException) -> str:
-    """Where in the user's code an error came from, as ` at file.py:12`."""
+    """Return the user's line that raised an error, as " at file.py:12", or else ""."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not graphs.is_library_file(frame.filename)]
     return f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
 
 
 @contextmanager
-def opened(source: Source) -> Iterator[Loaded]:
-    """The model as its owner built it: unwrapped, on the CPU, in eval mode, with its weights.
+def opened(source: Source) -> Iterator[LoadedModel]:
+    """Yield the model: unwrapped, on the CPU, in eval mode, and with its weights loaded.
 
-    The source's folder stays importable for the length of the block, as forward() may import.
-    Afterwards the model is put back as it was.
+    The source's folder stays importable inside the block, since forward() may import from it.
+    Afterwards the model is restored.
     """
     if source.weights:
         files.require_file(source.weights, "weights file")
     with ExitStack() as stack:
         stack.enter_context(importing())
-        stack.enter_context(_without_fused_attention())
+        # The fast path branches on the mask's values, and has no TensorRT converter.
+        stack.enter_context(attention_fast_path(enabled=False))
         loaded = _build(source)
         model = loaded.model
         if isinstance(model, torch.jit.ScriptModule):
-            model = script_io.reload(model)  # The conversion edits its graphs.
+            model = script_io.reload(model)  # Use a copy: the conversion edits its graphs.
         elif not source.from_hub:
             stack.enter_context(restore_model.borrowed(model))
-        yield _finish(replace(loaded, model=unwrap(model)), source)
+        yield _prepare(replace(loaded, model=unwrap(model)), source)
 
 
 @contextmanager
-def _without_fused_attention() -> Iterator[None]:
-    """Make nn.Transformer layers compute as they do in training.
-
-    Their fused path decides on the mask's values, and has no TensorRT converter.
-    """
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
+def attention_fast_path(*, enabled: bool) -> Iterator[None]:
+    """Turn the fused inference path of nn.Transformer layers on or off inside the block."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(enabled)
     try:
         yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """For running the user's code: what it prints is no result, and its imports are undone."""
+    """Send what the user's code prints to stderr, and undo its local imports afterwards."""
     path, modules = list(sys.path), set(sys.modules)
     try:
         with redirect_stdout(sys.stderr):
@@ -114,14 +114,14 @@ def importing() -> Iterator[None]:
     finally:
         added = tuple(each for each in sys.path if each not in path)
         sys.path[:] = path
-        # Or a later source's `utils.py` would be taken for this one's.
+        # Otherwise a later source that imports `utils` would get this source's `utils.py`.
         for name in set(sys.modules) - modules:
             if _was_imported_from(name, added):
                 del sys.modules[name]
 
 
 def _was_imported_from(name: str, folders: Sequence[str]) -> bool:
-    """Whether the module lies directly in one of the folders, or in a package that does."""
+    """Return whether a module, or its top-level package, lies directly in one of the folders."""
     # Libraries put all sorts of objects into sys.modules, some of which import on any access.
     spec = inspect.getattr_static(sys.modules[name], "__spec__", None)
     if not isinstance(spec, ModuleSpec):
@@ -135,7 +135,7 @@ def _was_imported_from(name: str, folders: Sequence[str]) -> bool:
     return is_namespace_package and any(home.is_dir() for home in homes)
 
 
-def _finish(loaded: Loaded, source: Source) -> Loaded:
+def _prepare(loaded: LoadedModel, source: Source) -> LoadedModel:
     model = loaded.model
     if source.weights:
         weights.load_into(
@@ -145,75 +145,83 @@ def _finish(loaded: Loaded, source: Source) -> Loaded:
             trusted=source.trusted,
             ignore=source.ignore_weights,
         )
-    elif loaded.random_weights or _untrained(model):
+    elif loaded.random_weights or _looks_untrained(model):
         log.warning(
             "THE MODEL HAS RANDOM WEIGHTS: nothing loaded trained ones into it. A faithful "
             "conversion of it will pass every comparison, and answer nonsense. Pass --weights FILE."
         )
-    if not isinstance(model, torch.fx.GraphModule) or "train" not in vars(model):
+    # An exported program replaces train() and eval() with functions that raise.
+    if not (isinstance(model, torch.fx.GraphModule) and "train" in vars(model)):
         model.eval()
     return replace(loaded, model=model.cpu())
 
 
-def _untrained(model: nn.Module) -> bool:
-    means = [b for name, b in model.named_buffers() if name.endswith("running_mean")]
+def running_means(model: nn.Module) -> list[torch.Tensor]:
+    return [buffer for name, buffer in model.named_buffers() if name.endswith("running_mean")]
+
+
+def _looks_untrained(model: nn.Module) -> bool:
+    """Return whether the model has BatchNorm layers, and none of them has seen any data."""
+    means = running_means(model)
     return bool(means) and not any(nn.parameter.is_lazy(mean) or mean.any() for mean in means)
 
 
-def _build(source: Source) -> Loaded:
+def _build(source: Source) -> LoadedModel:
     if not isinstance(source.name, str):
         if not isinstance(source.name, nn.Module):
-            raise InputError(
-                f"The source is a {type(source.name).__name__}, not an nn.Module.", _FORMS
-            )
-        return Loaded(_outermost(source.name))
+            kind = type(source.name).__name__
+            raise InputError(f"The source is a {kind}, not an nn.Module.", _FORMS)
+        return LoadedModel(_unwrap_top(source.name))
     where, _, name = source.name.rpartition(":")
     hub, _, identifier = source.name.partition(":")
     if hub in _HUBS and identifier:
         return _HUBS[hub](identifier, source.arguments, source.pretrained and not source.weights)
     if not where or "/" in name or "\\" in name:
         return _from_file(Path(source.name).expanduser(), source.trusted)
-    found = find(where, name)
-    with _blaming(source.name):
-        return _instantiate(found, source)
+    definition = find(where, name)
+    with _user_errors(source.name):
+        return _instantiate(definition, source)
 
 
 def find(where: str, name: str) -> Any:
-    """`name` in a file or a module. Call it inside `importing`."""
-    with _blaming(f"{where}:{name}"):
-        return _find(_import(where), name, where)
+    """Import the file or module `where`, and return its `name`. Call this inside `importing`."""
+    with _user_errors(f"{where}:{name}"):
+        return _attribute(_import(where), name, where)
 
 
 @contextmanager
-def _blaming(source: str) -> Iterator[None]:
+def _user_errors(source: str) -> Iterator[None]:
+    """Turn any error from the user's code into an InputError that names the line."""
     try:
         yield
     except ParityError:
         raise
     except (Exception, SystemExit) as error:  # The user's code can raise anything.
-        arguments = isinstance(error, TypeError) and "argument" in str(error)
-        raise InputError(
-            f"Building {source} failed{user_line(error)}: "
-            f"{type(error).__name__}: {first_line(error)}",
-            "Pass its arguments with --arg NAME=VALUE."
-            if arguments
-            else "--debug shows the traceback.",
-        ) from error
+        problem = f"{type(error).__name__}: {first_line(error)}"
+        message = f"Building {source} failed{user_line(error)}: {problem}"
+        raise InputError(message, _build_hint(error)) from error
 
 
-def _from_file(path: Path, trusted: bool) -> Loaded:
+def _build_hint(error: BaseException) -> str:
+    if isinstance(error, TypeError) and "argument" in str(error):
+        return "Pass its arguments with --arg NAME=VALUE."
+    return "--debug shows the traceback."
+
+
+def _from_file(path: Path, trusted: bool) -> LoadedModel:
     if path.suffix == ".py" or not path.is_file():
         problem = "needs the name of the model in it" if path.is_file() else "does not exist"
         raise InputError(f"The source {path} {problem}.", _FORMS)
     kind = detect.kind_of(path)
     if kind == "torchscript":
-        return Loaded(script_io.load(path))
+        return LoadedModel(script_io.load(path))
     if kind == "export":
         return pt2.load(path, trusted=trusted)
     if kind == "checkpoint":
         sys.path[:0] = [str(path.parent.resolve()), str(Path.cwd())]
-        if isinstance(found := weights.read(path, trusted=trusted), nn.Module):
-            return Loaded(_outermost(found))
+        content = weights.read(path, trusted=trusted)
+        if isinstance(content, nn.Module):
+            return LoadedModel(_unwrap_top(content))
     hint = f"Name the network too: convert trace file.py:Model --weights {path}"
     raise InputError(
         f"{path} is no model by itself: it is {detect.DESCRIPTIONS[kind]}.",
@@ -226,13 +234,15 @@ def _import(where: str) -> ModuleType:
         sys.path.insert(0, str(Path.cwd()))
         return importlib.import_module(where)
     path = files.require_file(where, "source file").resolve()
-    packages = [path.stem]
-    while (path.parents[len(packages) - 1] / "__init__.py").exists():
-        packages.insert(0, path.parents[len(packages) - 1].name)
-    sys.path[:0] = [str(path.parent), str(path.parents[len(packages) - 1]), str(Path.cwd())]
+    # A file inside a package is imported by its full name, so that its relative imports work.
+    root, parts = path.parent, [path.stem]
+    while root != root.parent and (root / "__init__.py").exists():
+        parts.insert(0, root.name)
+        root = root.parent
+    sys.path[:0] = [str(path.parent), str(root), str(Path.cwd())]
     importlib.invalidate_caches()
-    if len(packages) > 1 and not any("." in name for name in packages):
-        return importlib.import_module(".".join(packages))
+    if len(parts) > 1 and not any("." in part for part in parts):
+        return importlib.import_module(".".join(parts))
     name = path.stem
     if not name.isidentifier() or name in sys.modules:
         name = f"source_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
@@ -243,7 +253,7 @@ def _import(where: str) -> ModuleType:
     return module
 
 
-def _find(module: ModuleType, name: str, where: str) -> Any:
+def _attribute(module: ModuleType, name: str, where: str) -> Any:
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -251,41 +261,39 @@ def _find(module: ModuleType, name: str, where: str) -> Any:
         raise InputError(f"{where} has no '{name}'.", suggest(name, names)) from None
 
 
-def _instantiate(found: Any, source: Source) -> Loaded:
-    if isinstance(found, nn.Module):
-        return Loaded(_outermost(found))
+def _instantiate(definition: Any, source: Source) -> LoadedModel:
+    if isinstance(definition, nn.Module):
+        return LoadedModel(_unwrap_top(definition))
 
     def make(seed: int) -> Any:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return found(**source.arguments) if callable(found) else found
+            return definition(**source.arguments) if callable(definition) else definition
 
-    # The spare comes first, so that what a factory keeps in globals points at the real model.
-    spare = None if source.weights else make(1)
-    model = make(0)
+    # A second model, from another seed, shows whether the weights are random. It is built first,
+    # so that any globals that the factory sets point at the real model.
+    spare = None if source.weights else make(seed=1)
+    model = make(seed=0)
     if not isinstance(model, nn.Module):
         raise InputError(f"{source.name} gives a {type(model).__name__}, not an nn.Module.", _FORMS)
-    # Weights that depend on the seed were never loaded.
     pairs = () if spare is None else zip(model.parameters(), spare.parameters(), strict=False)
-    random = any(nn.parameter.is_lazy(a) or not torch.equal(a, b) for a, b in pairs)
-    return Loaded(_outermost(model), random_weights=random)
+    is_random = any(nn.parameter.is_lazy(a) or not torch.equal(a, b) for a, b in pairs)
+    return LoadedModel(_unwrap_top(model), random_weights=is_random)
 
 
-def _outermost(model: nn.Module) -> nn.Module:
-    while True:
-        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            model = model.module
-        elif "_orig_mod" in (children := dict(model.named_children())):
-            model = children["_orig_mod"]
-        else:
-            return model
+def _unwrap_top(model: nn.Module) -> nn.Module:
+    """Remove DataParallel and torch.compile from around a model, but not from its children."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrap_top(model.module)
+    children = dict(model.named_children())
+    return _unwrap_top(children["_orig_mod"]) if "_orig_mod" in children else model
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """Take DataParallel and torch.compile off, at every depth."""
+    """Remove DataParallel and torch.compile at every depth."""
     if isinstance(model, torch.jit.ScriptModule):
         return model
-    model = _outermost(model)
+    model = _unwrap_top(model)
     vars(model).pop("_compiled_call_impl", None)
     if original := getattr(vars(model).get("forward"), "_torchdynamo_orig_callable", None):
         model.forward = original

@@ -17,7 +17,7 @@ from triton_parity.core.triton import libtorch_rules
 
 
 def served_name(name: str) -> str:
-    """The backend matches inputs to the file's arguments by name, so each is an identifier."""
+    """Return the name as an identifier: the backend matches inputs to arguments by name."""
     return name.replace(".", "_")
 
 
@@ -26,6 +26,7 @@ def argument_of(name: str) -> str:
 
 
 def check_names(names: Sequence[str]) -> None:
+    """Raise InputError unless the names are valid, distinct, and form complete arguments."""
     served = [served_name(name) for name in names]
     in_order = libtorch_rules.indexes(served) in (None, [*range(len(names))])
     if len(set(served)) < len(names) or not in_order:
@@ -41,11 +42,11 @@ def check_names(names: Sequence[str]) -> None:
             )
         if any(other.startswith(f"{name}.") for other in names):
             raise InputError(f"'{name}' is given both as a tensor and by its items.", "Keep one.")
-    assemble(dict.fromkeys(names), {}, tuple)
+    assemble(dict.fromkeys(names), {}, tuple)  # Raises if numbered items have a gap.
 
 
 def annotations(model: Any) -> dict[str, Any]:
-    """The declared types of forward()'s arguments, where they can be read."""
+    """Return the declared types of forward()'s arguments, or {} if they cannot be read."""
     with suppress(Exception):  # An annotation can be any expression.
         if inspect.ismethod(model.forward):
             return typing.get_type_hints(model.forward)
@@ -53,8 +54,10 @@ def annotations(model: Any) -> dict[str, Any]:
 
 
 def assemble(values: Mapping[str, Any], types: Mapping[str, Any], sequence: type) -> dict[str, Any]:
-    """forward()'s arguments. Numbered items become a `sequence`, and named ones a dict, unless
-    `types` declares a named tuple or a dataclass."""
+    """Group dotted inputs into forward()'s arguments.
+
+    Numbered items form a `sequence` and named ones a dict, unless `types` declares a record class.
+    """
     tree: dict[str, Any] = {}
     for name, value in values.items():
         *parents, last = name.split(".")
@@ -69,10 +72,10 @@ def _pack(name: str, items: Any, declared: Any, sequence: type) -> Any:
     if not isinstance(items, dict):
         return items
     packed = {key: _pack(f"{name}.{key}", item, None, sequence) for key, item in items.items()}
-    record = next(filter(_is_record, (declared, *_alternatives(declared))), None)
+    record = next(filter(_is_record, (declared, *_optional_members(declared))), None)
     if not any(key.isdecimal() for key in packed):
         return record(**packed) if record else packed
-    numbers = [str(at) for at in range(len(packed))]
+    numbers = [str(index) for index in range(len(packed))]
     if set(packed) != set(numbers):
         raise InputError(
             f"The items of '{name}' are {listing(packed)}.",
@@ -82,8 +85,8 @@ def _pack(name: str, items: Any, declared: Any, sequence: type) -> Any:
     return record(*ordered) if record else sequence(ordered)
 
 
-def _alternatives(declared: Any) -> tuple[Any, ...]:
-    """The types in `A | None`."""
+def _optional_members(declared: Any) -> tuple[Any, ...]:
+    """Return the members of an optional type such as `A | None`, and () for any other type."""
     options = typing.get_args(declared)
     return options if type(None) in options else ()
 

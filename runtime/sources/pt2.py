@@ -1,4 +1,4 @@
-"""A `torch.export` file as a source."""
+"""Loading a `torch.export` (.pt2) file as a source."""
 
 import io
 import re
@@ -14,12 +14,13 @@ from triton_parity.core.signature import TensorSpec
 from triton_parity.runtime.formats import archives
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.sources import weights
-from triton_parity.runtime.sources.hubs import Loaded
+from triton_parity.runtime.sources.hubs import LoadedModel
 
+# Runtime checks in an exported graph, which TorchScript cannot compile.
 _CHECKS = ("_assert", "sym_constrain_range")
 
 
-def load(path: Path, *, trusted: bool) -> Loaded:
+def load(path: Path, *, trusted: bool) -> LoadedModel:
     if not trusted:
         _refuse_pickles(path)
     try:
@@ -29,30 +30,29 @@ def load(path: Path, *, trusted: bool) -> Loaded:
     except Exception as error:  # The deserialiser raises many types.
         raise InputError(f"Cannot load the exported program {path}: {first_line(error)}") from None
     nodes = [node for node in module.graph.nodes if node.op == "placeholder"]
-    inputs = tuple(_spec(node, program, named=len(nodes) > 1) for node in nodes)
+    inputs = tuple(_input_spec(node, program, named=len(nodes) > 1) for node in nodes)
     try:
         with script_io.quiet():
             script = torch.jit.script(scriptable(module))
-    except Exception:  # Tracing is still to be tried, and the audit judges it.
+    except Exception:  # Tracing may still work.
         script = None
-    return Loaded(module, tuple(spec for spec in inputs if spec), script=script)
+    return LoadedModel(module, tuple(spec for spec in inputs if spec), script=script)
 
 
 def _refuse_pickles(path: Path) -> None:
-    """torch.export.load falls back on full unpickling without asking."""
+    """Raise InputError if torch.export.load would silently fall back on full unpickling."""
     for name, raw in archives.members(path, "_config.json"):
         if re.search(rb'"use_pickle":\s*true', raw):
-            raise weights.untrusted(path, f"{name} lists pickled objects")
+            raise weights.untrusted(path, classes=[], reason=f"{name} lists pickled objects")
     for name, raw in archives.members(path, ".pt"):
         try:
             if raw:
                 torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
         except Exception as error:  # Whatever stops the safe loader would reach the unsafe one.
-            classes = re.findall(r"GLOBAL (\S+)", str(error))
-            raise weights.untrusted(path, classes[0] if classes else name) from None
+            raise weights.untrusted(path, weights.refused_classes(error), reason=name) from None
 
 
-def _spec(node: fx.Node, program: Any, *, named: bool) -> TensorSpec | None:
+def _input_spec(node: fx.Node, program: Any, *, named: bool) -> TensorSpec | None:
     value = node.meta.get("val")
     if not isinstance(value, torch.Tensor) or value.dtype not in script_io.TYPE_NAMES:
         return None
@@ -60,36 +60,34 @@ def _spec(node: fx.Node, program: Any, *, named: bool) -> TensorSpec | None:
     bounds: list[tuple[int, int]] = []
     steps: list[int] = []
     for size in value.shape[1:]:
-        limits = (
-            program.range_constraints.get(size.node.expr)
-            if isinstance(size, torch.SymInt)
-            else None
-        )
+        if not isinstance(size, torch.SymInt):
+            shape.append(size)
+            continue
+        limits = program.range_constraints.get(size.node.expr)
         if limits is None or not limits.upper.is_Integer:
-            shape.append(size.node.hint or 2 if isinstance(size, torch.SymInt) else size)
-        else:
-            shape.append(-1)
-            step, low = _step(size), int(limits.lower)
-            steps.append(step)
-            bounds.append((low if low > 0 else low + step, int(limits.upper)))
-    dtype = script_io.TYPE_NAMES[value.dtype]
+            shape.append(size.node.hint or 2)  # With no upper bound, keep the example's size.
+            continue
+        shape.append(-1)
+        step, low = _step(size), int(limits.lower)
+        steps.append(step)
+        bounds.append((low if low > 0 else low + step, int(limits.upper)))
     return TensorSpec(
-        str(node.target) if named else "",
-        dtype,
-        tuple(shape),
-        tuple(bounds),
+        name=str(node.target) if named else "",
+        dtype=script_io.TYPE_NAMES[value.dtype],
+        shape=tuple(shape),
+        bounds=tuple(bounds),
         steps=tuple(steps) if max(steps, default=1) > 1 else (),
     )
 
 
 def _step(size: torch.SymInt) -> int:
-    """8 for a dimension that was exported as `8 * Dim(...)`, with or without an offset."""
+    """Return 8 for a dimension that was exported as `8 * Dim(...)`, with or without an offset."""
     (symbol,) = size.node.expr.free_symbols
     return int(size.node.expr.coeff(symbol))
 
 
 def scriptable(module: fx.GraphModule) -> fx.GraphModule:
-    """A copy of an exported graph that torch.jit.script takes. Tracing would fix its sizes."""
+    """Copy an exported graph into a form that can be scripted. Tracing would fix its sizes."""
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in module.graph.nodes:

@@ -1,6 +1,6 @@
-"""Using a caller's model in place, and handing it back as it was.
+"""Using a caller's model in place, and restoring it afterwards.
 
-A deep copy would be another model: its hooks and other closures would still point into the
+A deep copy would behave differently: its hooks and other closures would still point into the
 original, and so write to one object while forward() reads from the other.
 """
 
@@ -17,7 +17,7 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 
 
 class Snapshot:
-    """Each module's class and attributes, and what its dicts, lists and sets hold."""
+    """A shallow copy of each module's class and attributes, and of its dicts, lists and sets."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
@@ -45,7 +45,7 @@ class Snapshot:
             script.training = training
 
     def is_current(self) -> bool:
-        """Whether the model still holds the same objects."""
+        """Return whether the model still holds the same objects."""
         return all(_ids(container) == _ids(content) for container, content in self._containers)
 
 
@@ -66,7 +66,7 @@ def restoring(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    """As `restoring`, and the block works on a copy of the weights, on the CPU."""
+    """Do as `restoring` does, and also give the block a CPU copy of the weights."""
     tensors = (*model.parameters(), *model.buffers())
     originals = [(each, each.data, each.grad) for each in tensors if not nn.parameter.is_lazy(each)]
     try:
@@ -83,7 +83,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
 
 
 def _replace_lazy_tensors(model: nn.Module) -> None:
-    """A lazy layer fills its tensors in place on its first call, so give it others to fill."""
+    """Give lazy layers new tensors, since their first call initialises them in place."""
     spares: dict[int, Any] = {}
     for module in model.modules():
         stores: tuple[Any, ...] = (module._parameters, module._buffers)

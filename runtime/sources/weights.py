@@ -1,4 +1,4 @@
-"""Loading weights strictly, from files as training runs leave them."""
+"""Loading weights strictly, from the kinds of checkpoint that training runs save."""
 
 import fnmatch
 import logging
@@ -20,22 +20,35 @@ from triton_parity.runtime.jit import script_io
 
 log = logging.getLogger(__name__)
 
-State = dict[str, Any]
+StateDict = dict[str, Any]
+# DataParallel and torch.compile add these parts to every key.
 _WRAPPERS = ("module", "_orig_mod")
+# Where checkpoints usually hold the weights, in order of preference.
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "module", "weights")
 
 
-def untrusted(path: Path, classes: str) -> InputError:
+def refused_classes(error: Exception) -> list[str]:
+    """Return the class that an error of torch's weights-only loader names, if it names one."""
+    return re.findall(r"GLOBAL (\S+)", str(error))[:1]
+
+
+def _is_weights_only_refusal(error: Exception) -> bool:
+    return isinstance(error, pickle.UnpicklingError) and "weights only" in str(error).lower()
+
+
+def untrusted(path: Path, classes: Collection[str], reason: str) -> InputError:
+    """Return the error for an unsafe pickle. It shows `reason` if no unsafe class is known."""
     hint = "If you trust the file, pass --trust-pickle."
-    if "torch.ScriptObject" not in classes:  # A quantized LSTM's state dict holds those.
+    if "torch.ScriptObject" not in classes:  # Even the state dict of a quantized LSTM has these.
         hint += " Or save only model.state_dict()."
+    cause = listing(sorted(classes)) or reason
     return InputError(
-        f"{path} holds more than tensors, and unpickling it could run code: {classes}.", hint
+        f"{path} holds more than tensors, and unpickling it could run code: {cause}.", hint
     )
 
 
 def read(path: Path, *, trusted: bool) -> Any:
-    """Whatever the file holds, on the CPU."""
+    """Return whatever the file holds, on the CPU."""
     kind = detect.kind_of(path)
     if kind == "torchscript":
         return script_io.load(path).state_dict()
@@ -46,123 +59,19 @@ def read(path: Path, *, trusted: bool) -> Any:
             from safetensors.torch import load_file
 
             return load_file(path)
-        # A file object, or torch would go by the suffix.
+        # Pass a file object. Given a path, torch would choose the format by its suffix.
         with script_io.quiet(), path.open("rb") as file:
             return torch.load(file, map_location="cpu", weights_only=not trusted)
     except Exception as error:  # Damaged pickles, and trusted ones, can raise anything.
-        classes = re.findall(r"GLOBAL (\S+)", str(error))[:1]
-        if isinstance(error, pickle.UnpicklingError) and "eights only" in str(error):
+        if _is_weights_only_refusal(error):
+            classes = refused_classes(error)
             with suppress(Exception):
                 classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) or classes
-            raise untrusted(path, listing(sorted(classes)) or "it is no plain pickle") from None
+            raise untrusted(path, classes, reason="it is not a plain pickle") from None
         raise InputError(
             f"Cannot read the weights {path}: {first_line(error)}",
             "If it was cut short, copy it again.",
         ) from None
-
-
-def _state_dicts(found: Any, where: str = "", depth: int = 3) -> Iterator[tuple[str, State]]:
-    if isinstance(found, nn.Module):
-        yield where, dict(found.state_dict())
-    elif isinstance(found, Mapping) and depth:
-        # A quantized LSTM keeps its weights in script objects.
-        if any(isinstance(value, torch.Tensor | torch.ScriptObject) for value in found.values()):
-            yield where, {key: value for key, value in found.items() if isinstance(key, str)}
-        for key, value in found.items():
-            if isinstance(key, str):
-                yield from _state_dicts(value, f"{where}.{key}".lstrip("."), depth - 1)
-
-
-def _plain(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
-
-
-def _align(state: State, expected: list[str]) -> tuple[State, str]:
-    """Rename the keys to the model's. Returns them with the prefix that was taken off."""
-    if set(state) == set(expected):
-        return state, ""
-    names = {_plain(key): key for key in expected}
-    plain = {_plain(key): value for key, value in state.items()}
-    prefixes = {""} | {
-        key[: at + 1]
-        for key in plain
-        for at, c in enumerate(key)
-        if c == "." and key[at + 1 :] in names
-    }
-
-    def matches(prefix: str) -> tuple[int, bool, int]:
-        usual = set(prefix.split(".")) <= {"", "model"}
-        return sum(prefix + name in plain for name in names), usual, -len(prefix)
-
-    prefix = max(sorted(prefixes), key=matches)
-    rivals = sorted(p for p in prefixes if matches(p)[:2] == matches(prefix)[:2])
-    if len(rivals) > 1 and matches(prefix)[0] == len(names):
-        raise InputError(
-            f"The weights fit the model under several prefixes: {listing(rivals)}.",
-            "Choose one with --weights-key.",
-        )
-    if outside := [key for key in plain if not key.startswith(prefix)]:
-        log.warning("Left out of the weights, as not under '%s': %s.", prefix, listing(outside, 4))
-    inner = {k.removeprefix(prefix): value for k, value in plain.items() if k.startswith(prefix)}
-    wrappers = [f"{w}." for w in _WRAPPERS if any(w in key.split(".") for key in state)]
-    return {names.get(k, k): v for k, v in inner.items()}, listing(
-        filter(None, [*wrappers, prefix])
-    )
-
-
-def _choose(found: Any, path: Path, key: str | None, expected: list[str]) -> tuple[str, State]:
-    options = dict(_state_dicts(found))
-    if key is not None:
-        under = {
-            name.removeprefix(f"{key.rstrip('.')}."): value
-            for where, state in options.items()
-            for each, value in state.items()
-            for name in (each, f"{where}.{each}")
-            if name.startswith(f"{key.rstrip('.')}.")
-        }
-        if not under:
-            raise InputError(f"{path} has nothing under '{key}'.", f"It has: {listing(options)}.")
-        return key, under
-    if not options:
-        raise InputError(f"{path} holds no state dict, but a {type(found).__name__}.")
-    leaves = {name.rpartition(".")[2] for name in expected}
-    sizes = {w: sum(k.rpartition(".")[2] in leaves for k in state) for w, state in options.items()}
-    enough = min(max(sizes.values()), sum("num_batches_tracked" not in k for k in expected))
-    fitting = [where for where, size in sizes.items() if size >= enough]
-    usual = [where for word in _USUAL_KEYS for where in fitting if where == word]
-    if len(fitting) > 1 and not usual:
-        raise InputError(
-            f"{path} holds several sets of weights: {listing(fitting)}.",
-            "Choose with --weights-key.",
-        )
-    chosen = (usual or fitting)[0]
-    if len(fitting) > 1:
-        others = listing(where for where in fitting if where != chosen)
-        log.warning("Using '%s' of %s. --weights-key chooses another: %s.", chosen, path, others)
-    return chosen, options[chosen]
-
-
-def _without(state: State, patterns: Sequence[str], needed: Collection[str]) -> State:
-    """Drop the keys that a pattern matches, or that lie under it, unless the model needs them."""
-    dropped = [
-        name
-        for name in state
-        if name not in needed
-        if any(fnmatch.fnmatchcase(name, p) for each in patterns for p in (each, f"{each}.*"))
-    ]
-    if dropped:
-        log.info("Left out of the weights, as asked: %s.", listing(dropped, 4))
-    return {name: value for name, value in state.items() if name not in dropped}
-
-
-def _misfit_hint(faults: Mapping[str, list[str]]) -> str:
-    hint = "Check that SOURCE builds the network that was trained."
-    if faults["missing"] or faults["misshapen"]:
-        return f"{hint} --arg NAME=VALUE passes arguments to it."
-    extra = faults["unexpected"]
-    names = extra if len(extra) <= 4 else dict.fromkeys(name.partition(".")[0] for name in extra)
-    flags = shlex.join(word for name in list(names)[:8] for word in ("--ignore-weights", name))
-    return f"{hint} If those keys belong to training alone, leave them out with: {flags}"
 
 
 def load_into(
@@ -170,41 +79,174 @@ def load_into(
 ) -> None:
     """Load the file's weights into `model`. Every key must fit, except those in `ignore`."""
     own = model.state_dict()
-    where, state = _choose(read(path, trusted=trusted), path, key, list(own))
-    state, stripped = _align(state, list(own))
-    state = {k: v for k, v in state.items() if k in own or isinstance(v, torch.Tensor)}
-    state = _without(state, ignore, own)
-    # safetensors stores tied weights once, and old checkpoints lack BatchNorm's counter.
-    tensors = {k: v for k, v in model.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
-    given = {id(tensor): state[name] for name, tensor in tensors.items() if name in state}
-    state |= {k: given[id(v)] for k, v in tensors.items() if k not in state and id(v) in given}
-    state |= {k: v for k, v in own.items() if k not in state and k.endswith("num_batches_tracked")}
-    faults = {
-        "missing": [name for name in own if name not in state],
-        "unexpected": [name for name in state if name not in own],
-        "misshapen": [
-            f"{name} (file {list(getattr(state[name], 'shape', ()))}, model {list(tensor.shape)})"
-            for name, tensor in tensors.items()
-            if name in state and not nn.parameter.is_lazy(tensor)
-            if getattr(state[name], "shape", None) != tensor.shape
-        ],
-    }
-    if any(faults.values()):
-        lines = [
-            f"\n  {len(keys)} {what}: {listing(keys, 6)}" for what, keys in faults.items() if keys
-        ]
-        raise InputError(
-            f"The weights in {path} do not fit {type(model).__name__}:{''.join(lines)}",
-            _misfit_hint(faults),
-        )
-    # Layers read their keys by a version, which renaming has lost. The keys are now the model's.
+    content = read(path, trusted=trusted)
+    if key is None:
+        key, state = _choose_state_dict(content, path, own)
+    else:
+        state = _under_key(content, path, key)
+    state, prefixes = _rename_keys(state, own)
+    state = {name: value for name, value in state.items() if name in own or torch.is_tensor(value)}
+    state = _without_ignored(state, ignore, needed=own)
+    state = _with_omitted_keys(state, model)
+    _require_fit(state, model, path)
+    # Layers interpret their keys by a version in the metadata. The keys are now the model's own.
     versioned: Any = OrderedDict(state)
     versioned._metadata = getattr(own, "_metadata", None)
     try:
         model.load_state_dict(versioned)
     except RuntimeError as error:
         raise InputError(f"The weights in {path} do not load: {error}") from None
-    details = [f" from '{where}'"] * bool(where) + [f", without the prefix {stripped}"] * bool(
-        stripped
+    location = f" from '{key}'" if key else ""
+    removed = f", without the prefix {listing(prefixes)}" if prefixes else ""
+    log.info("Loaded %d tensors of %s%s%s", len(state), path, location, removed)
+
+
+def _state_dicts(content: Any, where: str = "", depth: int = 3) -> Iterator[tuple[str, StateDict]]:
+    """Yield each dict of tensors in a checkpoint, with the dotted keys that lead to it."""
+    if isinstance(content, nn.Module):
+        yield where, dict(content.state_dict())
+    elif isinstance(content, Mapping) and depth:
+        named = {key: value for key, value in content.items() if isinstance(key, str)}
+        # A quantized LSTM keeps its weights in script objects.
+        if any(isinstance(value, torch.Tensor | torch.ScriptObject) for value in content.values()):
+            yield where, named
+        for key, value in named.items():
+            yield from _state_dicts(value, f"{where}.{key}".lstrip("."), depth - 1)
+
+
+def _under_key(content: Any, path: Path, key: str) -> StateDict:
+    """Return the weights under `key`, which names a nested dict or is a prefix of flat keys."""
+    candidates = dict(_state_dicts(content))
+    prefix = f"{key.rstrip('.')}."
+    selected = {}
+    for where, state in candidates.items():
+        for name, value in state.items():
+            for full_name in (name, f"{where}.{name}"):
+                if full_name.startswith(prefix):
+                    selected[full_name.removeprefix(prefix)] = value
+    if not selected:
+        raise InputError(f"{path} has nothing under '{key}'.", f"It has: {listing(candidates)}.")
+    return selected
+
+
+def _choose_state_dict(content: Any, path: Path, own: StateDict) -> tuple[str, StateDict]:
+    """Return the checkpoint's state dict that best fits the model's `own`, and its location."""
+    candidates = dict(_state_dicts(content))
+    if not candidates:
+        raise InputError(f"{path} holds no state dict, but a {type(content).__name__}.")
+    # Prefixes may differ, so count the keys that end as the model's do, such as in `weight`.
+    endings = {name.rpartition(".")[2] for name in own}
+    counts = {
+        where: sum(name.rpartition(".")[2] in endings for name in state)
+        for where, state in candidates.items()
+    }
+    enough = min(max(counts.values()), sum("num_batches_tracked" not in name for name in own))
+    fitting = [where for where, count in counts.items() if count >= enough]
+    if len(fitting) == 1:
+        return fitting[0], candidates[fitting[0]]
+    chosen = next((key for key in _USUAL_KEYS if key in fitting), None)
+    if chosen is None:
+        problem = f"{path} holds several sets of weights: {listing(fitting)}."
+        raise InputError(problem, "Choose with --weights-key.")
+    fitting.remove(chosen)
+    log.warning(
+        "Using '%s' of %s. --weights-key chooses another: %s.", chosen, path, listing(fitting)
     )
-    log.info("Loaded %d tensors of %s%s", len(state), path, "".join(details))
+    return chosen, candidates[chosen]
+
+
+def _without_wrappers(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def _rename_keys(state: StateDict, own: StateDict) -> tuple[StateDict, list[str]]:
+    """Return the weights under the model's `own` keys, and the prefixes that were removed."""
+    if state.keys() == own.keys():
+        return state, []
+    own_keys = {_without_wrappers(key): key for key in own}
+    unwrapped = {_without_wrappers(key): value for key, value in state.items()}
+    prefix = _best_prefix(unwrapped, own_keys)
+    renamed, outside = {}, []
+    for key, value in unwrapped.items():
+        if key.startswith(prefix):
+            name = key.removeprefix(prefix)
+            renamed[own_keys.get(name, name)] = value
+        else:
+            outside.append(key)
+    if outside:
+        log.warning("Left out of the weights, as not under '%s': %s.", prefix, listing(outside, 4))
+    removed = [f"{part}." for part in _WRAPPERS if any(part in key.split(".") for key in state)]
+    return renamed, [*removed, prefix] if prefix else removed
+
+
+def _best_prefix(file_keys: Collection[str], model_keys: Collection[str]) -> str:
+    """Return the prefix under which the file has most of the model's keys.
+
+    A tie goes to "" or "model.", and then to the shortest prefix.
+    """
+    prefixes = {""}
+    for key in file_keys:
+        starts = [dot.end() for dot in re.finditer(r"\.", key)]
+        prefixes.update(key[:start] for start in starts if key[start:] in model_keys)
+    matches = {prefix: sum(prefix + key in file_keys for key in model_keys) for prefix in prefixes}
+    most = max(matches.values())
+    best = sorted(prefix for prefix in prefixes if matches[prefix] == most)
+    usual = [prefix for prefix in best if set(prefix.split(".")) <= {"", "model"}]
+    tied = usual or best
+    if len(tied) > 1 and most == len(model_keys):
+        problem = f"The weights fit the model under several prefixes: {listing(tied)}."
+        raise InputError(problem, "Choose one with --weights-key.")
+    return min(tied, key=len)
+
+
+def _without_ignored(state: StateDict, patterns: Sequence[str], needed: StateDict) -> StateDict:
+    """Drop the keys that a pattern matches, or that lie under it, unless the model needs them."""
+    globs = [glob for pattern in patterns for glob in (pattern, f"{pattern}.*")]
+    extra = [name for name in state if name not in needed]
+    dropped = [name for name in extra if any(fnmatch.fnmatchcase(name, glob) for glob in globs)]
+    if dropped:
+        log.info("Left out of the weights, as asked: %s.", listing(dropped, 4))
+    return {name: value for name, value in state.items() if name not in dropped}
+
+
+def _with_omitted_keys(state: StateDict, model: nn.Module) -> StateDict:
+    """Add tied weights, which safetensors stores once, and the counters that old files lack."""
+    own = model.state_dict(keep_vars=True)
+    given = {id(own[name]): state[name] for name in own if name in state}
+    completed = dict(state)
+    for name, value in own.items():
+        if torch.is_tensor(value) and id(value) in given:
+            completed.setdefault(name, given[id(value)])
+        elif name.endswith("num_batches_tracked"):
+            completed.setdefault(name, value)
+    return completed
+
+
+def _require_fit(state: StateDict, model: nn.Module, path: Path) -> None:
+    """Raise InputError, with the keys at fault, unless the weights are exactly the model's."""
+    own = model.state_dict()
+    missing = [name for name in own if name not in state]
+    unexpected = [name for name in state if name not in own]
+    misshapen = [
+        f"{name} (file {list(getattr(state[name], 'shape', ()))}, model {list(tensor.shape)})"
+        for name, tensor in own.items()
+        if name in state and torch.is_tensor(tensor) and not nn.parameter.is_lazy(tensor)
+        if getattr(state[name], "shape", None) != tensor.shape
+    ]
+    faults = {"missing": missing, "unexpected": unexpected, "misshapen": misshapen}
+    lines = [
+        f"\n  {len(keys)} {fault}: {listing(keys, 6)}" for fault, keys in faults.items() if keys
+    ]
+    if lines:
+        message = f"The weights in {path} do not fit {type(model).__name__}:{''.join(lines)}"
+        raise InputError(message, _misfit_hint(unexpected, only_extra=not (missing or misshapen)))
+
+
+def _misfit_hint(extra: list[str], *, only_extra: bool) -> str:
+    hint = "Check that SOURCE builds the network that was trained."
+    if not only_extra:
+        return f"{hint} --arg NAME=VALUE passes arguments to it."
+    if len(extra) > 4:  # Name the top-level modules instead of every key.
+        extra = list(dict.fromkeys(name.partition(".")[0] for name in extra))
+    flags = shlex.join(word for name in extra[:8] for word in ("--ignore-weights", name))
+    return f"{hint} If only training uses those keys, leave them out with: {flags}"

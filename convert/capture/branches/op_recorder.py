@@ -8,7 +8,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from triton_parity.convert.capture.branches import statements
 
 _SIZE_QUERIES = {"size", "shape", "numel", "nelement", "__len__"}
 _TENSOR_MAKERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
-# These only pass a read on to the recorder.
+# Frames in these files only forward a call to the recorder. The line that made it is further up.
 _FORWARDING_FILES = (
     torch.overrides.__file__,
     torch._tensor.__file__,
@@ -34,8 +34,7 @@ _FORWARDING_FILES = (
 
 @dataclass(frozen=True)
 class Slot:
-    """Stands for a tensor. `from_data` says that the input's values, not just its sizes, decide
-    the tensor's values."""
+    """A tensor's placeholder. `from_data` says that its values depend on the input's values."""
 
     number: int
     from_data: bool
@@ -57,7 +56,7 @@ class Operation:
 
     @functools.cached_property
     def value_operands(self) -> list[Slot]:
-        """The operands whose values count, and not only their shape and type."""
+        """The operands whose values the operation uses, and not only their shape and type."""
         if self.name in _SIZE_QUERIES:
             return []
         if self.name.endswith("_like") or self.name.startswith("new"):
@@ -67,9 +66,13 @@ class Operation:
         return self.operands
 
 
+def identity(operand: Slot, result: Slot) -> Operation:
+    return Operation(Tensor.detach, "detach", ((operand,), {}), (result,))
+
+
 @dataclass(frozen=True)
 class Read:
-    """`place` tells apart the reads of one line."""
+    """An operation that passes a tensor to Python. `place` is its file, line and instruction."""
 
     operation: Operation
     line: str
@@ -77,9 +80,12 @@ class Read:
 
 
 @dataclass
-class Tape:
-    """`splits` read the size that decides how many pieces a tensor is cut into. `failures` are
-    the operations that raised an error."""
+class RecordedRun:
+    """What a model did during one trace.
+
+    `splits` read the size that decides how many pieces a tensor is cut into. `failures` are the
+    operations that raised an error.
+    """
 
     inputs: list[Slot] = field(default_factory=list)
     constants: dict[Slot, Tensor] = field(default_factory=dict)
@@ -111,17 +117,17 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
-class Recorder(TorchFunctionMode):
-    """Fills `tape` while it is active."""
+class OperationRecorder(TorchFunctionMode):
+    """Records tensor operations into `run` while it is active."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.tape = Tape()
+        self.run = RecordedRun()
         self._slots = WeakIdKeyDictionary()
-        # Tensors that data were written into through a view.
+        # Tensors into which the input's values were written in place, perhaps through a view.
         self._written = WeakIdKeyDictionary()
         self._count = 0
-        self.tape.inputs = [self._assign(tensor, from_data=True) for tensor in inputs]
+        self.run.inputs = [self._assign(tensor, from_data=True) for tensor in inputs]
 
     def _assign(self, tensor: Tensor, *, from_data: bool) -> Slot:
         self._count += 1
@@ -129,16 +135,15 @@ class Recorder(TorchFunctionMode):
         return slot
 
     def _slot(self, item: Any) -> Any:
+        """Return a tensor's slot, and anything else unchanged."""
         if not isinstance(item, Tensor):
             return item
         if item not in self._slots:
-            self.tape.constants[self._assign(item, from_data=False)] = item
+            self.run.constants[self._assign(item, from_data=False)] = item
         slot: Slot = self._slots[item]
         if not slot.from_data and _base(item) in self._written:
             marked = self._assign(item, from_data=True)
-            self.tape.operations.append(
-                Operation(Tensor.detach, "detach", ((slot,), {}), (marked,))
-            )
+            self.run.operations.append(identity(slot, marked))
             return marked
         return slot
 
@@ -153,25 +158,27 @@ class Recorder(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-            if name == "data":  # The tracer would take it for a constant.
+            if name == "data":  # The tracer would record `x.data` as a constant.
                 func, name = Tensor.detach, "detach"
         call = Operation(func, name, map_leaves(self._slot, (args, kwargs)))
         try:
             result = func(*args, **kwargs)
         except (RuntimeError, IndexError):
-            self.tape.failures += _read_here(call)
+            self.run.failures += _read_here(call)
             raise
-        packs_tensors = name in _TENSOR_MAKERS and isinstance(args and args[-1], tuple | list)
-        if name in blame.ESCAPES or (packs_tensors and call.value_operands):
-            self.tape.reads += _read_here(call)
-        if (dim := _split_dimension(name, args, kwargs)) is not None:
-            self._note_split(call.operands[0], dim)
+        # torch.tensor([a, b]) reads a and b in Python too.
+        packs_tensors = name in _TENSOR_MAKERS and args and isinstance(args[-1], tuple | list)
+        if name in blame.PYTHON_READS or (packs_tensors and call.value_operands):
+            self.run.reads += _read_here(call)
+        dim = _split_dimension(name, args, kwargs)
+        if dim is not None:
+            self._record_split(call.operands[0], dim)
         produced = [args[0]] if name == "__setitem__" else list(leaves(result))
         if any(isinstance(item, Tensor) for item in produced):
-            self._note_operation(call, produced, args[0] if args else None)
+            self._record_operation(call, produced, args[0] if args else None)
         return result
 
-    def _note_operation(self, call: Operation, produced: list[Any], first_argument: Any) -> None:
+    def _record_operation(self, call: Operation, produced: list[Any], first_argument: Any) -> None:
         from_data = any(slot.from_data for slot in call.value_operands)
         results: list[Slot | None] = []
         for item in produced:
@@ -181,18 +188,17 @@ class Recorder(TorchFunctionMode):
             if from_data and item is first_argument:
                 self._written[_base(item)] = True
             results.append(self._assign(item, from_data=from_data))
-        operation = Operation(call.function, call.name, call.arguments, tuple(results))
-        self.tape.operations.append(operation)
+        self.run.operations.append(replace(call, results=tuple(results)))
 
-    def _note_split(self, tensor: Slot, dim: int) -> None:
+    def _record_split(self, tensor: Slot, dim: int) -> None:
         self._count += 1
         size = Slot(self._count, from_data=False, is_scalar=True)
-        self.tape.operations.append(Operation(Tensor.size, "size", ((tensor, dim), {}), (size,)))
-        self.tape.splits += _read_here(Operation(int, "__int__", ((size,), {})))
+        self.run.operations.append(Operation(Tensor.size, "size", ((tensor, dim), {}), (size,)))
+        self.run.splits += _read_here(Operation(int, "__int__", ((size,), {})))
 
 
 def _split_dimension(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
-    """The dimension whose size decides the number of results. Iterating a tensor unbinds it."""
+    """Return the dimension whose size decides the number of results. A `for` loop unbinds."""
     if name == "unbind":
         return int(args[1] if len(args) > 1 else kwargs.get("dim", 0))
     if name == "split" and len(args) > 1 and isinstance(args[1], int):
@@ -201,7 +207,7 @@ def _split_dimension(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 
 def _read_here(call: Operation) -> list[Read]:
-    """The read that the running line makes, unless it cannot change an answer."""
+    """Return the read that the running line makes, or [] if it cannot change the outputs."""
     frame = inspect.currentframe()
     while frame and frame.f_code.co_filename.startswith(_FORWARDING_FILES):
         frame = frame.f_back

@@ -1,10 +1,11 @@
-"""Working out what a tape's reads would give at other input sizes, without running the model.
+"""Computing what recorded reads would give at other input sizes, without running the model.
 
 Sizes, and what is computed from sizes alone, are computed for real. Every other tensor is only a
 shape and a type, which torch's `meta` device carries through each operation.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,8 +18,9 @@ from triton_parity.convert.capture import blame
 from triton_parity.convert.capture.branches.op_recorder import (
     Operation,
     Read,
+    RecordedRun,
     Slot,
-    Tape,
+    identity,
     leaves,
     map_leaves,
 )
@@ -26,129 +28,135 @@ from triton_parity.convert.capture.branches.size_space import Shapes
 from triton_parity.runtime.jit import script_io
 
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-# These lack the tag.
+# These operators are data-dependent too, but have no such tag.
 _DATA_DEPENDENT_NAMES = ("torchvision::nms", "aten::_pack_padded", "aten::_pad_packed")
+# Marks a size that the input's values decide, such as the length of x[x > 0].
 _DECIDED_BY_DATA = -1
-# Stand-ins for such a size, to see which other sizes follow it. Each has many divisors.
-_COUNTS = (24, 720)
+# Two values to try for such a size, to see which other sizes change. Each has many divisors.
+_STAND_INS = (24, 720)
 
 
 @dataclass(frozen=True)
 class Form:
-    """A tensor whose values are not needed."""
+    """The shape and type of a tensor whose values are not needed."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
-# None is a tensor that is not known, as when the input's values decide its shape.
+# What a replay knows of a tensor. None means nothing, as when the input's values decide its shape.
 Known = Tensor | Form | None
 
 
 class Replay:
-    """Follows `reads`, none of which may read the input's values directly."""
+    """Recomputes `reads`, none of which may read the input's values directly."""
 
-    def __init__(self, tape: Tape, reads: Sequence[Read], types: Sequence[torch.dtype]) -> None:
-        self._tape, self._reads, self._types = tape, reads, types
+    def __init__(
+        self, run: RecordedRun, reads: Sequence[Read], dtypes: Sequence[torch.dtype]
+    ) -> None:
+        self._recorded, self._reads, self._dtypes = run, reads, dtypes
         self._inferred: dict[tuple[Any, str], list[Known] | None] = {}
+        # Sizes that can be had from the input shapes directly, without replaying any operation.
         self._shortcuts: dict[Slot, Callable[[Shapes], Tensor]] = {}
-        self._plan()
+        self._select_operations()
 
-    def _plan(self) -> None:
-        """Keep only the operations that the reads depend on."""
-        self._real = {slot for read in self._reads for slot in read.operation.value_operands}
-        needed = {slot for read in self._reads for slot in read.operation.operands}
+    def _select_operations(self) -> None:
+        """Walk back from the reads, to find the operations and the real values that they need."""
+        self._real: set[Slot] = set()
+        needed: set[Slot] = set()
+        for read in self._reads:
+            self._real.update(read.operation.value_operands)
+            needed.update(read.operation.operands)
         self.operations: list[Operation] = []
-        for operation in reversed(self._tape.operations):
-            wanted = {slot for slot in operation.results if slot in needed} - self._shortcuts.keys()
-            if not wanted:
+        for operation in reversed(self._recorded.operations):
+            results = needed.intersection(operation.results) - self._shortcuts.keys()
+            if not results:
                 continue
             self.operations.append(operation)
             needed.update(operation.operands)
-            if wanted & self._real:
+            if results & self._real:
                 self._real.update(operation.value_operands)
-            else:
+            else:  # Only the result's shape is needed, but scalar operands may decide it.
                 self._real.update(s for s in operation.operands if s.is_scalar and not s.from_data)
         self.operations.reverse()
         self._shortcuts = {slot: get for slot, get in self._shortcuts.items() if slot in needed}
-        self._constants = {slot: t for slot, t in self._tape.constants.items() if slot in needed}
+        self._constants = {
+            s: tensor for s, tensor in self._recorded.constants.items() if s in needed
+        }
 
-    def shorten(self, trials: Sequence[Shapes]) -> None:
+    def add_shortcuts(self, trials: Sequence[Shapes]) -> None:
         """Stop inferring the sizes that are constant, or equal to an input's, in all trials.
 
         In a transformer that is every size, so a replay no longer passes through the layers. It
-        also makes the 4 of `boxes[keep]` known, though the data decide the number of rows.
+        also makes the 4 columns of `boxes[keep]` known, though the data decide the number of rows.
         """
-        runs = [self._run(shapes, _COUNTS[at % 2]) for at, shapes in enumerate(trials)]
-        sizes = [
-            slot
-            for operation in self.operations
-            if operation.operands and not operation.value_operands
-            for slot in operation.results
-            if slot and slot.is_scalar and all(torch.is_tensor(run.get(slot)) for run in runs)
-        ]
+        runs = [self._run(*pair) for pair in zip(trials, itertools.cycle(_STAND_INS))]
         getters: dict[tuple[int, ...], Callable[[Shapes], Tensor]] = {}
-        for at, shape in enumerate(trials[0]):
+        for index, shape in enumerate(trials[0]):
             for dim in range(len(shape)):
-                history = tuple(shapes[at][dim] for shapes in trials)
-                getters[history] = _input_size(at, dim)
-        for slot in sizes:
+                history = tuple(shapes[index][dim] for shapes in trials)
+                getters[history] = _input_size(index, dim)
+        for slot in self._queried_sizes():
+            if not all(torch.is_tensor(run.get(slot)) for run in runs):
+                continue
             history = tuple(run[slot].item() for run in runs)
             if len(set(history)) == 1:
                 self._shortcuts[slot] = _constant(runs[0][slot])
             elif history in getters:
                 self._shortcuts[slot] = getters[history]
         simpler = [self._simplified(operation, runs) for operation in self.operations]
-        self._tape = replace(self._tape, operations=simpler)
-        self._plan()
+        self._recorded = replace(self._recorded, operations=simpler)
+        self._select_operations()
+
+    def _queried_sizes(self) -> list[Slot]:
+        """Return the scalar results of operations that use only shapes, such as x.size(0)."""
+        queries = [each for each in self.operations if each.operands and not each.value_operands]
+        return [slot for query in queries for slot in query.results if slot and slot.is_scalar]
 
     def _simplified(self, operation: Operation, runs: Sequence[dict[Slot, Any]]) -> Operation:
-        """For an operation that kept an operand's shape in every run, a quicker one that does."""
-        if len(operation.results) != 1 or not (result := operation.results[0]):
+        """Replace an operation with the identity if it kept an operand's shape in every run."""
+        result = operation.results[0] if len(operation.results) == 1 else None
+        if result is None or result in self._real:
             return operation
         forms = [run.get(result) for run in runs]
-        if result in self._real or not all(isinstance(form, Form) for form in forms):
-            return operation
         for operand in operation.operands:
             given = [run.get(operand) for run in runs]
-            if all(isinstance(form, Form) for form in given) and given == forms:
-                return Operation(Tensor.detach, "detach", ((operand,), {}), (result,))
+            if all(isinstance(form, Form) for form in (*given, *forms)) and given == forms:
+                return identity(operand, result)
         return operation
 
     def outcomes(self, shapes: Shapes) -> tuple[bytes | None, ...]:
-        """What each read gives for inputs of these shapes, or None where that is not known."""
+        """Return what each read gives for inputs of these shapes, or None where it is unknown."""
         known = self._run(shapes)
-        found = []
+        outcomes = []
         for read in self._reads:
             outcome = None
             if all(known.get(slot) is not None for slot in read.operation.operands):
                 with suppress(RuntimeError, TypeError, ValueError):
                     outcome = np.asarray(_call(read.operation, known, _real_tensor)).tobytes()
-            found.append(outcome)
-        return tuple(found)
+            outcomes.append(outcome)
+        return tuple(outcomes)
 
-    def follows_data(self, shapes: Shapes) -> list[bool]:
-        """For each read of one size, whether it is seen to change with a size that data decide."""
-        one, other = (self._run(shapes, count) for count in _COUNTS)
-        pairs = [
-            (one.get(slot), other.get(slot))
-            for read in self._reads
-            for slot in read.operation.operands
-        ]
-        return [a is not None and b is not None and bool(a != b) for a, b in pairs]
+    def data_dependent_reads(self, shapes: Shapes) -> Iterator[Read]:
+        """Yield the reads that change with the stand-in size. Each must read a single size."""
+        small_run, large_run = (self._run(shapes, stand_in) for stand_in in _STAND_INS)
+        for read in self._reads:
+            (size,) = read.operation.operands
+            small, large = small_run.get(size), large_run.get(size)
+            if small is not None and large is not None and small != large:
+                yield read
 
-    def _run(self, shapes: Shapes, count: int | None = None) -> dict[Slot, Any]:
-        """`count` stands for every size that the input's values decide."""
+    def _run(self, shapes: Shapes, stand_in: int | None = None) -> dict[Slot, Any]:
+        """Replay the operations, with `stand_in` for every size that the input's values decide."""
         known: dict[Slot, Known] = dict(self._constants)
-        known.update(zip(self._tape.inputs, map(Form, shapes, self._types), strict=True))
+        known.update(zip(self._recorded.inputs, map(Form, shapes, self._dtypes), strict=True))
         with torch.no_grad(), script_io.quiet():
-            shortcuts = {slot: get(shapes) for slot, get in self._shortcuts.items()}
-            known.update(shortcuts)
+            known.update({slot: get(shapes) for slot, get in self._shortcuts.items()})
             for operation in self.operations:
                 results = self._results(operation, known)
                 if results is not None and len(results) == len(operation.results):
                     pairs = zip(operation.results, results, strict=True)
-                    known.update({slot: _with_count(each, count) for slot, each in pairs if slot})
+                    known.update({slot: _fill_in(each, stand_in) for slot, each in pairs if slot})
         return known
 
     def _results(self, operation: Operation, known: dict[Slot, Known]) -> list[Known] | None:
@@ -160,23 +168,23 @@ class Replay:
             except Exception:  # These sizes do not fit this operation.
                 return None
             return [torch.tensor(each) if type(each) is int else each for each in leaves(result)]
-        described = map_leaves(lambda item: _describe(item, known), operation.arguments)
+        described = map_leaves(lambda item: _cache_key(item, known), operation.arguments)
         key = (operation.function, repr(described))
         if key not in self._inferred:
             self._inferred[key] = _infer(operation, known)
         return self._inferred[key]
 
 
-def _with_count(item: Known, count: int | None) -> Known:
+def _fill_in(item: Known, stand_in: int | None) -> Known:
     if not isinstance(item, Form) or _DECIDED_BY_DATA not in item.shape:
         return item
-    if count is None:
+    if stand_in is None:
         return None
-    return Form(tuple(count if n == _DECIDED_BY_DATA else n for n in item.shape), item.dtype)
+    return Form(tuple(stand_in if n == _DECIDED_BY_DATA else n for n in item.shape), item.dtype)
 
 
-def _input_size(at: int, dim: int) -> Callable[[Shapes], Tensor]:
-    return lambda shapes: torch.tensor(shapes[at][dim])
+def _input_size(index: int, dim: int) -> Callable[[Shapes], Tensor]:
+    return lambda shapes: torch.tensor(shapes[index][dim])
 
 
 def _constant(value: Tensor) -> Callable[[Shapes], Tensor]:
@@ -196,7 +204,7 @@ def _is_number(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dim() == 0
 
 
-def _describe(item: Any, known: dict[Slot, Known]) -> Any:
+def _cache_key(item: Any, known: dict[Slot, Known]) -> Any:
     value: Any = known[item] if isinstance(item, Slot) else item
     if _is_number(value):
         return value.item()
@@ -234,22 +242,22 @@ def _forms(result: Any) -> list[Known]:
 
 
 def _infer(operation: Operation, known: dict[Slot, Known]) -> list[Known] | None:
-    """The shapes of an operation's results."""
+    """Return the shapes and types of an operation's results, or None if it fails."""
     for make in (_meta_tensor, _meta_tensor_or_number):
         with suppress(Exception):  # Each operator has its own way to fail.
             return _forms(_call(operation, known, make))
-    # It has no meta kernel, as with scripted parts and quantized layers, or it needs values.
+    # The operation needs values, or has no meta kernel, as in quantized layers. Run it on zeros.
     with suppress(Exception):
         with blame.OperatorLog() as log:
             result = _call(operation, known, _zeros_or_number)
         if _needs_values(operator for operator, _ in log.calls):
-            return [_mark_selected(form) for form in _forms(result)]
+            return [_mark_data_dependent(form) for form in _forms(result)]
         return _forms(result)
     return None
 
 
-def _mark_selected(form: Known) -> Known:
-    """Mark the size that values decide: the one that zeros left empty, or else the first."""
+def _mark_data_dependent(form: Known) -> Known:
+    """Mark the size that values decide: any that is 0 for an input of zeros, or else the first."""
     if not isinstance(form, Form) or not form.shape:
         return form
     if 0 not in form.shape:

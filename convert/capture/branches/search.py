@@ -1,12 +1,9 @@
-"""Finding a decision that a trace has fixed, and that some declared input would make otherwise.
+"""Finding a decision that a trace has fixed, and that goes another way for a declared input.
 
-No set of test inputs is sure to reach both sides of a branch. So a read of the input's values
-always counts. For a read of a size, the declared sizes are searched for one where it gives another
-result. The model is traced again there, and the read counts if the two graphs differ.
+No set of test inputs is sure to reach both sides of a branch, so the reads themselves are examined.
 """
 
 import hashlib
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,34 +12,36 @@ from dataclasses import dataclass
 import torch
 
 from triton_parity.convert.capture import test_inputs
-from triton_parity.convert.capture.branches.op_recorder import Read, Tape, leaves
+from triton_parity.convert.capture.branches.op_recorder import Read, RecordedRun, leaves
 from triton_parity.convert.capture.branches.replay import Replay
 from triton_parity.convert.capture.branches.size_space import Point, Shapes, SizeSpace
 from triton_parity.core.signature import Arrays, TensorSpec
 from triton_parity.runtime.jit import graphs, script_io
 from triton_parity.runtime.jit.script_io import Script
 
-# How often a model may be traced again, if it is small and if it is not.
-MAX_TRACES_SMALL, MAX_TRACES = 1024, 64
+# How often a model may be traced again. A small model, by its parameter count, is cheap to trace.
+_MAX_TRACES = 64
+_MAX_TRACES_SMALL = 1024
 _SMALL_MODEL = 1_000_000
 # All combinations of sizes are replayed if that takes no more operations than this.
 _GRID_OPERATIONS = 50_000
-_TRIALS = 12
-# How often to try again for an outcome, if the model rejects the sizes that gave it.
+_SHORTCUT_TRIALS = 12
+# How many points with the same outcome to try, in case the model rejects some of them.
 _ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
 class Trace:
     module: Script
-    tape: Tape
+    run: RecordedRun
 
 
 @dataclass(frozen=True)
 class FixedDecision:
-    """`shapes` is an input that takes another path, or None where the input's values decide.
+    """A branch that a trace has fixed, and the `lines` that decide it.
 
-    Without `proven`, the read has more results than could be traced, and `shapes` is the next.
+    `shapes` takes the other path, or is None if the input's values decide. `proven` is False if
+    the search ran out of traces: `shapes` is then the first input that was not tried.
     """
 
     lines: list[str]
@@ -52,7 +51,7 @@ class FixedDecision:
 
 @dataclass(frozen=True)
 class Search:
-    """`trace_at` traces the model again. `agrees_at` runs the saved file against the model."""
+    """`trace_at` traces the model again. `agrees_at` compares the first trace with the model."""
 
     inputs: tuple[TensorSpec, ...]
     batch_limit: int
@@ -60,121 +59,122 @@ class Search:
     agrees_at: Callable[[Shapes], bool]
 
     def find(self, first: Trace, example: Arrays) -> FixedDecision | None:
-        """The first decision that makes `first`, the trace of `example`, wrong for some input."""
+        """Return a decision that makes `first`, the trace of `example`, wrong for some input."""
         space = SizeSpace(self.inputs, self.batch_limit)
         start = space.point(tuple(array.shape for array in example.values()))
-        if lines := self._reads_of_data(first.tape, space, start):
+        if lines := self._reads_of_data(first.run, space, start):
             return FixedDecision(lines)
-        if not first.tape.reads:
+        if not first.run.reads:
             return None
-        small = sum(each.numel() for each in first.module.parameters()) < _SMALL_MODEL
-        traces_left = MAX_TRACES_SMALL if small else MAX_TRACES
+        is_small = sum(each.numel() for each in first.module.parameters()) < _SMALL_MODEL
+        traces_left = _MAX_TRACES_SMALL if is_small else _MAX_TRACES
         graph = _fingerprint(first.module)
-        places = _places(first.tape)
-        waiting = [(first.tape, start)]
+        seen_reads = _read_counts(first.run)
+        waiting = [(first.run, start)]
         while waiting:
-            tape, start = waiting.pop()
-            for points, lines in self._other_outcomes(tape, space, start):
+            run, start = waiting.pop()
+            for points, lines in self._other_outcomes(run, space, start):
                 if not traces_left:
                     return FixedDecision(lines, space.shapes(points[0]), proven=False)
                 traces_left -= 1
-                if not (traced := self._trace_at_first(points, space)):
+                traced = self._trace_at_first(points, space)
+                if traced is None:
                     continue
-                point, other = traced
+                point, retrace = traced
                 shapes = space.shapes(point)
-                if data_lines := self._reads_of_data(other.tape, space, point):
+                if data_lines := self._reads_of_data(retrace.run, space, point):
                     return FixedDecision(data_lines)
-                differs = _fingerprint(other.module) != graph
-                testable = _is_single_case(point, points, space)
+                differs = _fingerprint(retrace.module) != graph
+                testable = _is_special_case(point, points, space)
                 if differs and not (testable and self.agrees_at(shapes)):
                     return FixedDecision(lines, shapes)
-                # In `a and b`, or in comparing two shapes, b is read only once a holds.
-                if new_places := _places(other.tape) - places:
-                    places |= new_places
-                    waiting.append((other.tape, point))
+                # In `a and b`, b is read only if a holds, so new reads need a search of their own.
+                if new_reads := _read_counts(retrace.run) - seen_reads:
+                    seen_reads |= new_reads
+                    waiting.append((retrace.run, point))
         return None
 
-    def _replay(self, tape: Tape, reads: list[Read]) -> Replay:
-        return Replay(tape, reads, [script_io.TORCH_TYPES[spec.dtype] for spec in self.inputs])
+    def _replay(self, run: RecordedRun, reads: list[Read]) -> Replay:
+        return Replay(run, reads, [script_io.TORCH_TYPES[spec.dtype] for spec in self.inputs])
 
-    def _shortened(self, tape: Tape, space: SizeSpace, start: Point) -> Replay:
-        replay = self._replay(tape, tape.reads)
-        replay.shorten([space.shapes(point) for point in (start, *space.scattered(start, _TRIALS))])
+    def _fast_replay(self, run: RecordedRun, space: SizeSpace, start: Point) -> Replay:
+        replay = self._replay(run, run.reads)
+        trials = (start, *space.scattered(start, _SHORTCUT_TRIALS))
+        replay.add_shortcuts([space.shapes(point) for point in trials])
         return replay
 
-    def _reads_of_data(self, tape: Tape, space: SizeSpace, point: Point) -> list[str]:
-        """The lines that read the input's values, or a size that those decide."""
+    def _reads_of_data(self, run: RecordedRun, space: SizeSpace, point: Point) -> list[str]:
+        """Return the lines that read the input's values, or a size that the values decide."""
         direct = [
             read.line
-            for read in tape.reads
+            for read in run.reads
             if any(slot.from_data for slot in read.operation.value_operands)
         ]
         if direct:
             return list(dict.fromkeys(direct))
         shapes = space.shapes(point)
-        outcomes = self._replay(tape, tape.reads).outcomes(shapes)
+        outcomes = self._replay(run, run.reads).outcomes(shapes)
         if None in outcomes:
-            outcomes = self._shortened(tape, space, point).outcomes(shapes)
-        lines = [read.line for read, got in zip(tape.reads, outcomes, strict=True) if got is None]
-        varying = self._replay(tape, tape.splits).follows_data(shapes)
-        lines += [read.line for read in itertools.compress(tape.splits, varying)]
+            outcomes = self._fast_replay(run, space, point).outcomes(shapes)
+        lines = [read.line for read, got in zip(run.reads, outcomes, strict=True) if got is None]
+        lines += [read.line for read in self._replay(run, run.splits).data_dependent_reads(shapes)]
         return list(dict.fromkeys(lines))
 
     def _other_outcomes(
-        self, tape: Tape, space: SizeSpace, start: Point
+        self, run: RecordedRun, space: SizeSpace, start: Point
     ) -> Iterator[tuple[list[Point], list[str]]]:
-        """For each way that the reads can differ from those at `start`: where, and which lines."""
+        """For each outcome other than that at `start`, yield its points and its changed lines."""
         if all(len(sizes) == 1 for sizes in space.allowed):
             return
-        replay = self._shortened(tape, space, start)
+        replay = self._fast_replay(run, space, start)
         usual = replay.outcomes(space.shapes(start))
-        operations = [*replay.operations, *(read.operation for read in tape.reads)]
+        operations = [*replay.operations, *(read.operation for read in run.reads)]
         numbers = {n for each in operations for n in leaves(each.arguments) if type(n) is int}
         points = dict.fromkeys(space.search(start, numbers, _GRID_OPERATIONS // len(operations)))
-        found: dict[tuple[bytes | None, ...], list[Point]] = {}
-        # Sizes of 1 come last, so that an outcome which is new there is theirs alone.
-        for point in sorted(points, key=lambda point: _has_new_one(point, space)):
-            found.setdefault(replay.outcomes(space.shapes(point)), []).append(point)
-        found.pop(usual, None)
-        for outcome, where in found.items():
-            reads = zip(tape.reads, usual, outcome, strict=True)
+        points_by_outcome: dict[tuple[bytes | None, ...], list[Point]] = {}
+        # Sizes of 1 come last. An outcome whose first point has one then occurs only with them.
+        for point in sorted(points, key=lambda point: _has_size_one(point, space)):
+            points_by_outcome.setdefault(replay.outcomes(space.shapes(point)), []).append(point)
+        points_by_outcome.pop(usual, None)
+        for outcome, where in points_by_outcome.items():
+            reads = zip(run.reads, usual, outcome, strict=True)
             changed = [(read.line, now) for read, before, now in reads if before != now]
             lines = [line for line, now in changed if now is not None] or [changed[0][0]]
             yield where, list(dict.fromkeys(lines))
 
     def _trace_at_first(self, points: list[Point], space: SizeSpace) -> tuple[Point, Trace] | None:
-        """A trace at the first of these points that the model takes."""
+        """Trace at the first of these points that the model accepts."""
         for point in points[:_ATTEMPTS]:
-            with suppress(Exception):  # The model rejects these sizes, in any way that it likes.
+            with suppress(Exception):  # The user's code can reject these sizes with any error.
                 return point, self.trace_at(test_inputs.of_shapes(self.inputs, space.shapes(point)))
         return None
 
 
-def _is_single_case(point: Point, others: list[Point], space: SizeSpace) -> bool:
-    """Libraries have shortcuts for one sample, one token, or an image that needs no resizing.
+def _is_special_case(point: Point, others: list[Point], space: SizeSpace) -> bool:
+    """Return whether an outcome is so narrow that test inputs at `point` cover it.
 
-    Such a case can be tested like any other input.
+    Libraries have such special cases for one sample, one token, or an image that needs no resizing.
     """
     one_shape = len(space.allowed) > 1 and all(other[1:] == point[1:] for other in others)
-    return one_shape or _has_new_one(point, space)
+    return one_shape or _has_size_one(point, space)
 
 
-def _places(tape: Tape) -> set[object]:
-    """Each place that reads a tensor, with the number of times that it does."""
-    return set(Counter(read.place for read in tape.reads).items())
+def _read_counts(run: RecordedRun) -> set[object]:
+    """Return each place that reads a tensor, paired with its number of reads."""
+    return set(Counter(read.place for read in run.reads).items())
 
 
-def _has_new_one(point: Point, space: SizeSpace) -> bool:
-    """Whether a size that can be larger is 1."""
+def _has_size_one(point: Point, space: SizeSpace) -> bool:
+    """Return whether a variable size is 1."""
     pairs = zip(point, space.allowed, strict=True)
     return any(size == 1 and len(allowed) > 1 for size, allowed in pairs)
 
 
 def _fingerprint(module: Script) -> str:
-    """A hash of a trace's operations and constants, without the example's sizes."""
+    """Hash a trace's operations and constants, but not the example's sizes."""
     graph = module.inlined_graph
     torch._C._jit_pass_dce(graph)
-    names = {value.unique(): f"input {at}" for at, value in enumerate(graph.inputs())}
+    names = {value.unique(): f"input {index}" for index, value in enumerate(graph.inputs())}
     digest = hashlib.sha256()
     for node in (*graphs.walk(graph), graph.return_node()):
         operands = [names.get(value.unique()) for value in node.inputs()]
@@ -185,7 +185,7 @@ def _fingerprint(module: Script) -> str:
         else:
             digest.update(f"{node.kind()}{operands}".encode())
             name = digest.hexdigest()
-        names.update({value.unique(): f"{name} {at}" for at, value in enumerate(node.outputs())})
+        names.update({value.unique(): f"{name} {i}" for i, value in enumerate(node.outputs())})
     return digest.hexdigest()
 
 

@@ -10,41 +10,48 @@ from triton_parity.core.signature import TensorSpec
 
 # Each input's shape, with the batch.
 Shapes = tuple[tuple[int, ...], ...]
-# A point has a size for each variable dimension, the batch first.
+# One size for each axis of a SizeSpace.
 Point = tuple[int, ...]
-MAX_SIZES = 2048
+_MAX_SIZES = 2048
+_MAX_CORNERS = 256
+# Inputs with such names describe another input's positions, and so have its length.
+_COMPANION = re.compile("mask|type|segment|position", re.IGNORECASE)
 
 
-def _leader(spec: TensorSpec, inputs: Sequence[TensorSpec]) -> TensorSpec:
-    """The input whose variable sizes this one shares: a mask has those of its tokens."""
-    companion = re.compile("mask|type|segment|position", re.IGNORECASE)
-    if not companion.search(spec.name):
+def _size_source(spec: TensorSpec, inputs: Sequence[TensorSpec]) -> TensorSpec:
+    """Return the input whose variable sizes `spec` shares: for a mask, its tokens, else itself."""
+    if not _COMPANION.search(spec.name):
         return spec
-    alike = [s for s in inputs if s.bounds == spec.bounds and not companion.search(s.name)]
-    before = [other for other in alike if inputs.index(other) < inputs.index(spec)]
-    named = [other for other in alike if other.name[:3] == spec.name[:3]]
-    return next(iter(named + before[::-1] + alike), spec)
+    candidates = [s for s in inputs if s.bounds == spec.bounds and not _COMPANION.search(s.name)]
+    # Prefer a similar name, as `src` for `src_mask`, then the nearest input before this one.
+    for candidate in candidates:
+        if candidate.name[:3] == spec.name[:3]:
+            return candidate
+    earlier = [each for each in candidates if inputs.index(each) < inputs.index(spec)]
+    if earlier:
+        return earlier[-1]
+    return candidates[0] if candidates else spec
 
 
 class SizeSpace:
-    """`allowed` has the sizes of each variable dimension, the batch first."""
+    """Has an axis for the batch, then one for each variable size. `allowed` has their sizes."""
 
     def __init__(self, inputs: Sequence[TensorSpec], batch_limit: int) -> None:
         self._inputs = inputs
         self.allowed = [range(1, batch_limit + 1)]
-        axes: dict[tuple[str, int], int] = {}
+        # The axis of an input's nth variable dimension, by the input's name and n.
+        self._axis_of: dict[tuple[str, int], int] = {}
         # For each input, the axis of each of its variable dimensions.
         self._axes: list[dict[int, int]] = []
         for spec in inputs:
             variable = [dim for dim, size in enumerate(spec.shape) if size == -1]
             self._axes.append({})
             for nth, dim in enumerate(variable):
-                key = (_leader(spec, inputs).name, nth)
-                if key not in axes:
-                    axes[key] = len(self.allowed)
+                key = (_size_source(spec, inputs).name, nth)
+                if key not in self._axis_of:
+                    self._axis_of[key] = len(self.allowed)
                     self.allowed.append(spec.sizes[dim])
-                self._axes[-1][dim] = axes[key]
-        self._keys = axes
+                self._axes[-1][dim] = self._axis_of[key]
 
     def shapes(self, point: Point) -> Shapes:
         return tuple(
@@ -59,7 +66,7 @@ class SizeSpace:
         return tuple(sizes[axis] for axis in range(len(self.allowed)))
 
     def moved(self, start: Point, axes: Iterable[int], fraction: float) -> Point:
-        """`start`, with these axes this far between their bounds."""
+        """Return `start` with each of `axes` set to `fraction` of the way between its bounds."""
         point = list(start)
         for axis in axes:
             point[axis] = self.allowed[axis][round((len(self.allowed[axis]) - 1) * fraction)]
@@ -74,28 +81,27 @@ class SizeSpace:
     def by_position(self) -> list[tuple[int, ...]]:
         """Every input's first variable dimension, then every input's second, and so on."""
         groups: dict[int, list[int]] = {}
-        for (_, nth), axis in self._keys.items():
+        for (_, nth), axis in self._axis_of.items():
             groups.setdefault(nth, []).append(axis)
         return [tuple(group) for group in groups.values()]
 
     def scattered(self, start: Point, count: int) -> list[Point]:
-        """The smallest and the largest sizes, and then repeatable random ones."""
-        rng, everything = random.Random(0), range(len(self.allowed))
-        points = [self.moved(start, everything, fraction) for fraction in (0, 1)]
+        """Return the smallest point, the largest, and then repeatable random ones."""
+        rng, all_axes = random.Random(0), range(len(self.allowed))
+        points = [self.moved(start, all_axes, fraction) for fraction in (0, 1)]
         while len(points) < count:
             point = start
-            # Half of them keep the inputs' sizes together, which many models need.
-            groups = self.by_position if len(points) % 2 else [(axis,) for axis in everything]
+            # Every second point gives all inputs matching sizes, which many models need.
+            groups = self.by_position if len(points) % 2 else [(axis,) for axis in all_axes]
             for group in [(0,), *groups]:
                 point = self.moved(point, group, rng.random())
             points.append(point)
         return points
 
     def search(self, start: Point, numbers: set[int], grid_limit: int) -> Iterator[Point]:
-        """Every point if there are at most `grid_limit`. Otherwise every size of each dimension,
-        alone and moving with the others, and the corners. Points may repeat.
+        """Yield every size of each axis, alone and together with others. Points may repeat.
 
-        A dimension with more than MAX_SIZES sizes is sampled, and tried around `numbers`.
+        Then yield the whole grid if it has at most `grid_limit` points, and else its corners.
         """
         variable = tuple(range(1, len(self.allowed)))
         alone = [(axis,) for axis in range(len(self.allowed))]
@@ -107,13 +113,14 @@ class SizeSpace:
             yield from itertools.product(*self.allowed)
         else:
             corners = itertools.product(*({sizes[0], sizes[-1]} for sizes in self.allowed))
-            yield from itertools.islice(corners, 256)
+            yield from itertools.islice(corners, _MAX_CORNERS)
 
 
 def _indexes(sizes: range, numbers: set[int]) -> Sequence[int]:
-    if len(sizes) <= MAX_SIZES:
+    """Return all indexes, or else both ends, a sample, and those near `numbers` or powers of 2."""
+    if len(sizes) <= _MAX_SIZES:
         return range(len(sizes))
-    ends = MAX_SIZES // 4
+    ends = _MAX_SIZES // 4
     chosen = {*range(ends), *range(len(sizes) - ends, len(sizes))}
     chosen.update(range(0, len(sizes), len(sizes) // (2 * ends)))
     for number in numbers | {2**power for power in range(31)}:

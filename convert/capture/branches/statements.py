@@ -1,4 +1,4 @@
-"""Telling from a model's source whether a statement that reads a tensor can change its answer."""
+"""Deciding from source code whether a statement that reads a tensor can change the outputs."""
 
 import ast
 import functools
@@ -6,15 +6,13 @@ import linecache
 import re
 from types import FrameType
 
-_REPORTING_CALLS = {
-    *("print", "warn", "debug", "info", "warning", "warning_once", "error", "log"),
-    "_assert",
-}
+_REPORTING_CALLS = {"print", "warn", "_assert"}
+_REPORTING_CALLS |= {"debug", "info", "warning", "warning_once", "error", "log"}
 
 
 @functools.lru_cache(maxsize=32)
 def _statements(source: str) -> list[ast.stmt]:
-    """Outer statements come before those inside them."""
+    """Return every statement, outer ones before those inside them."""
     try:
         return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
     except SyntaxError:
@@ -22,41 +20,42 @@ def _statements(source: str) -> list[ast.stmt]:
 
 
 def cannot_change_the_trace(frame: FrameType) -> bool:
-    """Whether the statement being run can only raise, warn or print, or is off while tracing."""
+    """Return whether the running statement can only raise or report, or is off while tracing."""
+    # There is one position for each two-byte instruction.
     line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
     if line is None or column is None:
         return False
     linecache.checkcache(frame.f_code.co_filename)
     source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    around = [
+    enclosing = [
         node
         for node in _statements(source)
         if (node.lineno, node.col_offset) <= (line, column)
         if (line, column) < (node.end_lineno, node.end_col_offset)
     ]
-    if not around or any(isinstance(node, ast.Try) and node.handlers for node in around):
+    if not enclosing or any(isinstance(node, ast.Try) and node.handlers for node in enclosing):
         return False
-    statement = around[-1]
+    statement = enclosing[-1]
     if isinstance(statement, ast.If):
         if _is_off_while_tracing(statement.test):
             return True
-        sides = (statement.body, statement.orelse)
-        if any(side and isinstance(side[-1], ast.Raise) and not _leaves(side) for side in sides):
+        if _always_raises(statement.body) or _always_raises(statement.orelse):
             return True
     return _only_reports(statement)
 
 
 def _is_off_while_tracing(test: ast.expr) -> bool:
-    """As in `many_boxes and not is_tracing()`, where the author has chosen the trace's side."""
+    """Match `... and not is_tracing()`, where the author has chosen the side that is traced."""
     if not (isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And)):
         return False
     return any(re.fullmatch(r"not [\w.]*is_tracing\(\)", ast.unparse(part)) for part in test.values)
 
 
-def _leaves(block: list[ast.stmt]) -> bool:
-    """Whether a block can be left before its end."""
+def _always_raises(block: list[ast.stmt]) -> bool:
+    if not block or not isinstance(block[-1], ast.Raise):
+        return False
     nodes = (node for statement in block for node in ast.walk(statement))
-    return any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in nodes)
+    return not any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in nodes)
 
 
 def _only_reports(statement: ast.stmt) -> bool:

@@ -1,0 +1,174 @@
+"""The settings of a trace: as given, else the previous version's, the source's, or the default."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from triton_parity.convert import publishing
+from triton_parity.convert.capture import input_shapes
+from triton_parity.convert.capture.input_shapes import DeclaredInput
+from triton_parity.core.datasets import readers
+from triton_parity.core.datasets.batches import Dataset, DataSpec
+from triton_parity.core.datasets.preprocessing import Preprocessing, geometry, layout
+from triton_parity.core.errors import InputError, listing
+from triton_parity.core.repository.manifest import Manifest
+from triton_parity.core.repository.store import Artifact
+from triton_parity.core.signature import Signature, TensorSpec
+from triton_parity.runtime.sources.hubs import LoadedModel
+
+if TYPE_CHECKING:
+    from triton_parity.runtime.sources.flatten_io import Call
+    from triton_parity.runtime.sources.load import Source
+
+log = logging.getLogger(__name__)
+
+MAX_BATCH_SIZE = 65_536
+
+
+@dataclass(frozen=True)
+class GivenOptions:
+    """The caller's options, checked before the model is loaded. None means "not given"."""
+
+    max_batch_size: int | None
+    labels: tuple[str, ...] | None
+    inputs: list[DeclaredInput] | None
+    preprocessing: Preprocessing | None
+    embed_preprocessing: bool | None
+
+    def __post_init__(self) -> None:
+        size = self.max_batch_size
+        if size is not None and not 0 <= size <= MAX_BATCH_SIZE:
+            raise InputError(f"--max-batch-size lies in 0..{MAX_BATCH_SIZE}, not {size}.")
+
+
+@dataclass(frozen=True)
+class TraceSettings:
+    """The settings that one trace uses. `call` holds the input shapes and any embedded steps."""
+
+    max_batch_size: int
+    call: "Call"
+    preprocessing: Preprocessing | None
+    given_labels: tuple[str, ...] | None
+    previous_labels: tuple[str, ...]
+    source_labels: tuple[str, ...]
+
+    @classmethod
+    def resolve(
+        cls, given: GivenOptions, previous: Artifact | None, source: "Source", loaded: LoadedModel
+    ) -> "TraceSettings":
+        """Fill in what was not given. This runs the model, to learn how it takes its inputs."""
+        from triton_parity.convert.capture.infer_call import infer_call
+
+        if given.max_batch_size is None and previous:
+            given = replace(given, max_batch_size=previous.config.max_batch_size)
+        max_batch_size = given.max_batch_size or 0
+        manifest = previous.manifest if previous else None
+        if manifest and source.from_hub and manifest.source.get("name") != source.name:
+            manifest = None  # A different hub model brings its own settings.
+        stored = manifest.options if manifest else {}
+
+        fallback = _stored_inputs(manifest) or loaded.inputs or input_shapes.DEFAULT_SHAPE
+        inputs = given.inputs or input_shapes.parse(fallback, stored.get("batch_dims"))
+        inputs = input_shapes.with_defaults(inputs, loaded.inputs)
+        call = infer_call(loaded.model, inputs, max(max_batch_size, 1))
+
+        steps = _preprocessing(given.preprocessing, manifest, loaded, call.inputs)
+        embed = given.embed_preprocessing
+        if embed is None:
+            embed = stored.get("embed_preprocessing", False)
+        return cls(
+            max_batch_size=max_batch_size,
+            call=_with_embedded_preprocessing(call, steps) if embed else call,
+            preprocessing=steps,
+            given_labels=given.labels,
+            previous_labels=manifest.labels if manifest else (),
+            source_labels=loaded.labels,
+        )
+
+    @property
+    def batch_limit(self) -> int:
+        return max(self.max_batch_size, 1)
+
+    def open_data(self, data: readers.Data | None, samples: int) -> Dataset | None:
+        """Open the first samples of the user's data as inputs for the model."""
+        if data is None:
+            return None
+        data_spec = DataSpec(
+            signature=Signature(self.call.served, ()),
+            preprocessing=self.preprocessing or Preprocessing(),
+            classes=self.given_labels or (),
+            limit=samples,
+            labelled=False,
+        )
+        return readers.open_data(data, data_spec, allow_non_finite=True)
+
+    def labels_for(self, signature: Signature) -> tuple[str, ...]:
+        """Return the labels if they fit the outputs. Only given ones raise an error if not."""
+        given, outputs = self.given_labels, signature.outputs
+        labels = given if given is not None else (self.previous_labels or self.source_labels)
+        if not labels or publishing.labelled_output(signature, len(labels)):
+            return labels
+        problem = f"There are {len(labels)} labels, and the model returns {listing(outputs)}."
+        if given is None:
+            if self.previous_labels:
+                log.warning("%s They were not kept; pass --labels.", problem)
+            return ()
+        returns_indexes = any("INT" in spec.dtype for spec in outputs)
+        is_binary = len(labels) == 2 and outputs[0].shape in ((), (1,))
+        if returns_indexes or is_binary:
+            return labels
+        raise InputError(problem, "Give one name for each class, and no heading in a text file.")
+
+
+def _stored_inputs(manifest: Manifest | None) -> tuple[TensorSpec, ...]:
+    return tuple(map(TensorSpec.from_json, manifest.options.get("inputs", ()))) if manifest else ()
+
+
+def _preprocessing(
+    given: Preprocessing | None,
+    manifest: Manifest | None,
+    loaded: LoadedModel,
+    inputs: tuple[TensorSpec, ...],
+) -> Preprocessing | None:
+    """Return the previous version's or the source's steps, overridden by the given fields."""
+    inherited, old_inputs = loaded.preprocessing, loaded.inputs
+    if manifest and manifest.preprocessing:
+        inherited, old_inputs = manifest.preprocessing, _stored_inputs(manifest)
+    if inherited and old_inputs:
+        inherited = _rescaled(inherited, _image_side(old_inputs[0]), _image_side(inputs[0]))
+    if given is None or given == Preprocessing():
+        return inherited if len(inputs) == 1 and layout(inputs[0].shape) else None
+    steps = given.over(inherited)
+    images = [spec for spec in inputs if layout(spec.shape)]
+    if not images:
+        raise InputError(f"Preprocessing is for images, and the model takes {listing(inputs)}.")
+    steps.check(channels=geometry(images[0])[0])
+    return steps
+
+
+def _image_side(spec: TensorSpec) -> int | None:
+    """Return the longer side of an image input of fixed size, or None for any other input."""
+    order = layout(spec.shape)
+    if order is None or -1 in spec.shape:
+        return None
+    return max(spec.shape[order.index("H")], spec.shape[order.index("W")])
+
+
+def _rescaled(steps: Preprocessing, old_side: int | None, new_side: int | None) -> Preprocessing:
+    """Scale the resize and the crop with the input's size, so that their ratio is kept."""
+    if not old_side or not new_side:
+        return steps
+
+    def scale(sizes: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        return tuple(round(size * new_side / old_side) for size in sizes) if sizes else sizes
+
+    return replace(steps, resize=scale(steps.resize), crop=scale(steps.crop))
+
+
+def _with_embedded_preprocessing(call: "Call", steps: Preprocessing | None) -> "Call":
+    if len(call.inputs) > 1 or steps is None or steps.mean is None:
+        raise InputError(
+            "--embed-preprocessing needs a model with one image input, and its normalisation.",
+            "Pass --mean and --std, or '--mean none'.",
+        )
+    return replace(call, preprocessing=steps)
