@@ -1,4 +1,4 @@
-"""Small models with the habits that tracing or FP16 gets wrong. Most take [N, 6]."""
+"""Small models that do things which tracing or FP16 gets wrong. Most take [N, 6]."""
 
 import dataclasses
 import random
@@ -66,7 +66,7 @@ class LoopsOverRows(Plain):
 
 
 class RareBranch(Plain):
-    """No probe reaches the other side."""
+    """No test input reaches the other side."""
 
     def forward(self, x):
         rows = [row * 0 if row[0, 0] == 1234.5 else row for row in x.split(1)]
@@ -139,10 +139,8 @@ class ThroughNumpy(Plain):
 class Tokens(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.layers = (
-            nn.Embedding(50, 8),
-            nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)]),
-        )
+        self.table = nn.Embedding(50, 8)
+        self.layers = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])
 
     def forward(self, tokens, mask):
         x = self.table(tokens)

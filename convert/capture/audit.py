@@ -29,8 +29,8 @@ _SENSITIVITY_FACTOR = 100
 _SENSITIVITY_CAP = 0.01
 # The fraction of an integer output that may differ: another kernel can break a tie another way.
 _CHANGED_INTEGERS = 1e-4
-# Where two runs are known to use different kernels, tolerances are this much wider, with no cap.
-_OTHER_KERNELS_FACTOR = 10
+# A `loose` comparison, of runs known to use different kernels, is this much wider and has no cap.
+_LOOSE_FACTOR = 10
 # An unusual batch size, so that a dimension of this size can be taken for the batch.
 _MARKER_BATCH = 7
 _UNBATCHED_HINT = "Change that, or pass --max-batch-size 0 to serve one sample at a time."
@@ -56,17 +56,12 @@ class EagerModel:
         return blame.record_steps(lambda: self.run(inputs))
 
     def difference(
-        self,
-        inputs: Arrays,
-        expected: Sequence[Array],
-        actual: Sequence[Array],
-        *,
-        other_kernels: bool = False,
+        self, inputs: Arrays, expected: list[Array], actual: list[Array], *, loose: bool = False
     ) -> str | None:
         """Describe the first output that differs by more than rounding, or return None."""
         if len(expected) != len(actual):
             return f"{len(actual)} outputs instead of {len(expected)}"
-        factor = _OTHER_KERNELS_FACTOR if other_kernels else 1
+        factor = _LOOSE_FACTOR if loose else 1
         for index, (reference, output) in enumerate(zip(expected, actual, strict=True)):
             if (reference.shape, reference.dtype) != (output.shape, output.dtype):
                 return f"{_type_and_shape(output)} instead of {_type_and_shape(reference)}"
@@ -79,9 +74,8 @@ class EagerModel:
             if not diff.exceeds(relative_gap=rounding):
                 continue
             amplified = _SENSITIVITY_FACTOR * self._sensitivity(inputs, index)
-            if diff.exceeds(
-                gap=amplified, relative_gap=None if other_kernels else _SENSITIVITY_CAP
-            ):
+            cap = None if loose else _SENSITIVITY_CAP
+            if diff.exceeds(gap=amplified, relative_gap=cap):
                 peak = diff.expected_peak
                 return f"values differ by {diff.gap:.3g}, where the largest is {peak:.3g}"
         return None
@@ -107,7 +101,7 @@ class Expectation:
 
 
 def check_model(
-    model: EagerModel, tests: Sequence[TestInput], max_batch_size: int
+    model: EagerModel, tests: list[TestInput], max_batch_size: int
 ) -> tuple[Signature, list[Expectation]]:
     """Run the model on every test input. Raise RefusedError if no file could serve it correctly."""
     log.info("Auditing the model on %d test inputs.", len(tests))
@@ -119,9 +113,8 @@ def check_model(
     means = zip(means_before, load.running_means(model.module), strict=True)
     if not all(torch.equal(before, after.nan_to_num()) for before, after in means):
         raise RefusedError(
-            "Running the model moves its BatchNorm statistics: it was traced in training mode, or "
-            "stays in it.",
-            "Convert it from its source, where eval() takes effect.",
+            "Running the model changes its BatchNorm statistics: it is fixed in training mode.",
+            "If it was traced in that mode, convert it from its source, where eval() takes effect.",
         )
     if max_batch_size:
         _require_batch_dimension(model, names, expectations)
@@ -134,9 +127,7 @@ def check_model(
     return Signature(model.call.served, outputs, max_batch_size), expectations
 
 
-def file_difference(
-    model: EagerModel, file: Any, expectations: Sequence[Expectation]
-) -> str | None:
+def file_difference(model: EagerModel, file: Any, expectations: list[Expectation]) -> str | None:
     """Describe the first test input on which a loaded file differs from the model, if any."""
     # The last rounds turn on the JIT's optimiser, which rewrites the graph after a few runs.
     rounds = [(each, False) for each in expectations] + [(expectations[0], True)] * 3
@@ -177,9 +168,7 @@ def _output_names(model: EagerModel, inputs: Arrays) -> list[str]:
     return names
 
 
-def _run_tests(
-    model: EagerModel, tests: Sequence[TestInput], output_count: int
-) -> list[Expectation]:
+def _run_tests(model: EagerModel, tests: list[TestInput], output_count: int) -> list[Expectation]:
     expectations = []
     for test in tests:
         try:
@@ -224,11 +213,8 @@ def _require_batch_dimension(
             shape = each.outputs[index].shape
             if shape[0] == each.test.batch_size and len(shape) == rank:
                 continue
-            single = model.record_steps(_random_batch(model, 1))
-            batched = model.record_steps(_random_batch(model, _MARKER_BATCH))
-            line = blame.first_difference(
-                single, batched, lambda a, b: len(a.shape) != len(b.shape)
-            )
+            single, many = (model.record_steps(_random_batch(model, n)) for n in (1, _MARKER_BATCH))
+            line = blame.first_difference(single, many, lambda a, b: len(a.shape) != len(b.shape))
             if single and not line:
                 line = single[-1].line
             raise RefusedError(
@@ -246,7 +232,7 @@ def _require_independent_rows(model: EagerModel, batch: Expectation) -> None:
         alone = rows(inputs, [row])
         expected = [output[row : row + 1] for output in batch.outputs]
         # The batch size decides which kernels run. The other rows' values do not.
-        problem = model.difference(alone, expected, model.run(alone), other_kernels=True)
+        problem = model.difference(alone, expected, model.run(alone), loose=True)
         if not problem and row in (0, last):
             outputs = model.run(_replace_other_rows(model, inputs, row))
             problem = model.difference(alone, expected, [each[row : row + 1] for each in outputs])

@@ -2,7 +2,7 @@
 
 import inspect
 import linecache
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,13 +39,7 @@ class _StepRecorder(TorchFunctionMode):
         super().__init__()
         self.steps: list[Step] = []
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rng_before = torch.get_rng_state()
         result = func(*args, **(kwargs or {}))
         # Find the user's innermost line, but do not look above the recording.
@@ -75,9 +69,7 @@ def record_steps(run: Callable[[], object]) -> list[Step]:
     return list(recorder.steps)
 
 
-def first_difference(
-    first: Sequence[Step], second: Sequence[Step], differ: Callable[[Step, Step], bool]
-) -> str:
+def first_difference(first: list[Step], second: list[Step], differ: Callable[..., bool]) -> str:
     """Return the first line at which two runs take different paths or `differ`, or else ""."""
     pairs = zip(first, second, strict=False)
     return next((a.line for a, b in pairs if a.line != b.line or differ(a, b)), "")
@@ -94,13 +86,7 @@ class OperatorLog(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # True would import dynamo, which takes seconds.
 
-    def __torch_dispatch__(
-        self,
-        func: Any,
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         tensors = filter(torch.is_tensor, pytree.tree_leaves(result))
         self.calls.append((func, [tensor.dtype for tensor in tensors if tensor.dim()]))

@@ -77,8 +77,7 @@ class SavedFile:
                 return
             raise RefusedError(
                 f"The file equals the model on the CPU, and fails on the GPU: {last_line(error)}",
-                "Make each tensor on its input's device, or pass --device cpu to serve it on the "
-                "CPU.",
+                "Make each tensor on its input's device, or serve it on the CPU with --device cpu.",
             ) from None
 
 

@@ -23,12 +23,8 @@ log = logging.getLogger(__name__)
 
 def require_same_answers(model: EagerModel, expectations: Sequence[Expectation]) -> None:
     """Refuse a model if the fast path changes its outputs anywhere but at padded positions."""
-    encoders = [
-        module
-        for module in model.module.modules()
-        if isinstance(module, nn.TransformerEncoder)
-        if getattr(module, "use_nested_tensor", False)
-    ]
+    encoders = [each for each in model.module.modules() if isinstance(each, nn.TransformerEncoder)]
+    encoders = [each for each in encoders if getattr(each, "use_nested_tensor", False)]
     if not encoders:
         return
     only_padding_differs = False
@@ -37,12 +33,12 @@ def require_same_answers(model: EagerModel, expectations: Sequence[Expectation])
         actual, masks = _run_fused(model, encoders, inputs)
         if not masks or any(mask.all(axis=1).any() for mask in masks):
             continue  # Nothing is padded, or a row is nothing but padding.
-        if not model.difference(inputs, each.outputs, actual, other_kernels=True):
+        if not model.difference(inputs, each.outputs, actual, loose=True):
             continue
         only_padding_differs = True
         pairs = zip(actual, each.outputs, strict=False)
         filled = [_fill_padding(fused, ordinary, masks) for fused, ordinary in pairs]
-        if problem := model.difference(inputs, each.outputs, filled, other_kernels=True):
+        if problem := model.difference(inputs, each.outputs, filled, loose=True):
             raise RefusedError(
                 "The model's answer depends on its padded positions, which nn.TransformerEncoder "
                 "fills with zeros only in inference, and only if the whole batch is padded on the "

@@ -26,9 +26,11 @@ def infer_call(model: Any, declared: Sequence[DeclaredInput], limit: int) -> Cal
     """Return the call that the model accepts, with the batch dimension of each tensor."""
     call = flatten_io.plan_call(model, [each.spec for each in declared])
     pairs = zip(call.inputs, declared, strict=True)
-    call = replace(call, batch_dims={spec.name: d.batch_dim for spec, d in pairs if d.batch_dim})
-    alternative = _working_alternative(model, call, declared, limit)
-    call = alternative or _without_leading_batch(model, call, declared, limit)
+    # The inputs whose shape says where the batch is. Only the others are open to guessing.
+    marked = {spec.name: each.batch_dim for spec, each in pairs if each.batch_dim is not None}
+    call = replace(call, batch_dims={name: dim for name, dim in marked.items() if dim})
+    alternative = _working_alternative(model, call, set(marked), limit)
+    call = alternative or _without_leading_batch(model, call, set(marked), limit)
     call = replace(call, output_batch_dims=_output_batch_dims(model, call, limit))
     moved_outputs = [f"output {index}" for index, dim in enumerate(call.output_batch_dims) if dim]
     if call.batch_dims or moved_outputs:
@@ -67,11 +69,9 @@ def _is_bfloat16_output(error: Exception) -> bool:
     return isinstance(error, TypeError) and "BFloat16" in str(error)
 
 
-def _working_alternative(
-    model: Any, call: Call, declared: Sequence[DeclaredInput], limit: int
-) -> Call | None:
+def _working_alternative(model: Any, call: Call, marked: set[str], limit: int) -> Call | None:
     """Return the first alternative that works, or None if `call` works or no alternative does."""
-    alternatives = list(itertools.islice(_alternatives(model, call, declared), _MAX_ALTERNATIVES))
+    alternatives = list(itertools.islice(_alternatives(model, call, marked), _MAX_ALTERNATIVES))
     # Try two batch sizes, since one could equal the number of layers.
     counts = {1, min(limit, 3)}
 
@@ -92,11 +92,11 @@ def _one_sample(call: Call) -> list[tuple[int, ...]]:
     return [(*s.shape[:d], 1, *s.shape[d:]) for s, d in zip(call.inputs, dims, strict=True)]
 
 
-def _alternatives(model: Any, call: Call, declared: Sequence[DeclaredInput]) -> Iterator[Call]:
+def _alternatives(model: Any, call: Call, marked: set[str]) -> Iterator[Call]:
     """Yield the call with lists for tuples, or with the batch second, smallest changes first."""
     if call.has_nested_arguments:
         yield replace(call, lists=True)
-    groups = _batch_second_candidates(model, call, declared)
+    groups = _batch_second_candidates(model, call, marked)
     for count in range(1, len(groups) + 1):
         for chosen in itertools.combinations(reversed(groups), count):
             moved = [spec for group in chosen for spec in group]
@@ -110,18 +110,16 @@ def _alternatives(model: Any, call: Call, declared: Sequence[DeclaredInput]) -> 
                 yield replace(call, inputs=specs, batch_dims=dims, lists=True)
 
 
-def _batch_second_candidates(
-    model: Any, call: Call, declared: Sequence[DeclaredInput]
-) -> list[list[TensorSpec]]:
+def _batch_second_candidates(model: Any, call: Call, marked: set[str]) -> list[list[TensorSpec]]:
     """Group the inputs that could be [layers, batch, hidden], as a recurrent state is."""
     # Only a recurrent network is likely to take its first input with the batch second.
     first = 0 if flatten_io.is_recurrent(model) else 1
     groups: dict[object, list[TensorSpec]] = {}
-    for spec, each in zip(call.inputs[first:], declared[first:], strict=True):
+    for spec in call.inputs[first:]:
         has_batch_of_one = len(spec.shape) == 3 and spec.shape[1] == 1
-        if each.batch_dim is None and (len(spec.shape) == 2 or has_batch_of_one):
+        if spec.name not in marked and (len(spec.shape) == 2 or has_batch_of_one):
             # With many inputs, those of one shape move together, to limit the combinations.
-            key = spec.shape if len(declared) > _MANY_INPUTS else spec.name
+            key = spec.shape if len(call.inputs) > _MANY_INPUTS else spec.name
             groups.setdefault(key, []).append(spec)
     return list(groups.values())
 
@@ -141,14 +139,14 @@ def _output_batch_dims(model: Any, call: Call, limit: int) -> tuple[int, ...]:
     return tuple(dims) if any(dims) else ()
 
 
-def _without_leading_batch(
-    model: Any, call: Call, declared: Sequence[DeclaredInput], limit: int
-) -> Call:
+def _without_leading_batch(model: Any, call: Call, marked: set[str], limit: int) -> Call:
     """Drop a leading batch size, as in 1,3,32,32. Raise InputError if no form of the call works."""
     failure = _failure(model, call, limit)
-    leading, rank = _shared_leading_size(declared), len(call.inputs[0].shape)
-    could_be_batch = leading is not None and (leading in (1, limit) or rank > 3)
-    looks_like_batch = leading == 1 and rank in (2, 4)
+    rank = len(call.inputs[0].shape)
+    leading = {spec.shape[0] if len(spec.shape) > 1 else -1 for spec in call.inputs}
+    share_fixed_size = not marked and len(leading) == 1 and -1 not in leading
+    could_be_batch = share_fixed_size and (leading <= {1, limit} or rank > 3)
+    looks_like_batch = leading == {1} and rank in (2, 4)
     if could_be_batch and (failure or looks_like_batch):
         shorter = replace(call, inputs=tuple(replace(s, shape=s.shape[1:]) for s in call.inputs))
         if not _failure(model, shorter, limit):
@@ -159,21 +157,11 @@ def _without_leading_batch(
                     "1 is the batch.",
                     f"Write N,{short} if it is, and N,{long} if it is not.",
                 )
-            log.info(
-                "The first dimension of %s is taken as the batch: a sample is %s.", long, short
-            )
+            log.info("The first dimension of %s is read as the batch: a sample is %s.", long, short)
             return shorter
     if failure:
         raise _rejected_inputs_error(call, limit, failure) from failure
     return call
-
-
-def _shared_leading_size(declared: Sequence[DeclaredInput]) -> int | None:
-    """Return the fixed size that every input starts with, unless an input marks its batch."""
-    if any(each.batch_dim is not None or len(each.spec.shape) < 2 for each in declared):
-        return None
-    sizes = {each.spec.shape[0] for each in declared}
-    return sizes.pop() if len(sizes) == 1 and -1 not in sizes else None
 
 
 def _rejected_inputs_error(call: Call, limit: int, failure: Exception) -> InputError:

@@ -49,7 +49,7 @@ def trace(
     edited_config: EditedConfig = "refuse",
     repo: files.StrPath = store.DEFAULT,
 ) -> Artifact:
-    """Convert a model to TorchScript, check that the file equals it, and publish the file.
+    """Convert a model to TorchScript, check that the file equals it, and return the new version.
 
     If `input_shape`, `max_batch_size`, `labels`, `preprocessing` or `embed_preprocessing` is None,
     it comes from the current version of `name`, else from the source, else from its default.
@@ -74,9 +74,6 @@ def trace(
         serving: Instances, dynamic batching and other settings for the config.
         edited_config: Whether to "refuse", "keep" or "replace" a config that was edited by hand.
         repo: The model repository's folder.
-
-    Returns:
-        The published version.
 
     Raises:
         RefusedError: The model is unsafe to serve, or no TorchScript file equals it.

@@ -46,6 +46,7 @@ class TraceSettings:
     """The settings that one trace uses. `call` holds the input shapes and any embedded steps."""
 
     max_batch_size: int
+    batch_limit: int  # The most rows in a request: 1 for an unbatched model.
     call: "Call"
     preprocessing: Preprocessing | None
     given_labels: tuple[str, ...] | None
@@ -60,8 +61,8 @@ class TraceSettings:
         from triton_parity.convert.capture.infer_call import infer_call
 
         if given.max_batch_size is None and previous:
-            given = replace(given, max_batch_size=previous.config.max_batch_size)
-        max_batch_size = given.max_batch_size or 0
+            given = replace(given, max_batch_size=previous.config.max_batch_size)  # Checks it too.
+        batch_limit = given.max_batch_size or 1
         manifest = previous.manifest if previous else None
         if manifest and source.from_hub and manifest.source.get("name") != source.name:
             manifest = None  # A different hub model brings its own settings.
@@ -70,24 +71,21 @@ class TraceSettings:
         fallback = _stored_inputs(manifest) or loaded.inputs or input_shapes.DEFAULT_SHAPE
         inputs = given.inputs or input_shapes.parse(fallback, stored.get("batch_dims"))
         inputs = input_shapes.with_defaults(inputs, loaded.inputs)
-        call = infer_call(loaded.model, inputs, max(max_batch_size, 1))
+        call = infer_call(loaded.model, inputs, batch_limit)
 
-        steps = _preprocessing(given.preprocessing, manifest, loaded, call.inputs)
+        steps = _preprocessing(given.preprocessing, manifest, loaded, call)
         embed = given.embed_preprocessing
         if embed is None:
             embed = stored.get("embed_preprocessing", False)
         return cls(
-            max_batch_size=max_batch_size,
+            max_batch_size=given.max_batch_size or 0,
+            batch_limit=batch_limit,
             call=_with_embedded_preprocessing(call, steps) if embed else call,
             preprocessing=steps,
             given_labels=given.labels,
             previous_labels=manifest.labels if manifest else (),
             source_labels=loaded.labels,
         )
-
-    @property
-    def batch_limit(self) -> int:
-        return max(self.max_batch_size, 1)
 
     def open_data(self, data: readers.Data | None, samples: int) -> Dataset | None:
         """Open the first samples of the user's data as inputs for the model."""
@@ -125,12 +123,10 @@ def _stored_inputs(manifest: Manifest | None) -> tuple[TensorSpec, ...]:
 
 
 def _preprocessing(
-    given: Preprocessing | None,
-    manifest: Manifest | None,
-    loaded: LoadedModel,
-    inputs: tuple[TensorSpec, ...],
+    given: Preprocessing | None, manifest: Manifest | None, loaded: LoadedModel, call: "Call"
 ) -> Preprocessing | None:
     """Return the previous version's or the source's steps, overridden by the given fields."""
+    inputs = call.inputs
     inherited, old_inputs = loaded.preprocessing, loaded.inputs
     if manifest and manifest.preprocessing:
         inherited, old_inputs = manifest.preprocessing, _stored_inputs(manifest)

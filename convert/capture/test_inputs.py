@@ -12,7 +12,7 @@ import numpy as np
 from triton_parity.convert.capture.branches.size_space import Shapes, SizeSpace
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.datasets.batches import Dataset
-from triton_parity.core.signature import Array, TensorSpec
+from triton_parity.core.signature import Array, Arrays, TensorSpec
 
 DATA_SAMPLES = 64
 # How far between its bounds a variable size lies in most test inputs: 0 is the least, 1 the most.
@@ -35,15 +35,12 @@ _VALUE_RANGES: dict[str, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True)
 class TestInput:
-    """One batch to test. An `optional` one is dropped if the model itself rejects it.
-
-    `tests_batch_size` marks the batches of ordinary values that differ only in their row count.
-    """
+    """One batch on which the model and the file are run."""
 
     description: str
     arrays: dict[str, Array]
-    optional: bool = False
-    tests_batch_size: bool = False
+    optional: bool = False  # Whether to drop it if the model itself rejects it.
+    tests_batch_size: bool = False  # Whether it has ordinary values, and only its row count is new.
 
     @property
     def batch_size(self) -> int:
@@ -89,7 +86,7 @@ def for_model(
     few_rows = min(limit, 3)
     yield from _float_values(inputs, lambda mixed: draw(few_rows if mixed or is_small else 1))
     yield from _extreme_integers(draw(few_rows))
-    yield from _padded_sequences(model, inputs, draw(few_rows, (0.37,)))
+    yield from _padding(model, inputs, draw(few_rows, (0.37,)))
     if data:
         size = min(limit, 16)
         for batch in islice(data.batches(size), DATA_SAMPLES // size):
@@ -102,7 +99,7 @@ def at_shapes(model: Any, inputs: Sequence[TensorSpec], shapes: Shapes) -> Itera
     yield TestInput(describe(shapes), arrays)
     yield from _float_values(inputs, lambda _: arrays)
     yield from _extreme_integers(arrays)
-    yield from _padded_sequences(model, inputs, arrays)
+    yield from _padding(model, inputs, arrays)
 
 
 def _listed_sizes(model: Any) -> set[int]:
@@ -160,12 +157,11 @@ def _extreme_integers(arrays: dict[str, Array]) -> Iterator[TestInput]:
         yield TestInput(description, arrays | constant, optional=True)
 
 
-def _padded_sequences(
-    model: Any, inputs: Sequence[TensorSpec], arrays: dict[str, Array]
-) -> Iterator[TestInput]:
+def _padding(model: Any, inputs: Sequence[TensorSpec], arrays: Arrays) -> Iterator[TestInput]:
     """Yield sequences padded as by a tokenizer: on either side, with each pad id, and masked."""
     masks = [spec for spec in inputs if synthetic.is_mask(spec)]
-    tokens = [spec for spec in inputs if _is_token_sequence(spec)]
+    integers = [spec for spec in inputs if spec.dtype in ("INT32", "INT64")]
+    tokens = [spec for spec in integers if len(spec.shape) == 1 and spec not in masks]
     if not (masks or tokens):
         return
     for side, pad_id in product(("right", "left"), sorted(_pad_ids(model)) if tokens else [0]):
@@ -174,11 +170,7 @@ def _padded_sequences(
             for spec in (*masks, *tokens)
         }
         with_id = f" with id {pad_id}" if tokens else ""
-        yield TestInput(f"{side} padding{with_id}", arrays | padded, optional=True)
-
-
-def _is_token_sequence(spec: TensorSpec) -> bool:
-    return spec.dtype in ("INT32", "INT64") and len(spec.shape) == 1 and not synthetic.is_mask(spec)
+        yield TestInput(f"{side} padding{with_id}", {**arrays, **padded}, optional=True)
 
 
 def _pad_ids(model: Any) -> set[int]:

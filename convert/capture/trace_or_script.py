@@ -48,17 +48,14 @@ class Failure:
 
 @dataclass(frozen=True)
 class Capture:
-    """The attempts to save one model as TorchScript.
-
-    `initial_state` is from before the model first ran. `script` is a form that the source supplied.
-    """
+    """The attempts to save one model as TorchScript."""
 
     model: EagerModel
     batch_limit: int
-    expectations: Sequence[Expectation]
+    expectations: list[Expectation]
     path: Path
-    initial_state: Snapshot
-    script: Script | None = None
+    initial_state: Snapshot  # From before the model first ran.
+    script: Script | None = None  # A TorchScript form that the source supplied.
 
     @property
     def example(self) -> Arrays:
@@ -254,9 +251,7 @@ def _is_servable(script: Script, call: Call, example: Arrays) -> bool:
     names = [spec.name for spec in call.inputs]
     if not call.is_plain or [each.kind for each in arguments] != ["TensorType"] * len(names):
         return False
-    if call.style is not CallStyle.POSITIONAL and names != [
-        argument.name for argument in arguments
-    ]:
+    if call.style is not CallStyle.POSITIONAL and names != [each.name for each in arguments]:
         return False
     returned: Any = script(*map(script_io.to_torch, example.values()))
     values = returned if isinstance(returned, tuple) else (returned,)

@@ -31,23 +31,16 @@ class CallStyle(enum.Enum):
 
 @dataclass(frozen=True)
 class Call:
-    """How the served inputs are passed to forward(), and how its result is served.
-
-    Attributes:
-        inputs: The inputs as the model takes them, without the batch.
-        style: How the arguments are passed.
-        preprocessing: If set, the one input arrives as uint8 [N, H, W, C] and is normalised first.
-        batch_dims: The batch dimension of each input that the model does not take batch first.
-        output_batch_dims: The batch dimension of every output, or () if all have it first.
-        lists: Whether an argument's numbered items are passed as a list, and not as a tuple.
-    """
+    """How the served inputs, which have the batch first, are passed to forward()."""
 
     inputs: tuple[TensorSpec, ...]
     style: CallStyle = CallStyle.POSITIONAL
+    # If set, the one input arrives as uint8 [N, H, W, C], and is normalised first.
     preprocessing: Preprocessing | None = None
+    # Where the model has the batch, for the inputs that do not have it first.
     batch_dims: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    output_batch_dims: tuple[int, ...] = ()
-    lists: bool = False
+    output_batch_dims: tuple[int, ...] = ()  # For every output, or () if all have it first.
+    lists: bool = False  # Whether an argument's numbered items form a list, and not a tuple.
 
     @property
     def served(self) -> tuple[TensorSpec, ...]:

@@ -20,8 +20,7 @@ from triton_parity.core.errors import (
 from triton_parity.core.signature import TensorSpec
 
 MAX_TOKENS = 512
-# ConvNeXt's processor crops only below this size.
-_CONVNEXT_CROP_LIMIT = 384
+_CONVNEXT_CROP_LIMIT = 384  # ConvNeXt's processor crops only below this size.
 
 
 @dataclass(frozen=True)
@@ -55,9 +54,8 @@ def from_torchvision(name: str, arguments: Mapping[str, Any], pretrained: bool) 
     available, builder = models.get_model_weights(name), models.get_model_builder(name)
     requested = str(arguments.get("weights", "DEFAULT"))
     if requested not in available.__members__:
-        raise InputError(
-            f"{name} has no weights '{requested}'.", suggest(requested, available.__members__)
-        )
+        hint = suggest(requested, available.__members__)
+        raise InputError(f"{name} has no weights '{requested}'.", hint)
     weights = available[requested]
     options = {**arguments, "weights": weights if pretrained else None}
     if "weights_backbone" in inspect.signature(builder).parameters:
@@ -124,17 +122,15 @@ def from_hugging_face(name: str, arguments: Mapping[str, Any], pretrained: bool)
             is_random = bool(report["missing_keys"])
         else:
             model, is_random = getattr(kind, "from_config", kind)(config), True
-        inputs, steps = _hugging_face_inputs(name, model)
+        loaded = _with_hugging_face_inputs(name, model)
     except Exception as error:  # Each HTTP library has its own tree of errors.
         raise _hub_error(f"hf:{name}", error) from None
     classes = [config.id2label[index] for index in sorted(config.id2label or {})]
     named = () if all(each.startswith("LABEL_") for each in classes) else labels.clean(classes)
-    return LoadedModel(model.float(), inputs, steps, named, random_weights=is_random)
+    return replace(loaded, model=model.float(), labels=named, random_weights=is_random)
 
 
-def _hugging_face_inputs(
-    name: str, model: Any
-) -> tuple[tuple[TensorSpec, ...], Preprocessing | None]:
+def _with_hugging_face_inputs(name: str, model: Any) -> LoadedModel:
     import transformers
 
     if model.main_input_name == "input_ids":
@@ -144,9 +140,9 @@ def _hugging_face_inputs(
             values["token_type_ids"] = (0, 1)
         sequence = TensorSpec("", "INT64", (-1,), bounds=((1, longest),))
         inputs = [replace(sequence, name=key, values=each) for key, each in values.items()]
-        return tuple(inputs), None
+        return LoadedModel(model, tuple(inputs))
     if model.main_input_name != "pixel_values":
-        return (), None
+        return LoadedModel(model)
     processor = transformers.AutoImageProcessor.from_pretrained(name)
     size = {key: value for key, value in dict(processor.size).items() if value}
     shape = (size["height"], size["width"]) if "height" in size else (size["shortest_edge"],) * 2
@@ -160,4 +156,5 @@ def _hugging_face_inputs(
     mean, std = (processor.image_mean, processor.image_std) if normalises else ((0.0,), (1.0,))
     method = Image.Resampling(int(processor.resample)).name.lower()
     spec = TensorSpec("pixel_values", "FP32", (getattr(model.config, "num_channels", 3), *shape))
-    return (spec,), Preprocessing(tuple(mean), tuple(std), resize=resize, interpolation=method)
+    steps = Preprocessing(tuple(mean), tuple(std), resize=resize, interpolation=method)
+    return LoadedModel(model, (spec,), steps)

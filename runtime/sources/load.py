@@ -138,13 +138,8 @@ def _was_imported_from(name: str, folders: Sequence[str]) -> bool:
 def _prepare(loaded: LoadedModel, source: Source) -> LoadedModel:
     model = loaded.model
     if source.weights:
-        weights.load_into(
-            model,
-            source.weights,
-            key=source.weights_key,
-            trusted=source.trusted,
-            ignore=source.ignore_weights,
-        )
+        key, ignore = source.weights_key, source.ignore_weights
+        weights.load_into(model, source.weights, key=key, trusted=source.trusted, ignore=ignore)
     elif loaded.random_weights or _looks_untrained(model):
         log.warning(
             "THE MODEL HAS RANDOM WEIGHTS: nothing loaded trained ones into it. A faithful "
@@ -222,11 +217,10 @@ def _from_file(path: Path, trusted: bool) -> LoadedModel:
         content = weights.read(path, trusted=trusted)
         if isinstance(content, nn.Module):
             return LoadedModel(_unwrap_top(content))
-    hint = f"Name the network too: convert trace file.py:Model --weights {path}"
-    raise InputError(
-        f"{path} is no model by itself: it is {detect.DESCRIPTIONS[kind]}.",
-        hint if kind in ("checkpoint", "safetensors") else _FORMS,
-    )
+    hint = _FORMS
+    if kind in ("checkpoint", "safetensors"):
+        hint = f"Name the network too: convert trace file.py:Model --weights {path}"
+    raise InputError(f"{path} is no model by itself: it is {detect.DESCRIPTIONS[kind]}.", hint)
 
 
 def _import(where: str) -> ModuleType:

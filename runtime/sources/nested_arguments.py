@@ -30,9 +30,8 @@ def check_names(names: Sequence[str]) -> None:
     served = [served_name(name) for name in names]
     in_order = libtorch_rules.indexes(served) in (None, [*range(len(names))])
     if len(set(served)) < len(names) or not in_order:
-        raise InputError(
-            f"The input names {listing(names)} are repeated, or their __N endings are out of order."
-        )
+        problem = "are repeated, or their __N endings are out of order"
+        raise InputError(f"The input names {listing(names)} {problem}.")
     for name in names:
         well_formed = re.fullmatch(r"[A-Za-z_]\w*(\.\w+)*", name, re.ASCII)
         if not well_formed or keyword.iskeyword(name) or name == "self":
@@ -54,10 +53,7 @@ def annotations(model: Any) -> dict[str, Any]:
 
 
 def assemble(values: Mapping[str, Any], types: Mapping[str, Any], sequence: type) -> dict[str, Any]:
-    """Group dotted inputs into forward()'s arguments.
-
-    Numbered items form a `sequence` and named ones a dict, unless `types` declares a record class.
-    """
+    """Group dotted inputs into arguments: a declared record class, a `sequence`, or a dict."""
     tree: dict[str, Any] = {}
     for name, value in values.items():
         *parents, last = name.split(".")
@@ -72,7 +68,7 @@ def _pack(name: str, items: Any, declared: Any, sequence: type) -> Any:
     if not isinstance(items, dict):
         return items
     packed = {key: _pack(f"{name}.{key}", item, None, sequence) for key, item in items.items()}
-    record = next(filter(_is_record, (declared, *_optional_members(declared))), None)
+    record = _record_class(declared)
     if not any(key.isdecimal() for key in packed):
         return record(**packed) if record else packed
     numbers = [str(index) for index in range(len(packed))]
@@ -85,11 +81,10 @@ def _pack(name: str, items: Any, declared: Any, sequence: type) -> Any:
     return record(*ordered) if record else sequence(ordered)
 
 
-def _optional_members(declared: Any) -> tuple[Any, ...]:
-    """Return the members of an optional type such as `A | None`, and () for any other type."""
-    options = typing.get_args(declared)
-    return options if type(None) in options else ()
-
-
-def _is_record(kind: Any) -> bool:
-    return isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"))
+def _record_class(declared: Any) -> Any:
+    """Return the dataclass or named tuple `A` for the type `A` or `A | None`, and else None."""
+    members = typing.get_args(declared)
+    for kind in members if type(None) in members else [declared]:
+        if isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")):
+            return kind
+    return None

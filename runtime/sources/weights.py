@@ -41,10 +41,8 @@ def untrusted(path: Path, classes: Collection[str], reason: str) -> InputError:
     hint = "If you trust the file, pass --trust-pickle."
     if "torch.ScriptObject" not in classes:  # Even the state dict of a quantized LSTM has these.
         hint += " Or save only model.state_dict()."
-    cause = listing(sorted(classes)) or reason
-    return InputError(
-        f"{path} holds more than tensors, and unpickling it could run code: {cause}.", hint
-    )
+    problem = f"{path} holds more than tensors, and unpickling it could run code"
+    return InputError(f"{problem}: {listing(sorted(classes)) or reason}.", hint)
 
 
 def read(path: Path, *, trusted: bool) -> Any:
@@ -88,7 +86,7 @@ def load_into(
     state = {name: value for name, value in state.items() if name in own or torch.is_tensor(value)}
     state = _without_ignored(state, ignore, needed=own)
     state = _with_omitted_keys(state, model)
-    _require_fit(state, model, path)
+    _require_fit(state, own, f"The weights in {path} do not fit {type(model).__name__}")
     # Layers interpret their keys by a version in the metadata. The keys are now the model's own.
     versioned: Any = OrderedDict(state)
     versioned._metadata = getattr(own, "_metadata", None)
@@ -148,10 +146,8 @@ def _choose_state_dict(content: Any, path: Path, own: StateDict) -> tuple[str, S
     if chosen is None:
         problem = f"{path} holds several sets of weights: {listing(fitting)}."
         raise InputError(problem, "Choose with --weights-key.")
-    fitting.remove(chosen)
-    log.warning(
-        "Using '%s' of %s. --weights-key chooses another: %s.", chosen, path, listing(fitting)
-    )
+    others = listing(where for where in fitting if where != chosen)
+    log.warning("Using '%s' of %s. --weights-key chooses another: %s.", chosen, path, others)
     return chosen, candidates[chosen]
 
 
@@ -180,10 +176,7 @@ def _rename_keys(state: StateDict, own: StateDict) -> tuple[StateDict, list[str]
 
 
 def _best_prefix(file_keys: Collection[str], model_keys: Collection[str]) -> str:
-    """Return the prefix under which the file has most of the model's keys.
-
-    A tie goes to "" or "model.", and then to the shortest prefix.
-    """
+    """Return the prefix that fits most keys. Ties go to "" or "model.", then to the shortest."""
     prefixes = {""}
     for key in file_keys:
         starts = [dot.end() for dot in re.finditer(r"\.", key)]
@@ -222,9 +215,8 @@ def _with_omitted_keys(state: StateDict, model: nn.Module) -> StateDict:
     return completed
 
 
-def _require_fit(state: StateDict, model: nn.Module, path: Path) -> None:
-    """Raise InputError, with the keys at fault, unless the weights are exactly the model's."""
-    own = model.state_dict()
+def _require_fit(state: StateDict, own: StateDict, heading: str) -> None:
+    """Raise InputError, listing the keys at fault, unless `state` has the model's `own` shapes."""
     missing = [name for name in own if name not in state]
     unexpected = [name for name in state if name not in own]
     misshapen = [
@@ -234,12 +226,10 @@ def _require_fit(state: StateDict, model: nn.Module, path: Path) -> None:
         if getattr(state[name], "shape", None) != tensor.shape
     ]
     faults = {"missing": missing, "unexpected": unexpected, "misshapen": misshapen}
-    lines = [
-        f"\n  {len(keys)} {fault}: {listing(keys, 6)}" for fault, keys in faults.items() if keys
-    ]
+    lines = [f"\n  {len(keys)} {kind}: {listing(keys, 6)}" for kind, keys in faults.items() if keys]
     if lines:
-        message = f"The weights in {path} do not fit {type(model).__name__}:{''.join(lines)}"
-        raise InputError(message, _misfit_hint(unexpected, only_extra=not (missing or misshapen)))
+        hint = _misfit_hint(unexpected, only_extra=not (missing or misshapen))
+        raise InputError(f"{heading}:{''.join(lines)}", hint)
 
 
 def _misfit_hint(extra: list[str], *, only_extra: bool) -> str:

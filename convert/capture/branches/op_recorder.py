@@ -7,7 +7,7 @@ Under the tracer a size is a tensor too, so `if x.size(2) > 64` is such a read, 
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -50,6 +50,10 @@ class Operation:
     arguments: tuple[Sequence[Any], Mapping[str, Any]]
     results: tuple[Slot | None, ...] = ()
 
+    @classmethod
+    def identity(cls, operand: Slot, result: Slot) -> "Operation":
+        return cls(Tensor.detach, "detach", ((operand,), {}), (result,))
+
     @functools.cached_property
     def operands(self) -> list[Slot]:
         return [item for item in leaves(self.arguments) if isinstance(item, Slot)]
@@ -65,9 +69,9 @@ class Operation:
             return self.operands[:1]
         return self.operands
 
-
-def identity(operand: Slot, result: Slot) -> Operation:
-    return Operation(Tensor.detach, "detach", ((operand,), {}), (result,))
+    @property
+    def uses_input_values(self) -> bool:
+        return any(slot.from_data for slot in self.value_operands)
 
 
 @dataclass(frozen=True)
@@ -81,28 +85,20 @@ class Read:
 
 @dataclass
 class RecordedRun:
-    """What a model did during one trace.
-
-    `splits` read the size that decides how many pieces a tensor is cut into. `failures` are the
-    operations that raised an error.
-    """
+    """What a model did during one trace."""
 
     inputs: list[Slot] = field(default_factory=list)
     constants: dict[Slot, Tensor] = field(default_factory=dict)
     operations: list[Operation] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
-    splits: list[Read] = field(default_factory=list)
-    failures: list[Read] = field(default_factory=list)
+    splits: list[Read] = field(default_factory=list)  # Of sizes that decide a number of pieces.
+    failures: list[Read] = field(default_factory=list)  # The operations that raised an error.
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, slice):
-        value = (value.start, value.stop, value.step)
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value
+def leaves(value: Any) -> list[Any]:
+    items: list[Any] = []
+    map_leaves(items.append, value)
+    return items
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
@@ -143,21 +139,15 @@ class OperationRecorder(TorchFunctionMode):
         slot: Slot = self._slots[item]
         if not slot.from_data and _base(item) in self._written:
             marked = self._assign(item, from_data=True)
-            self.run.operations.append(identity(slot, marked))
+            self.run.operations.append(Operation.identity(slot, marked))
             return marked
         return slot
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if name == "__get__":
-            name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+            name = getattr(func.__self__, "__name__", "")
             if name == "data":  # The tracer would record `x.data` as a constant.
                 func, name = Tensor.detach, "detach"
         call = Operation(func, name, map_leaves(self._slot, (args, kwargs)))
@@ -173,13 +163,13 @@ class OperationRecorder(TorchFunctionMode):
         dim = _split_dimension(name, args, kwargs)
         if dim is not None:
             self._record_split(call.operands[0], dim)
-        produced = [args[0]] if name == "__setitem__" else list(leaves(result))
+        produced = [args[0]] if name == "__setitem__" else leaves(result)
         if any(isinstance(item, Tensor) for item in produced):
             self._record_operation(call, produced, args[0] if args else None)
         return result
 
     def _record_operation(self, call: Operation, produced: list[Any], first_argument: Any) -> None:
-        from_data = any(slot.from_data for slot in call.value_operands)
+        from_data = call.uses_input_values
         results: list[Slot | None] = []
         for item in produced:
             if not isinstance(item, Tensor):

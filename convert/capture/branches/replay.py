@@ -5,7 +5,7 @@ shape and a type, which torch's `meta` device carries through each operation.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,15 +15,8 @@ import torch
 from torch import Tensor
 
 from triton_parity.convert.capture import blame
-from triton_parity.convert.capture.branches.op_recorder import (
-    Operation,
-    Read,
-    RecordedRun,
-    Slot,
-    identity,
-    leaves,
-    map_leaves,
-)
+from triton_parity.convert.capture.branches import op_recorder
+from triton_parity.convert.capture.branches.op_recorder import Operation, Read, RecordedRun, Slot
 from triton_parity.convert.capture.branches.size_space import Shapes
 from triton_parity.runtime.jit import script_io
 
@@ -51,9 +44,7 @@ Known = Tensor | Form | None
 class Replay:
     """Recomputes `reads`, none of which may read the input's values directly."""
 
-    def __init__(
-        self, run: RecordedRun, reads: Sequence[Read], dtypes: Sequence[torch.dtype]
-    ) -> None:
+    def __init__(self, run: RecordedRun, reads: list[Read], dtypes: list[torch.dtype]) -> None:
         self._recorded, self._reads, self._dtypes = run, reads, dtypes
         self._inferred: dict[tuple[Any, str], list[Known] | None] = {}
         # Sizes that can be had from the input shapes directly, without replaying any operation.
@@ -80,9 +71,7 @@ class Replay:
                 self._real.update(s for s in operation.operands if s.is_scalar and not s.from_data)
         self.operations.reverse()
         self._shortcuts = {slot: get for slot, get in self._shortcuts.items() if slot in needed}
-        self._constants = {
-            s: tensor for s, tensor in self._recorded.constants.items() if s in needed
-        }
+        self._constants = {s: t for s, t in self._recorded.constants.items() if s in needed}
 
     def add_shortcuts(self, trials: Sequence[Shapes]) -> None:
         """Stop inferring the sizes that are constant, or equal to an input's, in all trials.
@@ -122,7 +111,7 @@ class Replay:
         for operand in operation.operands:
             given = [run.get(operand) for run in runs]
             if all(isinstance(form, Form) for form in (*given, *forms)) and given == forms:
-                return identity(operand, result)
+                return Operation.identity(operand, result)
         return operation
 
     def outcomes(self, shapes: Shapes) -> tuple[bytes | None, ...]:
@@ -167,8 +156,10 @@ class Replay:
                 result = _call(operation, known, _real_tensor)
             except Exception:  # These sizes do not fit this operation.
                 return None
-            return [torch.tensor(each) if type(each) is int else each for each in leaves(result)]
-        described = map_leaves(lambda item: _cache_key(item, known), operation.arguments)
+            return [torch.tensor(x) if type(x) is int else x for x in op_recorder.leaves(result)]
+        described = op_recorder.map_leaves(
+            lambda item: _cache_key(item, known), operation.arguments
+        )
         key = (operation.function, repr(described))
         if key not in self._inferred:
             self._inferred[key] = _infer(operation, known)
@@ -193,7 +184,7 @@ def _constant(value: Tensor) -> Callable[[Shapes], Tensor]:
 
 def _call(operation: Operation, known: dict[Slot, Known], make: Callable[[Any], Any]) -> Any:
     """Call an operation, with `make` turning what is known of each operand into an argument."""
-    args, kwargs = map_leaves(
+    args, kwargs = op_recorder.map_leaves(
         lambda item: make(known[item] if isinstance(item, Slot) else item), operation.arguments
     )
     result = operation.function(*args, **kwargs)
@@ -238,7 +229,8 @@ def _zeros_or_number(item: Any) -> Any:
 
 
 def _forms(result: Any) -> list[Known]:
-    return [Form(tuple(x.shape), x.dtype) if torch.is_tensor(x) else None for x in leaves(result)]
+    items = op_recorder.leaves(result)
+    return [Form(tuple(x.shape), x.dtype) if torch.is_tensor(x) else None for x in items]
 
 
 def _infer(operation: Operation, known: dict[Slot, Known]) -> list[Known] | None:
@@ -250,7 +242,7 @@ def _infer(operation: Operation, known: dict[Slot, Known]) -> list[Known] | None
     with suppress(Exception):
         with blame.OperatorLog() as log:
             result = _call(operation, known, _zeros_or_number)
-        if _needs_values(operator for operator, _ in log.calls):
+        if any(_needs_values(operator) for operator, _ in log.calls):
             return [_mark_data_dependent(form) for form in _forms(result)]
         return _forms(result)
     return None
@@ -265,9 +257,6 @@ def _mark_data_dependent(form: Known) -> Known:
     return Form(tuple(size or _DECIDED_BY_DATA for size in form.shape), form.dtype)
 
 
-def _needs_values(operators: Iterable[Any]) -> bool:
-    return any(
-        _DATA_DEPENDENT.intersection(operator.tags)
-        or operator.name().startswith(_DATA_DEPENDENT_NAMES)
-        for operator in operators
-    )
+def _needs_values(operator: Any) -> bool:
+    is_tagged = not _DATA_DEPENDENT.isdisjoint(operator.tags)
+    return is_tagged or operator.name().startswith(_DATA_DEPENDENT_NAMES)

@@ -1,7 +1,4 @@
-"""Finding a decision that a trace has fixed, and that goes another way for a declared input.
-
-No set of test inputs is sure to reach both sides of a branch, so the reads themselves are examined.
-"""
+"""Finding a decision that a trace has fixed, and that goes another way for a declared input."""
 
 import hashlib
 from collections import Counter
@@ -25,9 +22,8 @@ _MAX_TRACES_SMALL = 1024
 _SMALL_MODEL = 1_000_000
 # All combinations of sizes are replayed if that takes no more operations than this.
 _GRID_OPERATIONS = 50_000
-_SHORTCUT_TRIALS = 12
-# How many points with the same outcome to try, in case the model rejects some of them.
-_ATTEMPTS = 3
+_SHORTCUT_TRIALS = 12  # At how many points a replay's shortcuts must hold.
+_ATTEMPTS = 3  # How many points with one outcome to try, in case the model rejects some.
 
 
 @dataclass(frozen=True)
@@ -38,15 +34,11 @@ class Trace:
 
 @dataclass(frozen=True)
 class FixedDecision:
-    """A branch that a trace has fixed, and the `lines` that decide it.
-
-    `shapes` takes the other path, or is None if the input's values decide. `proven` is False if
-    the search ran out of traces: `shapes` is then the first input that was not tried.
-    """
+    """A branch that a trace has fixed, and the `lines` that decide it."""
 
     lines: list[str]
-    shapes: Shapes | None = None
-    proven: bool = True
+    shapes: Shapes | None = None  # An input that takes the other path. None if values decide.
+    proven: bool = True  # False if the search ran out of traces before it could try `shapes`.
 
 
 @dataclass(frozen=True)
@@ -85,6 +77,7 @@ class Search:
                 if data_lines := self._reads_of_data(retrace.run, space, point):
                     return FixedDecision(data_lines)
                 differs = _fingerprint(retrace.module) != graph
+                # Libraries often have special cases that give equal outputs by other operations.
                 testable = _is_special_case(point, points, space)
                 if differs and not (testable and self.agrees_at(shapes)):
                     return FixedDecision(lines, shapes)
@@ -105,11 +98,7 @@ class Search:
 
     def _reads_of_data(self, run: RecordedRun, space: SizeSpace, point: Point) -> list[str]:
         """Return the lines that read the input's values, or a size that the values decide."""
-        direct = [
-            read.line
-            for read in run.reads
-            if any(slot.from_data for slot in read.operation.value_operands)
-        ]
+        direct = [read.line for read in run.reads if read.operation.uses_input_values]
         if direct:
             return list(dict.fromkeys(direct))
         shapes = space.shapes(point)
@@ -151,10 +140,7 @@ class Search:
 
 
 def _is_special_case(point: Point, others: list[Point], space: SizeSpace) -> bool:
-    """Return whether an outcome is so narrow that test inputs at `point` cover it.
-
-    Libraries have such special cases for one sample, one token, or an image that needs no resizing.
-    """
+    """Return whether test inputs at `point` cover an outcome: one sample, token or image size."""
     one_shape = len(space.allowed) > 1 and all(other[1:] == point[1:] for other in others)
     return one_shape or _has_size_one(point, space)
 

@@ -187,18 +187,18 @@ class Resizes(Scriptable):
 
 
 @pytest.mark.parametrize("kind", [ChecksItsInput, UsesSizes, Resizes])
-def test_checks_and_arithmetic_on_sizes_are_no_branches(tmp_path, kind):
+def test_checks_and_arithmetic_on_sizes_are_not_branches(tmp_path, kind):
     model, x = Unscriptable(kind()).eval(), torch.randn(3, 2, 64)
     torch.testing.assert_close(torch.jit.load(trace(model, tmp_path).path)(x), model(x))
 
 
 class Detects(Scriptable):
     def forward(self, x):
-        found = self.conv(x)[0].T
-        found = found[found[:, 2] > 0.3]
-        if found.shape[1] > 3:
-            found = found[:, :3]
-        left, top, scores = found.unbind(1)
+        rows = self.conv(x)[0].T
+        rows = rows[rows[:, 2] > 0.3]
+        if rows.shape[1] > 3:
+            rows = rows[:, :3]
+        left, top, scores = rows.unbind(1)
         boxes = torch.stack([left, top, left + 1, top + 1], 1)
         return boxes[torchvision.ops.batched_nms(boxes, scores, (left > 0).long(), 0.5)]
 

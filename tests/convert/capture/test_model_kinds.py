@@ -58,7 +58,7 @@ def test_closures_point_at_the_model_that_is_traced(tmp_path, kind):
     assert_same(file(x), model.eval()(x))
 
 
-def test_a_lazy_model_is_handed_back_lazy(tmp_path):
+def test_a_lazy_model_is_still_lazy_afterwards(tmp_path):
     model = nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(2))
     for width in (6, 4):
         file = published(model, tmp_path / str(width), str(width))
@@ -258,8 +258,8 @@ def test_a_recurrent_state_is_served_with_the_batch_first(tmp_path, layers, shap
     with torch.no_grad():
         y, state = model(x, (h.transpose(0, 1).contiguous(), c.transpose(0, 1).contiguous()))
     expected = [y, *(each.transpose(0, 1) for each in state)]
-    for found, wanted in zip(answer.values(), expected, strict=True):
-        np.testing.assert_allclose(found, wanted, atol=1e-5)
+    for actual, reference in zip(answer.values(), expected, strict=True):
+        np.testing.assert_allclose(actual, reference, atol=1e-5)
 
 
 def test_a_retrace_and_an_eager_comparison_repeat_the_call(tmp_path):
@@ -294,7 +294,8 @@ def test_a_quantized_model_is_served_on_the_cpu(tmp_path, caplog):
     with caplog.at_level("INFO", "triton_parity"):
         artifact = convert.trace(quantized, input_shape="6", repo=tmp_path)
     (group,) = artifact.config.instance_group
-    assert group.kind == group.KIND_CPU and "on the CPU only" in caplog.text
+    assert group.kind == group.KIND_CPU
+    assert "on the CPU only" in caplog.text
     with pytest.raises(InputError, match="on the CPU only"):
         convert.trace(quantized, serving=convert.ServingOptions(device="gpu"), repo=tmp_path)
     with pytest.raises(RefusedError, match="Dynamic quantization takes its scale"):

@@ -17,34 +17,21 @@ def trace(model, repo, **options):
     return convert.trace(model, **{"input_shape": "6", "max_batch_size": 8, "repo": repo} | options)
 
 
+TRACED = ["Plain", "Structured", "Defaults", "WritesInput", "HarmlessWarning", "MakesTensors"]
+SCRIPTED = ["UsesLen", "LoopsOverRows", "RareBranch", "BranchOnBatch"]
+
+
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [
-        *(
-            (name, "traced")
-            for name in (
-                "Plain",
-                "Structured",
-                "Defaults",
-                "WritesInput",
-                "HarmlessWarning",
-                "MakesTensors",
-            )
-        ),
-        *(
-            (name, "scripted")
-            for name in ("UsesLen", "LoopsOverRows", "RareBranch", "BranchOnBatch")
-        ),
-    ],
+    [(name, "traced") for name in TRACED] + [(name, "scripted") for name in SCRIPTED],
 )
 def test_the_published_file_equals_the_model(tmp_path, name, kind):
     model = getattr(networks, name)()
     before = copy.deepcopy(model.state_dict())
     artifact = trace(model, tmp_path)
     assert artifact.manifest.kind == kind
-    assert model.training and all(
-        torch.equal(value, before[key]) for key, value in model.state_dict().items()
-    )
+    assert model.training
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     file = torch.jit.load(artifact.path)
     assert any(module.endswith("body.0") for module, _ in file.named_modules())
     for count in (1, 5, 8):
@@ -70,12 +57,13 @@ def test_the_published_file_equals_the_model(tmp_path, name, kind):
 def test_a_refusal_names_the_cause_and_the_line(tmp_path, name, cause):
     with pytest.raises(RefusedError, match=cause) as refusal:
         trace(f"{NETWORKS}:{name}", tmp_path / "models")
-    assert "networks.py:" in str(refusal.value) and "# the culprit" in str(refusal.value)
+    assert "networks.py:" in str(refusal.value)
+    assert "# the culprit" in str(refusal.value)
     assert not (tmp_path / "models").exists()
 
 
 @pytest.mark.parametrize("name", ["Squeezes", "Normalises"])
-def test_what_only_batching_breaks_converts_unbatched(tmp_path, name):
+def test_a_model_that_fails_only_in_batches_converts_unbatched(tmp_path, name):
     model = getattr(networks, name)().eval()
     x = torch.randn(1, 6)
     answer = open_runner(trace(model, tmp_path, max_batch_size=0)).run({"input__0": x.numpy()})
@@ -121,17 +109,13 @@ def test_variable_lengths_and_inputs_by_name(tmp_path):
 
 def test_a_model_that_takes_one_dict(tmp_path):
     runner = open_runner(trace(networks.TakesDict(), tmp_path, input_shape=["b=2", "a=2"]))
-    assert runner.run({"a": np.full((1, 2), 9, "f4"), "b": np.ones((1, 2), "f4")})[
-        "output__0"
-    ].tolist() == [[7, 7]]
+    answer = runner.run({"a": np.full((1, 2), 9, "f4"), "b": np.ones((1, 2), "f4")})
+    assert answer["output__0"].tolist() == [[7, 7]]
 
 
 def test_a_leading_batch_dimension(tmp_path, shapes):
-    assert trace(shapes.model, tmp_path, input_shape="1,3,32,32").signature.inputs[0].shape == (
-        3,
-        32,
-        32,
-    )
+    artifact = trace(shapes.model, tmp_path, input_shape="1,3,32,32")
+    assert artifact.signature.inputs[0].shape == (3, 32, 32)
     flat = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12, 2))
     with pytest.raises(InputError, match=r"(?s)ambiguous.*N,3,2,2"):
         trace(flat, tmp_path, input_shape="1,3,2,2")
@@ -146,10 +130,8 @@ def test_the_default_config_has_the_unbatched_image_layout(shapes):
         '"INFERENCE_MODE"',
     ):
         assert part in text
-    assert (
-        "dynamic_batching" not in text
-        and "dynamic_batching" in (shapes.repo / "pt" / "config.pbtxt").read_text()
-    )
+    assert "dynamic_batching" not in text
+    assert "dynamic_batching" in (shapes.repo / "pt" / "config.pbtxt").read_text()
     assert (shapes.repo / "one" / "1" / "labels.txt").read_text().split() == list(shapes.classes)
 
 
@@ -157,26 +139,19 @@ def test_new_weights_keep_the_settings_and_make_variants_stale(repo, shapes, cli
     convert.configure("pt", convert.ServingOptions(instances=2, warmup=True), repo=repo)
     source = "triton_parity.cli.demo_model:network"
     torch.save(shapes.model.state_dict(), tmp_path / "same.pt")
-    assert (
-        "stale"
-        not in cli(
-            "convert", "trace", source, "--weights", tmp_path / "same.pt", "--repo", repo
-        ).out
-    )
+    same = cli("convert", "trace", source, "--weights", tmp_path / "same.pt", "--repo", repo)
+    assert "Published pt:2" in same.out
+    assert "stale" not in same.out
     done = cli("convert", "trace", source, "--repo", repo)
     assert "fp16:1 is now stale. Rebuild it: convert fp16 --from pt --name fp16" in done.out
     assert "RANDOM WEIGHTS" in done.err
     new = convert.list_versions("pt", repo=repo)[-1].artifact
-    assert (new.version, new.manifest.preprocessing, new.labels) == (
-        3,
-        shapes.steps,
-        shapes.classes,
-    )
-    assert (
-        new.config.max_batch_size,
-        new.config.instance_group[0].count,
-        len(new.config.model_warmup),
-    ) == (16, 2, 2)
+    assert new.version == 3
+    assert new.manifest.preprocessing == shapes.steps
+    assert new.labels == shapes.classes
+    assert new.config.max_batch_size == 16
+    assert new.config.instance_group[0].count == 2
+    assert len(new.config.model_warmup) == 2
 
 
 def test_embedded_preprocessing_takes_pixels(repo, shapes):
@@ -194,7 +169,8 @@ def test_embedded_preprocessing_takes_pixels(repo, shapes):
         data_options=options,
         location=validate.Location(repo, "local"),
     )
-    assert report.passed and report.reference.top1 > 0.9
+    assert report.passed
+    assert report.reference.top1 > 0.9
 
 
 def test_settings_that_do_not_fit_are_refused(tmp_path, shapes):
@@ -207,17 +183,17 @@ def test_settings_that_do_not_fit_are_refused(tmp_path, shapes):
 def test_the_manifest_records_the_source(tmp_path):
     artifact = trace(f"{NETWORKS}:Plain", tmp_path, arguments={"classes": 5})
     stored = json.loads((artifact.folder / "manifest.json").read_text())
-    assert stored["source"]["arguments"] == {"classes": "5"} and stored["signature"]["outputs"][0][
-        "shape"
-    ] == [5]
+    assert stored["source"]["arguments"] == {"classes": "5"}
+    assert stored["signature"]["outputs"][0]["shape"] == [5]
 
 
-def test_a_retrace_scales_the_resize_and_keeps_a_persons_batch_limit(tmp_path, shapes):
+def test_a_retrace_scales_the_resize_and_keeps_a_batch_limit_set_by_hand(tmp_path, shapes):
     convert.trace(shapes.model, preprocessing=Preprocessing(resize=(40,)), repo=tmp_path)
     with (tmp_path / "pt" / "config.pbtxt").open("a") as file:
         file.write("max_batch_size: 5")
     again = convert.trace(shapes.model, input_shape="3,64,64", edited_config="keep", repo=tmp_path)
-    assert (again.manifest.preprocessing.resize, again.config.max_batch_size) == ((80,), 5)
+    assert again.manifest.preprocessing.resize == (80,)
+    assert again.config.max_batch_size == 5
 
 
 def test_a_frozen_half_file_is_recorded_as_fp16(tmp_path):
@@ -230,7 +206,7 @@ def test_a_frozen_half_file_is_recorded_as_fp16(tmp_path):
 @pytest.mark.parametrize(
     ("module", "name"), [("modèle", "Block"), ("<run_path>", "Block"), ("blocks", "层")]
 )
-def test_a_class_may_have_a_name_that_torchscript_cannot_spell(tmp_path, module, name):
+def test_a_class_may_have_a_name_that_is_invalid_in_torchscript(tmp_path, module, name):
     kind = type(name, (torch.nn.Linear,), {"__module__": module})
     model, x = torch.nn.Sequential(kind(6, 4), kind(4, 3)), torch.randn(2, 6)
     torch.testing.assert_close(torch.jit.load(trace(model, tmp_path).path)(x), model(x))

@@ -14,6 +14,7 @@ from torch import nn
 from triton_parity import convert, validate
 from triton_parity.core import InputError, RefusedError
 from triton_parity.runtime.jit import script_io
+from triton_parity.runtime.sources.weights import untrusted
 
 MODEL = networks.Plain().eval()
 MODEL.body[1].running_mean += 0.5
@@ -28,8 +29,8 @@ def trace(source, folder, **options):
 
 def assert_equal(artifact, model=MODEL):
     x = torch.randn(3, 6)
-    found = torch.jit.load(artifact.path)(x)
-    torch.testing.assert_close(found, model(x))
+    actual = torch.jit.load(artifact.path)(x)
+    torch.testing.assert_close(actual, model(x))
 
 
 def prefixed(prefix):
@@ -60,7 +61,7 @@ def test_checkpoints(tmp_path, form, caplog):
     assert "RANDOM" not in caplog.text
 
 
-def test_a_files_kind_is_told_from_its_content(tmp_path):
+def test_a_files_kind_is_detected_from_its_content(tmp_path):
     save_file(STATE, tmp_path / "w.pth")
     torch.save(STATE, tmp_path / "w.safetensors")
     for name in ("w.pth", "w.safetensors"):
@@ -70,9 +71,8 @@ def test_a_files_kind_is_told_from_its_content(tmp_path):
 
 
 def test_weights_that_do_not_fit_are_listed(tmp_path):
-    state = {key: value for key, value in STATE.items() if key != "head.bias"} | {
-        "tail.bias": torch.ones(1)
-    }
+    state = STATE | {"tail.bias": torch.ones(1)}
+    del state["head.bias"]
     torch.save(state, tmp_path / "w.pt")
     with pytest.raises(InputError) as error:
         trace(f"{NETWORKS}:Plain", tmp_path, weights=tmp_path / "w.pt", arguments={"classes": 5})
@@ -103,6 +103,15 @@ def test_objects_are_unpickled_only_when_trusted(tmp_path):
     assert_equal(trace(f"{NETWORKS}:Plain", tmp_path, weights=tmp_path / "w.pt", trust_pickle=True))
 
 
+@pytest.mark.parametrize(
+    ("kind", "helps"), [("argparse.Namespace", True), ("torch.ScriptObject", False)]
+)
+def test_saving_only_the_state_dict_is_advised_where_it_helps(tmp_path, kind, helps):
+    error = untrusted(tmp_path / "w.pt", [kind], reason="")
+    assert kind in error.message
+    assert ("model.state_dict()" in error.hint) == helps
+
+
 def test_a_file_with_siblings_and_a_factory_that_loads_its_weights(tmp_path, caplog):
     for folder, factor in ((tmp_path / "a", 2), (tmp_path / "b", 3)):
         folder.mkdir()
@@ -120,7 +129,7 @@ def test_a_file_with_siblings_and_a_factory_that_loads_its_weights(tmp_path, cap
     assert "RANDOM" not in caplog.text
 
 
-def test_wrappers_are_taken_off(tmp_path):
+def test_wrappers_are_removed(tmp_path):
     artifact = trace(nn.DataParallel(torch.compile(MODEL)), tmp_path)
     assert_equal(artifact)
     assert "body.0" in dict(torch.jit.load(artifact.path).named_modules())
@@ -179,10 +188,11 @@ def test_an_exported_program(tmp_path):
     ("source", "resize"), [("torchvision:squeezenet1_1", 73), ("timm:test_resnet", 67)]
 )
 def test_a_hub_model_brings_its_preprocessing_and_classes(tmp_path, source, resize):
-    made = trace(
+    manifest = trace(
         source, tmp_path, pretrained=False, input_shape="3,64,64", max_batch_size=2
     ).manifest
-    assert made.labels[1].startswith("goldfish") and made.preprocessing.resize == (resize,)
+    assert manifest.labels[1].startswith("goldfish")
+    assert manifest.preprocessing.resize == (resize,)
 
 
 def test_extra_keys_are_named_and_can_be_left_out(tmp_path):
@@ -217,4 +227,5 @@ def test_threads_that_hide_warnings_leave_the_filters_as_they_were():
     finally:
         may_leave.set()
         thread.join()
-    assert len(seen) == 1 and warnings.filters == before
+    assert len(seen) == 1
+    assert warnings.filters == before
