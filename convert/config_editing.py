@@ -41,5 +41,7 @@ def configure(
             publishing.require_servable(name, config, artifact.path, run=bool(options.warmup))
         if diff and not dry_run:
             generated = configs.is_stamped(configs.read_text(path))
-            atomic_write.switch(path.parent, configs.render(config, stamp=generated), scratch)
+            atomic_write.replace_config(
+                path.parent, configs.render(config, stamp=generated), scratch
+            )
     return diff

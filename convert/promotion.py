@@ -49,7 +49,7 @@ def promote(
             copy = _copy(artifact, version_id.sha256, targets[artifact.name], scratch)
             promoted.append(copy)
             copies[version_id] = VersionId(copy.name, copy.version, version_id.sha256)
-        results.carry(recorded, copies, live)
+        results.copy_verdicts(recorded, copies, live)
     return promoted
 
 
@@ -102,11 +102,11 @@ def _copy(artifact: Artifact, sha256: str, target: Target, scratch: Path) -> Art
     if served and served.manifest == artifact.manifest and VersionId.of(served).sha256 == sha256:
         _, config, text = _prepare_copy(artifact, sha256, target, served.version)
         if config != served.config:
-            atomic_write.switch(target.folder, text, scratch)
+            atomic_write.replace_config(target.folder, text, scratch)
         return target.repo.get(str(served))
     version = max(atomic_write.next_version(target.folder), artifact.version)
     content, _, text = _prepare_copy(artifact, sha256, target, version)
-    atomic_write.land(target.folder, version, content, text, scratch)
+    atomic_write.add_version(target.folder, version, content, text, scratch)
     return target.repo.get(f"{artifact.name}:{version}")
 
 

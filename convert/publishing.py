@@ -19,7 +19,7 @@ from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.serving_options import ServingOptions
 from triton_parity.runtime import formats
 from triton_parity.runtime.formats.format import Format
-from triton_parity.validate.linter import run as linting
+from triton_parity.validate.linter.run import lint_pair
 
 # What to do with a config that was edited by hand: fail, build on it, or start a new one.
 EditedConfig = Literal["refuse", "keep", "replace"]
@@ -103,13 +103,13 @@ def publish(
         pin_newest(config, target.repo, target.name, version, manifest)
         require_servable(target.name, config, file, run=bool(config.model_warmup))
         text = configs.render(config, stamp=generated)
-        atomic_write.land(target.folder, version, content, text, scratch)
+        atomic_write.add_version(target.folder, version, content, text, scratch)
     return Artifact(target.name, version, target.folder / str(version), config, manifest)
 
 
 def require_servable(name: str, config: Config, file: Path, *, run: bool = False) -> None:
     """Lint a config against the file that it is about to serve."""
-    findings = linting.lint_pair(name, config, file, run=run)
+    findings = lint_pair(name, config, file, run=run)
     errors = [finding for finding in findings if finding.severity == "error"]
     if errors:
         lines = "".join(f"\n  {each.rule}: {each.message}" for each in errors)

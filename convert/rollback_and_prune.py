@@ -45,7 +45,9 @@ def rollback(
             config = configs.copy(current.config)
         publishing.pin_newest(config, repository, name, chosen.version, chosen.manifest)
         publishing.require_servable(name, config, chosen.path)
-        atomic_write.switch(current.folder.parent, configs.render(config, stamp=generated), scratch)
+        atomic_write.replace_config(
+            current.folder.parent, configs.render(config, stamp=generated), scratch
+        )
         switched.append(chosen)
         (chosen.folder / store.REJECTED).unlink(missing_ok=True)
         if chosen.version < current.version:

@@ -115,7 +115,7 @@ def largest_change(parent: Artifact, file: Path, signature: Signature) -> float:
     variant = open_runner(parent, "cpu", instead=file, optimize=False)
     worst = 0.0
     for count in {1, signature.batch_limit}:
-        inputs = synthetic.random_inputs(signature.inputs, count, seed=count, at=(0.1,))
+        inputs = synthetic.random_inputs(signature.inputs, count, seed=count, fractions=(0.1,))
         expected = original.run(inputs)
         try:
             actual = variant.run(inputs)

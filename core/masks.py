@@ -36,7 +36,7 @@ def peak(values: Array) -> float:
     return float(np.abs(unmasked(values)).max(initial=0))
 
 
-def excuse(expected: Array, actual: Array) -> Array:
+def ignore_mask_differences(expected: Array, actual: Array) -> Array:
     """Return `actual` with the expected value wherever both hold a mask, even different ones."""
     is_mask = find_masks(expected)
     if is_mask is None:

@@ -96,7 +96,7 @@ def errors(expected: Array, actual: Array) -> Array:
     """
     if expected.dtype.kind != "f" or actual.dtype.kind not in "fiub":
         return np.asarray(expected != actual, np.float32)
-    actual = masks.excuse(expected, actual)
+    actual = masks.ignore_mask_differences(expected, actual)
     dtype = np.result_type(expected, actual, np.float32)
     with np.errstate(all="ignore"):
         return np.asarray(np.subtract(actual, expected, dtype=dtype))

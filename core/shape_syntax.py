@@ -7,7 +7,7 @@ from triton_parity.core.errors import InputError, suggest
 from triton_parity.core.signature import NUMPY_TYPES, TensorSpec
 
 MAX_SAMPLE_ELEMENTS = 1 << 28
-FORM = (
+SYNTAX_HINT = (
     "Write [NAME=]SHAPE[:TYPE[:LOW..HIGH]], as in 3,32,32 or 3,32..128/8,32..128/8 or "
     "tokens=1..128:int64:0..999."
 )
@@ -32,7 +32,7 @@ def _range(word: str, text: str) -> tuple[int, int]:
         low, high = int(match[1]), int(match[2] or match[1])
         if low <= high:
             return low, high
-    raise InputError(f"In '{text}', '{word}' is neither a size nor a range.", FORM)
+    raise InputError(f"In '{text}', '{word}' is neither a size nor a range.", SYNTAX_HINT)
 
 
 def _sizes(word: str, text: str) -> range:
@@ -40,9 +40,9 @@ def _sizes(word: str, text: str) -> range:
     bounds, slash, step = word.partition("/")
     low, high = _range(bounds, text)
     if low < 1:
-        raise InputError(f"In '{text}', a size is below 1.", FORM)
+        raise InputError(f"In '{text}', a size is below 1.", SYNTAX_HINT)
     if slash and not re.fullmatch(r"[1-9][0-9]{0,8}", step):
-        raise InputError(f"In '{text}', the step '{step}' is not a positive integer.", FORM)
+        raise InputError(f"In '{text}', the step '{step}' is not a positive integer.", SYNTAX_HINT)
     allowed = range(low, high + 1, int(step or 1))
     if allowed[-1] != high:
         raise InputError(
@@ -71,7 +71,7 @@ def parse_input(text: str) -> TensorSpec:
     shape_text, *extras = (part.strip() for part in rest.split(":"))
     is_scalar = shape_text in ("()", "[]")
     if len(extras) > 2 or not (_words(shape_text) or is_scalar):
-        raise InputError(f"Cannot read the input shape '{text}'.", FORM)
+        raise InputError(f"Cannot read the input shape '{text}'.", SYNTAX_HINT)
     sizes = _dimensions(_words(shape_text), text)
     variable = [allowed for allowed in sizes if len(allowed) > 1]
     steps = tuple(allowed.step for allowed in variable)

@@ -46,7 +46,9 @@ def fill(pattern: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple(next(remaining) if size == -1 else size for size in pattern)
 
 
-def carry(shape: Sequence[int], pattern: Sequence[int], target: Sequence[int]) -> tuple[int, ...]:
+def reshape_sizes(
+    shape: Sequence[int], pattern: Sequence[int], target: Sequence[int]
+) -> tuple[int, ...]:
     """Move the variable sizes of `shape` from `pattern` to `target`, as Triton's reshape does."""
     return fill(target, [size for size, dim in zip(shape, pattern, strict=True) if dim == -1])
 

@@ -17,7 +17,7 @@ from triton_parity.core.errors import (
     last_line,
 )
 from triton_parity.core.repository.store import Artifact
-from triton_parity.core.signature import Array, Arrays, Signature, carry, fits
+from triton_parity.core.signature import Array, Arrays, Signature, fits, reshape_sizes
 from triton_parity.core.triton import config as configs
 from triton_parity.runtime import formats
 from triton_parity.runtime.executor import Executor, TensorValue
@@ -160,7 +160,7 @@ def _reshape_input(value: Any, tensor: Any, config: configs.Config) -> Any:
     if not fits(sample, dims):
         declared = [-1, *dims] if config.max_batch_size else list(dims)
         raise InputError(f"'{tensor.name}' has the shape {list(value.shape)}, not {declared}.")
-    return value.reshape(batch + carry(sample, dims, configs.model_dims(tensor)))
+    return value.reshape(batch + reshape_sizes(sample, dims, configs.model_dims(tensor)))
 
 
 def _reshape_output(value: Any, tensor: Any, config: configs.Config) -> Any:
@@ -169,7 +169,7 @@ def _reshape_output(value: Any, tensor: Any, config: configs.Config) -> Any:
     batch, sample = _split_batch(tuple(value.shape), config)
     dims, model_dims = tuple(tensor.dims), configs.model_dims(tensor)
     if fits(sample, model_dims):
-        return value.reshape(batch + carry(sample, model_dims, dims))
+        return value.reshape(batch + reshape_sizes(sample, model_dims, dims))
     if math.prod(sample) == math.prod(dims):
         return value.reshape(batch + dims)
     return value

@@ -10,7 +10,7 @@ from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import InputError
 from triton_parity.core.repository.manifest import Manifest, Parent
 from triton_parity.core.repository.store import Artifact
-from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec, carry, fits
+from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec, fits, reshape_sizes
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
 
@@ -190,7 +190,9 @@ def _to_request(array: Array, spec: TensorSpec, tensor: Any, config: Config) -> 
     if config.max_batch_size:
         return array if spec.shape else array.reshape(len(array), 1)
     if spec.batch_axis:
-        return array.reshape(carry(array.shape, configs.model_dims(tensor), tuple(tensor.dims)))
+        return array.reshape(
+            reshape_sizes(array.shape, configs.model_dims(tensor), tuple(tensor.dims))
+        )
     return array[0]  # type: ignore[no-any-return]
 
 
@@ -200,6 +202,6 @@ def _from_reply(array: Array, spec: TensorSpec, tensor: Any, config: Config) -> 
         is_scalar_per_sample = not spec.shape and array.shape[1:] == (1,)
         return array[:, 0] if is_scalar_per_sample else array
     if spec.batch_axis and fits(array.shape, dims):
-        return array.reshape(carry(array.shape, dims, configs.model_dims(tensor)))
+        return array.reshape(reshape_sizes(array.shape, dims, configs.model_dims(tensor)))
     has_sample_axis = array.shape[:1] == (1,) and fits(array.shape[1:], spec.shape)
     return array if has_sample_axis else array[None]

@@ -245,14 +245,14 @@ class Recording:
         if f"{name}.strings" in self._archive.NameToInfo:
             return wire.decode(self._archive.read(f"{name}.strings"))[1][""]
         raw = self._archive.read(f"{name}.npy")
-        return npz.Column(io.BytesIO(raw), len(raw), f"{name} in {self._path}").all()
+        return npz.StoredArray(io.BytesIO(raw), len(raw), f"{name} in {self._path}").all()
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (*npz.DAMAGE, KeyError, AttributeError, OverflowError) as error:
+    except (*npz.READ_ERRORS, KeyError, AttributeError, OverflowError) as error:
         raise InputError(
             f"{path} is not a golden file, or is damaged: {first_line(error)}",
             _RECORD_AGAIN,

@@ -133,6 +133,6 @@ def _save_profile(
     identity = model.identity
     version = runners.version_id(identity, location)
     if version and identity.artifact:
-        results.note(Repository(location.repo), profiles=[results.Profile(version, points)])
+        results.record(Repository(location.repo), profiles=[results.Profile(version, points)])
     is_simulated = identity.manifest is not None and identity.manifest.kind == "twin"
     return ModelProfile(runners.describe(identity), points, is_simulated)

@@ -124,7 +124,7 @@ def open_eager(artifact: Artifact, *, trust_pickle: bool) -> Iterator[Runner]:
         trusted=trust_pickle,
         ignore_weights=tuple(stored.get("ignore_weights", ())),
     )
-    with load.opened(source) as loaded:
+    with load.open_model(source) as loaded:
         module = flatten_io.adapt(loaded.model, flatten_io.recorded_call(loaded.model, manifest))
         runner = ModuleRunner(module, manifest.signature, stored["name"])
         runner.identity = replace(runner.identity, artifact=artifact)

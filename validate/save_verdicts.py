@@ -20,7 +20,7 @@ def save(
             verdict = results.Verdict(
                 candidate_id, reference_id, result.verdict, report.samples, report.data.generated
             )
-            results.note(candidate.artifact.repo, verdicts=[verdict])
+            results.record(candidate.artifact.repo, verdicts=[verdict])
 
 
 def _should_record_verdict(reference: Identity, candidate: Identity) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 from triton_parity.convert import config_editing, publishing, variants
 from triton_parity.convert.publishing import EditedConfig, Target
 from triton_parity.convert.tensorrt.job import TIMING_CACHE, EngineOptions, Job, JobResult, Network
-from triton_parity.core import files, stored_json
+from triton_parity.core import files
 from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.readers import Data, open_data

@@ -67,7 +67,7 @@ def _test_inputs(job: Job, folder: Path, count: int) -> Iterator[Arrays]:
         yield synthetic.random_inputs(inputs, max(count, _MIN_RANDOM_SAMPLES))
     if any(-1 in spec.shape for spec in inputs):
         for fractions in ((0,), (1,), (0.7, 0.4)):
-            yield synthetic.random_inputs(inputs, count, seed=1, at=fractions)
+            yield synthetic.random_inputs(inputs, count, seed=1, fractions=fractions)
 
 
 def verify(

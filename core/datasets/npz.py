@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 MAX_READ_BYTES = 1 << 30
 MAX_EXPANSION = 200
 # What numpy and zipfile raise on a damaged file.
-DAMAGE = (
+READ_ERRORS = (
     ValueError, EOFError, OSError, RuntimeError, SyntaxError, TypeError, tokenize.TokenError,
     zipfile.BadZipFile, zlib.error,
 )  # fmt: skip
@@ -40,7 +40,7 @@ def check_expansion(archive: zipfile.ZipFile, where: object) -> None:
         )
 
 
-class Column:
+class StoredArray:
     """One stored array, read a few rows at a time."""
 
     def __init__(self, file: IO[bytes], size: int, where: str) -> None:
@@ -88,7 +88,7 @@ class Column:
 
 
 # The array for each of the model's inputs, and each sample's class index if there are labels.
-_Contents = tuple[dict[str, Column], Array | None]
+_Contents = tuple[dict[str, StoredArray], Array | None]
 
 
 @contextmanager
@@ -102,14 +102,14 @@ def _open_columns(path: Path, data_spec: DataSpec) -> Iterator[_Contents]:
                 columns, classes = _open_archive(path, data_spec, stack)
             else:
                 keys = to_inputs.choose_keys(["one array"], data_spec, path)
-                columns = dict.fromkeys(keys, Column(file, path.stat().st_size, str(path)))
+                columns = dict.fromkeys(keys, StoredArray(file, path.stat().st_size, str(path)))
                 classes = None
             specs = data_spec.signature.inputs
             if all(to_inputs.is_one_sample(columns[spec.name].shape, spec) for spec in specs):
                 for column in columns.values():
                     column.shape = (1, *column.shape)
             yield columns, classes
-    except DAMAGE as error:
+    except READ_ERRORS as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}.", "Save it again.") from None
 
 
@@ -119,9 +119,9 @@ def _open_archive(path: Path, data_spec: DataSpec, stack: ExitStack) -> _Content
     arrays = (member for member in archive.infolist() if member.filename.endswith(".npy"))
     members = {member.filename.removesuffix(".npy"): member for member in arrays}
 
-    def open_column(key: str) -> Column:
+    def open_column(key: str) -> StoredArray:
         file = stack.enter_context(archive.open(members[key]))
-        return Column(file, members[key].file_size, f"'{key}' in {path}")
+        return StoredArray(file, members[key].file_size, f"'{key}' in {path}")
 
     keys = to_inputs.choose_keys(members, data_spec, path)
     columns = {name: open_column(key) for name, key in keys.items()}

@@ -40,11 +40,11 @@ def random_inputs(
     inputs: Sequence[TensorSpec],
     count: int,
     seed: int = 0,
-    at: Sequence[float] = (TYPICAL_FRACTION,),
+    fractions: Sequence[float] = (TYPICAL_FRACTION,),
 ) -> dict[str, Array]:
-    """Return `count` random samples. `at` holds the fractions that `shapes_between` takes."""
+    """Return `count` random samples. `fractions` choose the shapes, as in `shapes_between`."""
     rng = np.random.default_rng(seed)
-    shapes = shapes_between(inputs, *at)
+    shapes = shapes_between(inputs, *fractions)
     return {spec.name: _draw(spec, (count, *shapes[spec.name]), rng) for spec in inputs}
 
 
@@ -89,7 +89,7 @@ def generated(data_spec: DataSpec) -> Dataset:
         for step, start in enumerate(range(0, size, _BATCH_SIZE)):
             rows = range(start, min(start + _BATCH_SIZE, size))
             fraction = _FRACTIONS[step % len(_FRACTIONS)]
-            arrays = random_inputs(inputs, len(rows), seed=100 + step, at=(fraction,))
+            arrays = random_inputs(inputs, len(rows), seed=100 + step, fractions=(fraction,))
             yield Batch.unlabelled(arrays, (f"random[{row}]" for row in rows))
 
     return Dataset("random inputs", size, read, generated=True)

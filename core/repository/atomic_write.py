@@ -87,7 +87,7 @@ def next_version(model: Path, *, count_empty: bool = False) -> int:
     return max([0, *used]) + 1
 
 
-def land(
+def add_version(
     model: Path, version: int, content: Mapping[str, Path], config: str | None, scratch: Path
 ) -> None:
     """Add a version with the files in `content`, and switch the model to it.
@@ -118,7 +118,7 @@ def land(
             target.rmdir()
         staging.rename(target)
         if config is not None:
-            switch(model, config, scratch)
+            replace_config(model, config, scratch)
     except BaseException:  # Undo the addition, unless the switch has already happened.
         path = model / configs.FILE
         if not path.exists() or configs.read_text(path) != config:
@@ -148,10 +148,10 @@ def _pin_served_versions(model: Path, scratch: Path) -> None:
     config, served = _config_and_served_versions(model)
     if config is not None and served and not config.version_policy.HasField("specific"):
         configs.pin(config, served)
-        switch(model, configs.render(config), scratch)
+        replace_config(model, configs.render(config), scratch)
 
 
-def switch(model: Path, config: str, scratch: Path) -> None:
+def replace_config(model: Path, config: str, scratch: Path) -> None:
     """Replace a model's config atomically, keeping a copy of the old one."""
     path = model / configs.FILE
     if path.exists():

@@ -134,7 +134,7 @@ def merge(
     files.write_json(repo.path / FILE, {"format_version": FORMAT_VERSION, **asdict(merged)})
 
 
-def note(
+def record(
     repo: Repository, *, verdicts: Sequence[Verdict] = (), profiles: Sequence[Profile] = ()
 ) -> None:
     """Lock the repository and record results. Only warn if that fails, as on a read-only mount."""
@@ -147,7 +147,9 @@ def note(
         log.warning("The result was not recorded in %s: %s.", repo.path, error.strerror)
 
 
-def carry(recorded: Results, copies: Mapping[VersionId, VersionId], repo: Repository) -> None:
+def copy_verdicts(
+    recorded: Results, copies: Mapping[VersionId, VersionId], repo: Repository
+) -> None:
     """Record each version's verdicts for its copy in `repo`. The caller holds the lock."""
     verdicts = []
     for verdict in recorded.verdicts:

@@ -105,5 +105,5 @@ def publish(
             for value in config.parameters.values():
                 value.string_value = value.string_value.replace("{version}", str(version))
         text = None if config is None else configs.render(config, stamp=True)
-        atomic_write.land(folder, version, content, text, scratch)
+        atomic_write.add_version(folder, version, content, text, scratch)
     return Generated(name, version, folder / str(version))

@@ -145,7 +145,7 @@ def _infer_outputs(
     """Run the function on its smallest and its largest inputs. A size that differs becomes -1."""
     runs = []
     for count, size_fraction in ((1, 0), (min(max(max_batch_size, 1), 3), 1)):
-        arrays = synthetic.random_inputs(inputs, count, at=(size_fraction,))
+        arrays = synthetic.random_inputs(inputs, count, fractions=(size_fraction,))
         if not max_batch_size:
             arrays = {name: array[0] for name, array in arrays.items()}
         try:

@@ -68,7 +68,7 @@ def _check_batcher(batcher: DynamicBatcher, max_batch_size: int) -> None:
     )
     config = configs.new(max_batch_size=max_batch_size)
     serving_options.apply(options, config, Signature((), ()))
-    finding = next(iter(config_rules.batching(config)), None)
+    finding = next(iter(config_rules.check_batching(config)), None)
     if finding:
         raise InputError(f"Triton would refuse this batcher: {finding.message}.", finding.fix)
 

@@ -33,7 +33,7 @@ def member_names(path: Path) -> set[str] | None:
         with zipfile.ZipFile(path) as archive:
             npz.check_expansion(archive, path)
             return {name.partition("/")[2] or name for name in archive.namelist()}
-    except npz.DAMAGE:
+    except npz.READ_ERRORS:
         return None
 
 
@@ -48,7 +48,7 @@ def members(path: Path, suffix: str) -> Iterator[tuple[str, bytes]]:
             for member in archive.infolist():
                 if member.filename.endswith(suffix) and member.file_size < MAX_PICKLE_BYTES:
                     yield member.filename.partition("/")[2], archive.read(member)
-    except npz.DAMAGE as error:
+    except npz.READ_ERRORS as error:
         raise InputError(f"{path} is damaged: {error}.", "Copy or save it again.") from None
 
 

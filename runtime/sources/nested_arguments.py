@@ -17,7 +17,7 @@ from triton_parity.core.triton import libtorch_rules
 
 
 def served_name(name: str) -> str:
-    """The backend matches inputs to the file's arguments by name, so each is an identifier."""
+    """Return the name as an identifier: the backend matches inputs to arguments by name."""
     return name.replace(".", "_")
 
 
@@ -26,12 +26,12 @@ def argument_of(name: str) -> str:
 
 
 def check_names(names: Sequence[str]) -> None:
+    """Raise InputError unless the names are valid, distinct, and form complete arguments."""
     served = [served_name(name) for name in names]
     in_order = libtorch_rules.indexes(served) in (None, [*range(len(names))])
     if len(set(served)) < len(names) or not in_order:
-        raise InputError(
-            f"The input names {listing(names)} are repeated, or their __N endings are out of order."
-        )
+        problem = "are repeated, or their __N endings are out of order"
+        raise InputError(f"The input names {listing(names)} {problem}.")
     for name in names:
         well_formed = re.fullmatch(r"[A-Za-z_]\w*(\.\w+)*", name, re.ASCII)
         if not well_formed or keyword.iskeyword(name) or name == "self":
@@ -41,11 +41,11 @@ def check_names(names: Sequence[str]) -> None:
             )
         if any(other.startswith(f"{name}.") for other in names):
             raise InputError(f"'{name}' is given both as a tensor and by its items.", "Keep one.")
-    assemble(dict.fromkeys(names), {}, tuple)
+    assemble(dict.fromkeys(names), {}, tuple)  # Raises if numbered items have a gap.
 
 
 def annotations(model: Any) -> dict[str, Any]:
-    """The declared types of forward()'s arguments, where they can be read."""
+    """Return the declared types of forward()'s arguments, or {} if they cannot be read."""
     with suppress(Exception):  # An annotation can be any expression.
         if inspect.ismethod(model.forward):
             return typing.get_type_hints(model.forward)
@@ -53,8 +53,7 @@ def annotations(model: Any) -> dict[str, Any]:
 
 
 def assemble(values: Mapping[str, Any], types: Mapping[str, Any], sequence: type) -> dict[str, Any]:
-    """forward()'s arguments. Numbered items become a `sequence`, and named ones a dict, unless
-    `types` declares a named tuple or a dataclass."""
+    """Group dotted inputs into arguments: a declared record class, a `sequence`, or a dict."""
     tree: dict[str, Any] = {}
     for name, value in values.items():
         *parents, last = name.split(".")
@@ -69,10 +68,10 @@ def _pack(name: str, items: Any, declared: Any, sequence: type) -> Any:
     if not isinstance(items, dict):
         return items
     packed = {key: _pack(f"{name}.{key}", item, None, sequence) for key, item in items.items()}
-    record = next(filter(_is_record, (declared, *_alternatives(declared))), None)
+    record = _record_class(declared)
     if not any(key.isdecimal() for key in packed):
         return record(**packed) if record else packed
-    numbers = [str(at) for at in range(len(packed))]
+    numbers = [str(index) for index in range(len(packed))]
     if set(packed) != set(numbers):
         raise InputError(
             f"The items of '{name}' are {listing(packed)}.",
@@ -82,11 +81,10 @@ def _pack(name: str, items: Any, declared: Any, sequence: type) -> Any:
     return record(*ordered) if record else sequence(ordered)
 
 
-def _alternatives(declared: Any) -> tuple[Any, ...]:
-    """The types in `A | None`."""
-    options = typing.get_args(declared)
-    return options if type(None) in options else ()
-
-
-def _is_record(kind: Any) -> bool:
-    return isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"))
+def _record_class(declared: Any) -> Any:
+    """Return the dataclass or named tuple `A` for the type `A` or `A | None`, and else None."""
+    members = typing.get_args(declared)
+    for kind in members if type(None) in members else [declared]:
+        if isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")):
+            return kind
+    return None

@@ -76,7 +76,7 @@ def test_pretrained_models_trace_serve_and_compare(real_server, tmp_path, data, 
 @pytest.mark.parametrize("source", [RESNET, VIT, BERT])
 def test_native_half_passes_and_noisy_weights_fail(tmp_path, data, source):
     artifact = convert.trace(source, max_batch_size=2, repo=tmp_path / "m")
-    with load.opened(load.Source(source)) as loaded:
+    with load.open_model(load.Source(source)) as loaded:
         half, noisy = copy.deepcopy(loaded.model).half(), loaded.model
     torch.manual_seed(0)
     for weight in noisy.parameters():

@@ -97,7 +97,7 @@ def test_generated_configs_load_and_answer(real_server, tmp_path):
             for artifact in group:
                 signature = artifact.signature
                 inputs = synthetic.random_inputs(
-                    signature.inputs, signature.batch_limit, at=(0.5, 1)
+                    signature.inputs, signature.batch_limit, fractions=(0.5, 1)
                 )
                 with connect(artifact.name, server.url, repo=tmp_path) as model:
                     served = model.run(inputs)

@@ -115,7 +115,7 @@ def test_select_counts_only_current_versions_that_passed(tmp_path):
     for name, (throughput, ms) in speeds.items():
         artifact = publish(tmp_path, 5 if name == "wrong" else 1, name=name)
         point = Speed(1, 1, throughput, ms, ms, ms, 0, 0, 0, stable=True, client_bound=False)
-        results.note(store, profiles=[Profile(VersionId.of(artifact), (point,))])
+        results.record(store, profiles=[Profile(VersionId.of(artifact), (point,))])
     compare(tmp_path, *list(speeds)[1:])
 
     def winner(*strategy):
@@ -171,7 +171,7 @@ def test_windows_repeat_until_stable_and_a_busy_client_is_named(
 ):
     windows = iter([load_test._Window(1, [1 / rate] * rate, 0.9, None) for rate in (1, *rates)])
     monkeypatch.setattr(load_test, "_run_window", lambda *_: next(windows))
-    monkeypatch.setattr(results, "note", lambda *_, **__: None)
+    monkeypatch.setattr(results, "record", lambda *_, **__: None)
     location = Location(shapes.repo, server=Endpoint(server.url))
     (point,) = validate.profile(["one"], concurrency=[1], location=location)[0].points
     assert (point.stable, point.client_bound, next(windows, None)) == (stable, True, None)

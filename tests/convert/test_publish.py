@@ -39,7 +39,7 @@ def test_kill_9_at_any_step_leaves_a_sound_repository(tmp_path, first):
 @pytest.mark.parametrize(
     "fault", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()]
 )
-@pytest.mark.parametrize("where", ["shutil.copyfile", "switch"])
+@pytest.mark.parametrize("where", ["shutil.copyfile", "replace_config"])
 def test_a_failure_changes_nothing(tmp_path, monkeypatch, mounted, fault, where):
     if mounted:
         monkeypatch.setattr(atomic_write, "_can_rename", lambda *_: False)

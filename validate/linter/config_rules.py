@@ -32,7 +32,7 @@ def check(config: Config, backend: str) -> Iterator[Finding]:
     # `strict`: every tensor must be declared in full. Other backends read them from the file.
     strict = is_libtorch or config.platform == "ensemble"
     yield from _check_tensors(config, backend, strict)
-    yield from batching(config)
+    yield from check_batching(config)
     yield from _check_batch_io(config)
     yield from _check_instances(config, backend)
     yield from _check_warmups(config)
@@ -129,7 +129,7 @@ def _check_format(backend: str, side: str, tensor: Any, strict: bool) -> Iterato
         yield error("tensorrt-only", message, "Only a TensorRT plan can have one.")
 
 
-def batching(config: Config) -> Iterator[Finding]:
+def check_batching(config: Config) -> Iterator[Finding]:
     """Check the dynamic and sequence batching settings."""
     limit = config.max_batch_size
     dynamic, sequences = config.dynamic_batching, config.sequence_batching

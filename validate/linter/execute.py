@@ -19,7 +19,7 @@ import torch
 from triton_parity.core import output_diff
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, ModelError, UnavailableError
-from triton_parity.core.signature import Array, TensorSpec, carry, fits
+from triton_parity.core.signature import Array, TensorSpec, fits, reshape_sizes
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding, error, warning
@@ -126,7 +126,8 @@ def _check_warmups(executor: Executor) -> Iterator[Finding]:
     for sample in (each for each in config.model_warmup if each.batch_size):
         batch_dim = (sample.batch_size,) if config.max_batch_size else ()
         shapes = {
-            t.name: batch_dim + carry(sample.inputs[t.name].dims, t.dims, configs.model_dims(t))
+            t.name: batch_dim
+            + reshape_sizes(sample.inputs[t.name].dims, t.dims, configs.model_dims(t))
             for t in config.input
         }
         try:

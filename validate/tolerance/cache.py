@@ -56,7 +56,7 @@ class CachedSimulation:
         key = self._key.copy()
         key.update(wire.encode_request(inputs)[0])
         path = self._folder / f"{key.hexdigest()}.npz"
-        with suppress(*npz.DAMAGE, KeyError):
+        with suppress(*npz.READ_ERRORS, KeyError):
             return _read(path)
         self._simulation = self._simulation or self._build()
         simulated = self._simulation(inputs)

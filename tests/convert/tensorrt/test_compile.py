@@ -121,7 +121,9 @@ def test_the_exported_casts_compute_what_the_simulated_model_does(tmp_path, mode
     assert "float16" in str(program.graph)
     for count, fractions in ((3, (0, 1)), (8, (1, 0.5))):
         x = torch.from_numpy(
-            synthetic.random_inputs(artifact.signature.inputs, count, at=fractions)["input__0"]
+            synthetic.random_inputs(artifact.signature.inputs, count, fractions=fractions)[
+                "input__0"
+            ]
         )
         torch.testing.assert_close(
             program.module()(x), simulate.build(artifact.path, keep)(x), atol=2e-3, rtol=2e-3

@@ -31,7 +31,7 @@ def test_the_export_and_the_simulated_model_equal_the_model_at_both_ends(tmp_pat
     # An engine has no guards either: it takes whatever its profile admits.
     variants = (program.module(check_guards=False), simulate.build(artifact.path))
     for count, fractions in ((1, (0,)), (signature.batch_limit, (1, 0.6))):
-        arrays = synthetic.random_inputs(signature.inputs, count, at=fractions)
+        arrays = synthetic.random_inputs(signature.inputs, count, fractions=fractions)
         inputs = [torch.from_numpy(array) for array in arrays.values()]
         outputs = pytree.tree_leaves(model(*inputs))
         for variant in variants:

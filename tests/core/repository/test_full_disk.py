@@ -31,14 +31,14 @@ def no_space(*_):
 
 def fill_disk_at(monkeypatch, name):
     """Make the disk run out when the model `name` is written."""
-    land = atomic_write.land
+    land = atomic_write.add_version
 
     def land_or_fail(model, *rest):
         if model.name == name:
             no_space()
         land(model, *rest)
 
-    monkeypatch.setattr(atomic_write, "land", land_or_fail)
+    monkeypatch.setattr(atomic_write, "add_version", land_or_fail)
 
 
 def served(repo):

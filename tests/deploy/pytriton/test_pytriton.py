@@ -78,7 +78,7 @@ def test_the_adapter_takes_the_best_variant_that_passed(repo):
     store = Repository(repo)
     for name, throughput in (("pt", 10), ("fp16", 20)):
         point = results.Speed(1, 1, throughput, 1, 1, 1, 0, 0, 0, stable=True, client_bound=False)
-        results.note(
+        results.record(
             store, profiles=[results.Profile(results.VersionId.of(store.get(name)), (point,))]
         )
     assert PyTritonAdapter(Package.load(repo=repo)).runner.artifact.name == "pt"

@@ -43,7 +43,7 @@ def rewrite(path, change):
     path.write_bytes(content)
 
 
-DAMAGE = {
+READ_ERRORS = {
     "missing": lambda path: path.unlink(),
     "cut": lambda path: rewrite(path, lambda raw: raw[: len(raw) // 4]),
     "zeroed": lambda path: rewrite(path, lambda raw: bytes(len(raw))),
@@ -66,7 +66,7 @@ def test_a_damaged_server_is_installed_again(downloads, file, damage, caplog):
     # Files' dates are too coarse to tell two writes in one millisecond apart.
     checked_at = (packages / "complete").stat().st_mtime - 1
     os.utime(packages / "complete", (checked_at, checked_at))
-    DAMAGE[damage](packages / file)
+    READ_ERRORS[damage](packages / file)
     install.ensure_installed()
     assert (packages / file).read_bytes() == intact
     assert "is damaged" in caplog.text
@@ -74,7 +74,7 @@ def test_a_damaged_server_is_installed_again(downloads, file, damage, caplog):
     assert len(downloads) == 2
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("damage", READ_ERRORS)
 def test_a_damaged_environment_is_repaired_with_no_download(downloads, damage):
     environment = install.ensure_installed().environment
     for file in (
@@ -87,7 +87,7 @@ def test_a_damaged_environment_is_repaired_with_no_download(downloads, damage):
     ):
         path = environment / file
         intact, mode = path.read_bytes(), path.stat().st_mode
-        DAMAGE[damage](path)
+        READ_ERRORS[damage](path)
         install.ensure_installed()
         assert path.read_bytes() == intact, file
         assert path.stat().st_mode == mode, file
@@ -141,7 +141,7 @@ def test_a_cache_of_the_first_release_serves_offline_and_is_repaired_online(
     with monkeypatch.context() as offline:
         offline.setenv("PIP_NO_INDEX", "1")
         assert_serves(tmp_path / "before")
-        DAMAGE["cut"](install.ensure_installed().packages / BINARY)
+        READ_ERRORS["cut"](install.ensure_installed().packages / BINARY)
         with pytest.raises(UnavailableError, match="pip could not install"):
             install.ensure_installed()
     assert_serves(tmp_path / "after")
