@@ -203,9 +203,19 @@ def test_lint_on_the_recorded_cases(shared, tmp_path, monkeypatch):
         for case in cases
         if not case["expect"]["loads"] or case["expect"]["infers"] is False
     }
-    lying = {"dynamic_output_unbatched", "reshape_output_too_small", "dims_output_wrong"}
+    # The server fails these, though the model and its config are valid.
+    no_fault_in_the_files = {
+        "batch_over_max",  # The request holds 5 samples, and max_batch_size is 4.
+        "kind_gpu",  # It was recorded with no GPU. The linter cannot know the server's devices.
+    }
+    # The server reports success on these, since it never checks an output's shape.
+    silently_wrong = {
+        "dims_output_wrong",  # The config promises [7], and the reply is [4].
+        "reshape_output_too_small",  # The reply claims the shape [2], and carries 4 values.
+        "dynamic_output_unbatched",  # The model sums the batch away, and Triton cuts [4] to [2].
+    }
     errors = {each.model for each in validate.lint(tmp_path) if each.severity == "error"}
-    assert errors == failing - {"batch_over_max", "kind_gpu"} | lying
+    assert errors == (failing - no_fault_in_the_files) | silently_wrong
 
 
 def test_lint_on_public_configs(shared):
