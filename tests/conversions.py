@@ -1,7 +1,7 @@
 """Sound and faulty conversions of the demo's classifier, as model files in a repository.
 
 A case's label follows from what the conversion does, not from what `compare` says about it. Never
-adjust a case to change its verdict. Record a wrong verdict in `KNOWN_MISSES` instead.
+adjust a case to change its verdict. Report a wrong verdict in the manual instead.
 """
 
 import copy
@@ -41,11 +41,9 @@ CASES = {
     "fp16": Case("pass", "The simulated FP16 model, from `convert fp16`."),
     "frozen": Case("pass", "The FP32 variant from `convert freeze`, held to FP32's tolerances."),
 }
-# The cases on which `compare` is wrong, or may be on another machine, each with its measurement.
-KNOWN_MISSES = {
-    "wrong_epsilon": "Its error is only 1.04 to 1.76 times the tolerance, depending on the CPU "
-    "kernels that trained the model, so another machine may miss it.",
-}
+# This fault measures 1.04 to 1.76 times its tolerance, depending on the CPU kernels that trained
+# the model, so another machine may miss it. It must still stand well clear of every sound case.
+MARGINAL = "wrong_epsilon"
 
 
 def write_all(model, repo):

@@ -173,7 +173,6 @@ def test_a_parameter_counts_as_documented_only_under_args_or_attributes():
     assert undocumented_parameters(function) == ["mentioned", "returned"]
 
 
-@pytest.mark.xfail(strict=False, reason="not every public docstring lists its parameters yet")
 def test_every_public_parameter_is_documented():
     missing = {
         name: parameters

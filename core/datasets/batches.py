@@ -31,7 +31,7 @@ class Batch:
         return len(self.names)
 
     @property
-    def sample_shapes(self) -> tuple[tuple[int, ...], ...]:
+    def form(self) -> tuple[tuple[int, ...], ...]:
         """The shape of one sample of each input. Batches can be joined if this is equal."""
         return tuple(array.shape[1:] for array in self.inputs.values())
 
@@ -70,7 +70,7 @@ def rebatch(batches: Iterable[Batch], sizes: int | Iterator[int]) -> Iterator[Ba
     waiting: list[Batch] = []
     count, size = 0, next(sizes)
     for batch in batches:
-        if waiting and waiting[0].sample_shapes != batch.sample_shapes:
+        if waiting and waiting[0].form != batch.form:
             yield join(waiting)
             waiting, count, size = [], 0, next(sizes)
         start = 0

@@ -33,6 +33,12 @@ class ServedModel:
         config: The Triton config that the server reported.
         signature: The model's inputs, outputs and batch limit.
         identity: The model's name, version and server.
+
+    Args:
+        transport: The open connection.
+        name: The model's name.
+        version: The version that every reply must come from.
+        local: The repository's copy of that version, if there is one.
     """
 
     def __init__(

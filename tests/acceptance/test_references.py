@@ -19,6 +19,7 @@ from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.readers import open_data
 from triton_parity.core.repository.store import Repository
 from triton_parity.runtime.local import open_runner
+from triton_parity.runtime.runner import SimulatedErrors
 from triton_parity.serve import EmbeddedServer, Endpoint
 from triton_parity.serve.embedded.server import claim_port
 from triton_parity.validate import DataOptions, Location
@@ -91,8 +92,8 @@ def test_no_sound_model_fails_on_200_subsets(zoo, resnet, monkeypatch):
         answers = np.concatenate([real.run(batch.inputs)["output__0"] for batch in batches])
         identity = replace(real.identity, timed=False, sha256=None)
         runners.append(Stored(real.signature, identity, dict(zip(order, answers, strict=True))))
-    twins = simulated_errors.twins_of(store.get("pt"), (), beside_server=False)
-    runs = [twins(batch.inputs) for batch in batches]
+    simulation = simulated_errors.build_simulation(store.get("pt"), (), beside_server=False)
+    runs = [simulation(batch.inputs) for batch in batches]
     errors = [
         replace(
             runners[0],
@@ -107,9 +108,9 @@ def test_no_sound_model_fails_on_200_subsets(zoo, resnet, monkeypatch):
         for at in range(2)
     ]
     monkeypatch.setattr(
-        "triton_parity.validate.tolerance.calibration.rounding_of",
+        "triton_parity.validate.tolerance.calibration.simulation_of",
         lambda *_: (
-            lambda inputs: simulated_errors.Rounded(
+            lambda inputs: SimulatedErrors(
                 runners[0].run(inputs), [each.run(inputs) for each in errors]
             )
         ),

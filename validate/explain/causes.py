@@ -43,11 +43,9 @@ def recognise(reference: Runner, seen: Observations, checks: Sequence[Check]) ->
 
 
 def _samples_of_one_shape(candidate: CandidateRun, name: str) -> list[SampleResult]:
-    form = candidate.first_samples[0].sample.sample_shapes if candidate.first_samples else None
+    form = candidate.first_samples[0].sample.form if candidate.first_samples else None
     same_input = [
-        each
-        for each in candidate.first_samples
-        if name in each.actual and each.sample.sample_shapes == form
+        each for each in candidate.first_samples if name in each.actual and each.sample.form == form
     ]
     return [
         each for each in same_input if each.actual[name].shape == same_input[0].actual[name].shape

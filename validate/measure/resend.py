@@ -112,7 +112,7 @@ class _Resender:
 
     def __init__(self, candidate: Runner, first_samples: Sequence[SampleResult]) -> None:
         shapes = [
-            (each.sample.sample_shapes, [array.shape for array in each.actual.values()])
+            (each.sample.form, [array.shape for array in each.actual.values()])
             for each in first_samples
         ]
         commonest = max(shapes, key=shapes.count)
