@@ -119,18 +119,13 @@ def read_text(path: StrPath, what: str, limit: int) -> str:
         raise InputError(message, resave) from None
     if "\0" in text:
         raise binary
-    _warn_of_guessed_encoding(path, encoding, text)
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return text.replace("\ufeff", "").removesuffix(_END_OF_FILE)
-
-
-def _warn_of_guessed_encoding(path: StrPath, encoding: str, text: str) -> None:
-    """Warn if chardet chose the encoding by statistics, which a short file can mislead."""
-    if encoding.lower().startswith(("ascii", "utf")):
-        return
-    if example := re.search(r".{0,20}[^\x00-\x7f][^\r\n]{0,20}", text):
+    # chardet chooses any other encoding by statistics, which a short file can mislead.
+    is_certain = encoding.lower().startswith(("ascii", "utf"))
+    if not is_certain and (example := re.search(r".{0,20}[^\x00-\x7f][^\r\n]{0,20}", text)):
         message = "%s is not UTF-8, and was read as %s. If %r is garbled, save the file as UTF-8."
         log.warning(message, path, encoding, example[0])
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\ufeff", "").removesuffix(_END_OF_FILE)
 
 
 def parse_versioned(raw: bytes, where: object, newest: int) -> dict[str, Any]:

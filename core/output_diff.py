@@ -20,20 +20,12 @@ class Difference:
 
     NaN or infinity matches the same value in the same place, and is otherwise infinitely far off.
     If the shapes differ, every error is infinite.
-
-    Attributes:
-        same_shape: Whether the shapes are equal.
-        gap: The largest absolute error of a float output. For any other type, the fraction of
-            values that differ.
-        rms: The root mean square of the errors.
-        expected_peak: The largest magnitude among the expected values.
-        expected_rms: The root mean square of the expected values.
     """
 
     same_shape: bool
-    gap: float
-    rms: float
-    expected_peak: float = 0
+    gap: float  # The largest absolute error or, if not a float, the fraction of values that differ.
+    rms: float  # The root mean square of the errors.
+    expected_peak: float = 0  # The largest magnitude among the expected values.
     expected_rms: float = 0
 
     @property
@@ -48,12 +40,9 @@ class Difference:
         relative_gap: float | None = None,
         relative_rms: float | None = None,
     ) -> bool:
-        """Return whether the shapes differ, or any limit that is given is passed.
+        """Return whether the shapes differ, or any given tolerance is exceeded.
 
-        Args:
-            gap: The limit on `gap`.
-            relative_gap: The limit on `gap`, as a fraction of `expected_peak`.
-            relative_rms: The limit on `rms`, as a fraction of `expected_rms`.
+        `relative_gap` is a fraction of `expected_peak`, and `relative_rms` of `expected_rms`.
         """
         if not self.same_shape:
             return True
@@ -65,21 +54,20 @@ class Difference:
 
 
 def difference(expected: Array, actual: Array) -> Difference:
-    """Measure how far `actual` is from `expected`."""
     return pooled_difference([expected], [actual])
 
 
 def pooled_difference(expected: Sequence[Array], actual: Sequence[Array]) -> Difference:
     """Measure one output over several batches, whose shapes may differ from each other."""
     pairs = list(zip(expected, actual, strict=True))
-    if any(one.shape != other.shape for one, other in pairs):
+    if any(left.shape != right.shape for left, right in pairs):
         return Difference(same_shape=False, gap=math.inf, rms=math.inf)
-    count = max(sum(one.size for one in expected), 1)
-    if any(one.dtype.kind != "f" for one in expected):
-        changed = sum(np.count_nonzero(one != other) for one, other in pairs) / count
+    count = max(sum(batch.size for batch in expected), 1)
+    if any(batch.dtype.kind != "f" for batch in expected):
+        changed = sum(np.count_nonzero(left != right) for left, right in pairs) / count
         return Difference(same_shape=True, gap=float(changed), rms=math.sqrt(changed))
-    sizes = [_error_sizes(one, other) for one, other in pairs]
-    values = [masks.unmasked(one) for one in expected]
+    sizes = [_error_sizes(*pair) for pair in pairs]
+    values = [masks.unmasked(batch) for batch in expected]
     return Difference(
         same_shape=True,
         gap=_peak(sizes),

@@ -11,22 +11,15 @@ from triton_parity.core.errors import InputError, suggest
 
 @dataclass(frozen=True)
 class Precision:
-    """A floating-point precision, and how much error it explains.
+    """A floating-point precision, and how much error it explains."""
 
-    Attributes:
-        name: Its name in flags, manifests and reports.
-        dtype: The type that holds its values. torch has a type of the same name.
-        noise_factor: Its rounding error as a multiple of FP16's. Tolerances are measured by
-            simulating FP16 on the reference, and are then multiplied by this.
-        tensorrt_type: TensorRT's name for the type, if `convert trt` builds engines in it.
-        is_stored: False for a mode of the GPU, which no file or manifest has.
-    """
-
-    name: str
-    dtype: np.dtype[Any]
+    name: str  # As in flags, manifests and reports.
+    dtype: np.dtype[Any]  # torch has a type of the same name.
+    # The rounding error as a multiple of FP16's. Tolerances are measured by simulating FP16 on the
+    # reference, and are then multiplied by this.
     noise_factor: float
-    tensorrt_type: str | None = None
-    is_stored: bool = True
+    tensorrt_type: str | None = None  # TensorRT's name for it, if `convert trt` supports it.
+    is_stored: bool = True  # False for a mode of the GPU, which no file or manifest has.
 
     @property
     def max(self) -> float:
@@ -64,7 +57,6 @@ ENGINE_PRECISIONS = tuple(each for each in PRECISIONS if each.tensorrt_type)
 
 
 def precision_named(name: str) -> Precision:
-    """Return the precision with this name, or raise InputError."""
     for precision in PRECISIONS:
         if precision.name == name:
             return precision
@@ -73,5 +65,4 @@ def precision_named(name: str) -> Precision:
 
 
 def coarsest(*precisions: Precision) -> Precision:
-    """Return the precision that comes first in PRECISIONS."""
     return min(precisions, key=PRECISIONS.index)

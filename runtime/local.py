@@ -19,6 +19,7 @@ from triton_parity.core.errors import (
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Array, Arrays, Signature, fits, reshape_sizes
 from triton_parity.core.triton import config as configs
+from triton_parity.core.triton.config import Config
 from triton_parity.runtime import formats
 from triton_parity.runtime.executor import Executor, TensorValue
 from triton_parity.runtime.jit import script_io
@@ -30,7 +31,7 @@ def to_value(array: Array | torch.Tensor, device: str) -> TensorValue:
     if isinstance(array, torch.Tensor):
         return array.to(device, copy=True)
     if array.dtype.kind in "OSU":
-        return [i.decode() if isinstance(i, bytes) else str(i) for i in array.flat]
+        return [item.decode() if isinstance(item, bytes) else str(item) for item in array.flat]
     return script_io.to_torch(array, device)
 
 
@@ -40,7 +41,7 @@ def to_array(value: TensorValue) -> Array:
     return script_io.to_numpy(value)
 
 
-def device_for(config: configs.Config) -> str:
+def device_for(config: Config) -> str:
     groups = config.instance_group
     on_cpu = groups and all(group.kind == group.KIND_CPU for group in groups)
     return "cpu" if on_cpu else script_io.default_device()
@@ -64,12 +65,9 @@ def open_runner(
 ) -> "FileRunner":
     """Open a model of a repository in this process, whatever its format.
 
-    Args:
-        artifact: The model, with the config that it is run under.
-        device: By default the GPU, if there is one and the config does not ask for the CPU.
-        instead: A file, or a TorchScript module, to run in place of the artifact's own file.
-        optimize: Whether the runtime may spend its first calls on optimising. That pays only
-            over many batches.
+    `device` defaults to the GPU, if there is one and the config does not ask for the CPU. `instead`
+    is run in place of the artifact's own file. `optimize` lets the runtime spend its first calls on
+    optimising, which pays only over many batches.
     """
     device = device or device_for(artifact.config)
     executor: Executor
@@ -91,7 +89,7 @@ class NoLocalRuntimeError(InputError):
     """A model is for a backend that only a server has."""
 
 
-def load_executor(config: configs.Config, path: Path, device: str) -> Executor:
+def load_executor(config: Config, path: Path, device: str) -> Executor:
     """Load a model file with the format that its config, or else its name, calls for."""
     backend = configs.backend(config)
     file_format = formats.for_config(config, backend) or formats.for_filename(path.name)
@@ -123,38 +121,30 @@ class FileRunner:
     def answer(self, request: Mapping[str, Any], *, tensors: bool = False) -> dict[str, Any]:
         """Run one request in the config's shapes, applying its `reshape` as Triton's core does.
 
-        Args:
-            request: Arrays or tensors, by input name.
-            tensors: Return tensors on the model's device, and not arrays.
+        With `tensors`, the outputs are tensors on the model's device, and not arrays.
         """
         config = self.executor.config
-        values = {
-            tensor.name: to_value(
-                _reshape_input(request[tensor.name], tensor, config), self.executor.device
-            )
-            for tensor in config.input
-        }
+        values = {}
+        for tensor in config.input:
+            given = _reshape_input(request[tensor.name], tensor, config)
+            values[tensor.name] = to_value(given, self.executor.device)
         (reply,) = self.executor.execute([values])
         if isinstance(reply, ModelError):
             raise _failure(self.identity, reply.message, reply.hint)
         outputs = {}
         for tensor in config.output:
             value = reply[tensor.name]
-            keep_tensor = tensors and isinstance(value, torch.Tensor)
-            outputs[tensor.name] = _reshape_output(
-                value if keep_tensor else to_array(value), tensor, config
-            )
+            output = value if tensors and isinstance(value, torch.Tensor) else to_array(value)
+            outputs[tensor.name] = _reshape_output(output, tensor, config)
         return outputs
 
 
-def _split_batch(
-    shape: tuple[int, ...], config: configs.Config
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _split_batch(shape: tuple[int, ...], config: Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Return a shape's batch dimension, which is empty for an unbatched model, and the rest."""
     return (shape[:1], shape[1:]) if config.max_batch_size else ((), shape)
 
 
-def _reshape_input(value: Any, tensor: Any, config: configs.Config) -> Any:
+def _reshape_input(value: Any, tensor: Any, config: Config) -> Any:
     batch, sample = _split_batch(tuple(value.shape), config)
     dims = tuple(tensor.dims)
     if not fits(sample, dims):
@@ -163,7 +153,7 @@ def _reshape_input(value: Any, tensor: Any, config: configs.Config) -> Any:
     return value.reshape(batch + reshape_sizes(sample, dims, configs.model_dims(tensor)))
 
 
-def _reshape_output(value: Any, tensor: Any, config: configs.Config) -> Any:
+def _reshape_output(value: Any, tensor: Any, config: Config) -> Any:
     if not tensor.HasField("reshape"):
         return value
     batch, sample = _split_batch(tuple(value.shape), config)

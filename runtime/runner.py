@@ -102,7 +102,6 @@ class Identity:
 
     @cached_property
     def provenance(self) -> Provenance:
-        """What is known of how the model was made, wherever that knowledge comes from."""
         if self.stated_provenance:
             return self.stated_provenance
         return Provenance.of(self.artifact) if self.artifact else Provenance()
@@ -157,8 +156,8 @@ def run_all(runner: Runner, inputs: Arrays) -> dict[str, Array]:
     step, total = runner.signature.batch_limit, count_samples(inputs)
     if total <= step:
         return runner.run(inputs)
-    parts = [runner.run(rows(inputs, slice(at, at + step))) for at in range(0, total, step)]
-    return join_arrays(parts)
+    parts = (rows(inputs, slice(start, start + step)) for start in range(0, total, step))
+    return join_arrays([runner.run(part) for part in parts])
 
 
 def exchange(
@@ -173,12 +172,11 @@ def exchange(
     if count > signature.batch_limit:
         raise InputError(f"The model takes {signature.batch_limit} samples at most, not {count}.")
     tensors = {tensor.name: tensor for tensor in config.input}
-    reply = send(
-        {
-            spec.name: _to_request(inputs[spec.name], spec, tensors[spec.name], config)
-            for spec in signature.inputs
-        }
-    )
+    request = {
+        spec.name: _to_request(inputs[spec.name], spec, tensors[spec.name], config)
+        for spec in signature.inputs
+    }
+    reply = send(request)
     return {
         spec.name: _from_reply(reply[spec.name], spec, tensor, config)
         for spec, tensor in zip(signature.outputs, config.output, strict=True)
@@ -190,9 +188,7 @@ def _to_request(array: Array, spec: TensorSpec, tensor: Any, config: Config) -> 
     if config.max_batch_size:
         return array if spec.shape else array.reshape(len(array), 1)
     if spec.batch_axis:
-        return array.reshape(
-            reshape_sizes(array.shape, configs.model_dims(tensor), tuple(tensor.dims))
-        )
+        return array.reshape(reshape_sizes(array.shape, configs.model_dims(tensor), tensor.dims))
     return array[0]  # type: ignore[no-any-return]
 
 

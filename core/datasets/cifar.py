@@ -23,7 +23,6 @@ _CLASS_COUNT = 10
 # A record of the binary format is one byte for the label, then the pixels.
 _RECORD_BYTES = 1 + 3 * 32 * 32
 _PICKLE_STARTS = (b"\x80", b"(", b"}")
-_CHUNK_ROWS = 64
 
 
 class _NumpyStub:
@@ -134,7 +133,7 @@ def open_cifar(source: Path, data_spec: DataSpec) -> Dataset:
             rows = tuple(f"{path.name}[{row}]" for row in range(len(stored)))
             whole = Batch({input_name: pixels}, rows, stored if classes is None else classes)
             to_model_inputs = InputConverter(data_spec, path)
-            for batch in rebatch([whole], _CHUNK_ROWS):
+            for batch in rebatch([whole], sizes=64):
                 yield Batch(to_model_inputs(batch.inputs), batch.names, batch.labels)
 
     return Dataset(", ".join(map(str, paths)), size, read)

@@ -28,7 +28,6 @@ class Row:
     cells: list[str]
 
     def cell(self, column: int) -> str:
-        """Return the cell in this column, which is empty if the row is shorter."""
         return self.cells[column] if column < len(self.cells) else ""
 
     @property
@@ -97,7 +96,6 @@ class Table:
                     raise self.unclosed_quote_error(line)
 
     def unclosed_quote_error(self, line: int) -> InputError:
-        """Return the error for a cell that begins on this line and swallows the lines below."""
         return InputError(
             f"Line {line} of {self.path} opens a quote that it does not close, "
             "so the lines below it would be read as one cell.",

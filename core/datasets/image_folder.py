@@ -43,10 +43,6 @@ def is_image_list(path: Path, _head: bytes) -> bool:
     return path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt")
 
 
-def open_image_list(path: Path, data_spec: DataSpec) -> Dataset:
-    return _open_images(_list_table(path), data_spec, path)
-
-
 def is_image_or_folder(path: Path, head: bytes) -> bool:
     return path.is_dir() or path.suffix.lower() in images.SUFFIXES or head.startswith(_IMAGE_STARTS)
 
@@ -61,7 +57,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def _is_image_name(text: str) -> bool:
-    return f".{text.rpartition('.')[2].lower()}" in images.SUFFIXES and "." in text
+    return text.lower().endswith(images.SUFFIXES)
 
 
 def _walk(root: Path) -> Iterator[Path]:
@@ -102,8 +98,8 @@ def _list_folder(root: Path) -> list[ImageFile]:
     return image_files
 
 
-def _list_table(path: Path) -> list[ImageFile]:
-    """Return the images that a CSV names, each with its label if there is a column of them."""
+def open_image_list(path: Path, data_spec: DataSpec) -> Dataset:
+    """Open the images that a CSV names, each with its label if there is a column of them."""
     table = Table(path, "data list", MAX_CSV_BYTES, is_row=_names_an_image)
     headings, first = _find_first_image(table)
     path_column = next(index for index, cell in enumerate(first.cells) if _is_image_name(cell))
@@ -124,7 +120,7 @@ def _list_table(path: Path) -> list[ImageFile]:
             hint = "Paths are taken from the list's own folder. Correct the line, or remove it."
             raise InputError(f"Line {row.line} of {path} names no file that exists: {cells}.", hint)
         image_files.append(ImageFile(image, row.cell(path_column).replace("\\", "/"), label))
-    return image_files
+    return _open_images(image_files, data_spec, path)
 
 
 def _names_an_image(cells: Sequence[str]) -> bool:

@@ -13,10 +13,10 @@ from triton_parity.core.signature import Array
 
 FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 # HEIC and AVIF are listed so that they are reported as unreadable, not skipped silently.
-SUFFIXES = {
+SUFFIXES = (
     ".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm",
     ".pgm", ".heic", ".heif", ".avif",
-}  # fmt: skip
+)  # fmt: skip
 
 
 class UnreadableImageError(InputError):

@@ -57,10 +57,8 @@ def read_file(path: Path) -> list[str]:
         return _from_table(table) if literal is None else _from_literal(literal, path)
     text = _CODE_FENCE.sub("", files.read_text(path, _WHAT, MAX_BYTES))
     literal = _literal_in(text)
-    if literal is not None:
-        return _from_literal(literal, path)
-    if path.suffix.lower() == ".json":
-        return _from_literal(text, path)
+    if literal or path.suffix.lower() == ".json":
+        return _from_literal(literal or text, path)
     return _from_lines(text, path)
 
 
@@ -93,10 +91,9 @@ def _is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _is_index_and_name(item: object) -> bool:
-    if not isinstance(item, list | tuple) or len(item) != 2:
-        return False
-    return _is_integer(item[0]) and isinstance(item[1], str)
+def _is_index_and_name(item: Any) -> bool:
+    is_pair = isinstance(item, list | tuple) and len(item) == 2
+    return is_pair and _is_integer(item[0]) and isinstance(item[1], str)
 
 
 def _name(value: Any, where: object) -> str:
@@ -217,9 +214,7 @@ def _without_markers(lines: list[str], path: Path) -> list[str]:
 
 
 def _unquoted(name: str) -> str:
-    if _QUOTED.fullmatch(name.removesuffix(",")):
-        return _quoted_names(name)[0]
-    return name
+    return _quoted_names(name)[0] if _QUOTED.fullmatch(name.removesuffix(",")) else name
 
 
 def _is_numbering(pairs: Sequence[tuple[int, str]], lines: Sequence[str]) -> bool:

@@ -66,7 +66,6 @@ def refuse_unless_handled(
 
 
 def _non_finite_rows(arrays: Arrays) -> list[int]:
-    """Return the rows in which any of the arrays has NaN or infinity."""
     rows: set[int] = set()
     for array in map(np.atleast_1d, arrays.values()):
         if array.dtype.kind == "f":

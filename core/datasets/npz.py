@@ -66,13 +66,11 @@ class StoredArray:
         return int(math.prod(self.shape[1:]) * self.dtype.itemsize)
 
     def _read(self, rows: int) -> Array:
-        if rows * self.row_bytes > MAX_READ_BYTES:
-            raise InputError(
-                f"{self._where} would need {rows * self.row_bytes:,} bytes at once; the limit is "
-                "1 GiB.",
-                "Store smaller samples, in C order.",
-            )
-        flat = np.frombuffer(self._file.read(rows * self.row_bytes), self.dtype)
+        size = rows * self.row_bytes
+        if size > MAX_READ_BYTES:
+            message = f"{self._where} would need {size:,} bytes at once; the limit is 1 GiB."
+            raise InputError(message, "Store smaller samples, in C order.")
+        flat = np.frombuffer(self._file.read(size), self.dtype)
         return flat.reshape((rows, *self.shape[1:]), order="F" if self._fortran else "C")
 
     def rows(self, count: int) -> Array:
@@ -96,9 +94,7 @@ def _open_columns(path: Path, data_spec: DataSpec) -> Iterator[_Contents]:
     try:
         with ExitStack() as stack:
             file = stack.enter_context(path.open("rb"))
-            is_zip = file.read(2) == b"PK"
-            file.seek(0)
-            if is_zip:
+            if file.peek(2).startswith(b"PK"):
                 columns, classes = _open_archive(path, data_spec, stack)
             else:
                 keys = to_inputs.choose_keys(["one array"], data_spec, path)

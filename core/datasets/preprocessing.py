@@ -13,6 +13,7 @@ from triton_parity.core.signature import Array, TensorSpec
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 MAX_PIXELS = 80_000_000
+PIXEL_TYPES = ("UINT8", "FP16", "FP32", "FP64")
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def layout(shape: tuple[int, ...]) -> str | None:
 def geometry(spec: TensorSpec) -> tuple[int, int, int]:
     """Return the channels, height and width of an image input, or raise InputError."""
     order = layout(spec.shape)
-    if order is None or not (spec.dtype == "UINT8" or spec.is_float):
+    if order is None or spec.dtype not in PIXEL_TYPES:
         message = f"The data are images, but the model's input is {spec}."
         raise InputError(message, "Give --data an .npz file with one array for each input.")
     sizes = dict(zip(order, spec.shape, strict=True))

@@ -25,7 +25,6 @@ _SUPPORTED = (
     "--data takes an image, a folder, a CSV of paths and labels, .npy, .npz, "
     "CIFAR-10 batches, or 'cifar10'."
 )
-_HEAD_BYTES = 16
 
 
 def require_data(data: Data | None) -> None:
@@ -61,7 +60,7 @@ def _open_path(path: Path, data_spec: DataSpec) -> Dataset:
     if path.is_file():
         files.refuse_lfs_pointer(path, "data")
         with path.open("rb") as file:
-            head = file.read(_HEAD_BYTES)
+            head = file.read(16)  # Enough for any magic number.
     elif not path.is_dir():
         raise InputError(f"The data {path} does not exist.", _SUPPORTED)
     for matches, open_dataset in READERS:

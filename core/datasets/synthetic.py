@@ -81,9 +81,8 @@ def generated(data_spec: DataSpec) -> Dataset:
     """Return a data set of repeatable random inputs, with fewer samples if they are large."""
     inputs = data_spec.signature.inputs
     elements = sum(math.prod(shape) for shape in shapes_between(inputs, 0.5).values())
-    size = data_spec.limit or max(
-        _MIN_SAMPLES, min(_MAX_SAMPLES, _TARGET_ELEMENTS // max(elements, 1))
-    )
+    affordable = _TARGET_ELEMENTS // max(elements, 1)
+    size = data_spec.limit or max(_MIN_SAMPLES, min(_MAX_SAMPLES, affordable))
 
     def read() -> Iterator[Batch]:
         for step, start in enumerate(range(0, size, _BATCH_SIZE)):

@@ -114,9 +114,9 @@ class InputConverter:
     def _as_pixels(self, array: Array, spec: TensorSpec) -> Array | None:
         """Return [N, H, W, C] pixels, uint8 or in 0..1, or None if the array is not pixels."""
         order = preprocessing.layout(spec.shape)
-        if order is None or (order == "HW" and self._data_spec.preprocessing.mean is None):
+        if order is None or spec.dtype not in preprocessing.PIXEL_TYPES:
             return None
-        if not (spec.dtype == "UINT8" or spec.is_float):
+        if order == "HW" and self._data_spec.preprocessing.mean is None:
             return None
         pixels = _channels_last(array, spec)
         if pixels is None or pixels.dtype == np.uint8:

@@ -9,8 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from google.protobuf.text_format import ParseError
-
 from triton_parity.core import files
 from triton_parity.core.errors import InputError, UnavailableError, listing
 from triton_parity.core.repository import store
@@ -135,8 +133,8 @@ def _assemble(folder: Path, staged: Mapping[str, Path]) -> None:
 
 def _config_and_served_versions(model: Path) -> tuple[configs.Config | None, list[int]]:
     try:
-        config = configs.parse(configs.read_text(model / configs.FILE), skip_unknown=True)
-    except (ParseError, InputError):
+        config = configs.read(model / configs.FILE)
+    except InputError:
         return None, []
     ensemble = config.platform == "ensemble"
     present = [v for v in store.versions(model) if ensemble or any((model / str(v)).glob("*"))]
@@ -164,8 +162,7 @@ def replace_config(model: Path, config: str, scratch: Path) -> None:
             number = len(list(model.glob("config.replaced-*"))) + 1
             copies.append(model / f"config.replaced-{number}")
         for copy in copies:
-            with files.replacing(copy, scratch) as temporary:
-                temporary.write_bytes(old)
+            files.write_bytes(copy, old, scratch)
     files.write_text(path, config, scratch)
 
 

@@ -64,45 +64,26 @@ class Parent:
 
 @dataclass(frozen=True)
 class Manifest:
-    """What a model file is and how it was made.
+    """What a model file is and how it was made. See manifest_schema for `source` and `options`."""
 
-    Attributes:
-        kind: How the file was made: a key of KINDS, such as `traced` or `tensorrt`.
-        signature: The model's inputs, outputs and batch limit.
-        precision: The name of the precision that the model computes in, such as `fp16`.
-        file: The model file's name in the version's folder.
-        sha256: The model file's hash.
-        weights_sha256: The hash of the FP32 weights. A variant has its parent's.
-        parent: The version that a variant was made from. None for any other model.
-        source: Where the PyTorch model and its weights came from. See manifest_schema.
-        preprocessing: How images become the model's input, if that is known.
-        labels: The class names, by class index.
-        keep_fp32: The modules that a lower-precision variant keeps in FP32.
-        options: The conversion's options and its report. See manifest_schema.
-        libraries: The versions of the libraries that made the file, by name.
-        gpu: The GPU that the file was built on, where that matters.
-        created: When the file was made, in ISO 8601 and UTC.
-    """
-
-    kind: str
+    kind: str  # A key of KINDS.
     signature: Signature
     precision: str = "fp32"
-    file: str = "model.pt"
-    sha256: str = ""
-    weights_sha256: str = ""
-    parent: Parent | None = None
-    source: dict[str, Any] = field(default_factory=dict)
+    file: str = "model.pt"  # The model file's name in the version's folder.
+    sha256: str = ""  # The hash of that file.
+    weights_sha256: str = ""  # The hash of the FP32 weights. A variant has its parent's.
+    parent: Parent | None = None  # The version that a variant was made from.
+    source: dict[str, Any] = field(default_factory=dict)  # Where the model and weights came from.
     preprocessing: Preprocessing | None = None
-    labels: tuple[str, ...] = ()
-    keep_fp32: tuple[str, ...] = ()
-    options: dict[str, Any] = field(default_factory=dict)
+    labels: tuple[str, ...] = ()  # The class names, by class index.
+    keep_fp32: tuple[str, ...] = ()  # The modules that a lower-precision variant keeps in FP32.
+    options: dict[str, Any] = field(default_factory=dict)  # The conversion's options and report.
     libraries: dict[str, str] = field(default_factory=library_versions)
-    gpu: str | None = None
+    gpu: str | None = None  # The GPU that the file was built on, where that matters.
     created: str = field(default_factory=now)
 
     @property
     def description(self) -> str:
-        """A few words on how the file was made, such as "traced TorchScript"."""
         return KINDS[self.kind].description
 
     def rebuild_command(self, name: str, parent: str | None = None) -> str:
@@ -117,7 +98,6 @@ class Manifest:
         return shlex.join([*words, *self.options.get("flags", [])])
 
     def to_json(self) -> dict[str, Any]:
-        """Return the manifest as a JSON document, with its format version."""
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
     @classmethod
@@ -160,9 +140,7 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        """Read a manifest file, and check it as `from_bytes` does."""
         return cls.from_bytes(files.read_bytes(path, "manifest", MAX_BYTES), path)
 
     def render(self) -> str:
-        """Return the text of `manifest.json`."""
         return json.dumps(self.to_json(), indent=2) + "\n"

@@ -154,8 +154,7 @@ def copy_verdicts(
     verdicts = []
     for verdict in recorded.verdicts:
         if verdict.subject in copies:
-            reference = verdict.reference
-            if reference is not None:
-                reference = copies.get(reference, reference)
+            original = verdict.reference
+            reference = copies.get(original, original) if original else None
             verdicts.append(replace(verdict, subject=copies[verdict.subject], reference=reference))
     merge(repo, verdicts)

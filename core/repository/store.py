@@ -115,10 +115,9 @@ class Artifact:
         if self.manifest:
             return self.manifest.labels
         for output in self.config.output:
-            if output.label_filename:
-                path = self.folder.parent / output.label_filename
-                if path.is_file():  # `validate lint` reports a missing file.
-                    return tuple(files.read_text(path, "label file", MAX_LABEL_BYTES).splitlines())
+            path = self.folder.parent / output.label_filename
+            if output.label_filename and path.is_file():  # `validate lint` reports a missing file.
+                return tuple(files.read_text(path, "label file", MAX_LABEL_BYTES).splitlines())
         return ()
 
     def __str__(self) -> str:

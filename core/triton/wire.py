@@ -82,10 +82,9 @@ def _decode(body: bytes, header_size: int | None) -> tuple[dict[str, Any], dict[
     promised = sum(size or 0 for size in sizes)
     if header_size is None and not promised:  # A body that is all JSON may end in white space.
         offset = len(body) - len(body[offset:].lstrip())
-    if len(body) - offset != promised:
-        raise MalformedError(
-            f"its header promises {promised} bytes of tensors, and {len(body) - offset} follow"
-        )
+    rest = len(body) - offset
+    if rest != promised:
+        raise MalformedError(f"its header promises {promised} bytes of tensors, and {rest} follow")
     tensors = {}
     for entry, size in zip(entries, sizes, strict=True):
         name, dtype, shape = entry["name"], entry["datatype"], entry["shape"]
@@ -134,11 +133,9 @@ def decode_tensor(name: str, dtype: str, shape: Sequence[int], raw: bytes) -> Ar
             raise MalformedError(f"'{name}' does not hold the {count} strings of its shape")
         return np.array(items, dtype=object).reshape(shape)
     stored = BF16.dtype if dtype == "BF16" else NUMPY_TYPES[dtype]
-    if len(raw) != count * stored.itemsize:
-        raise MalformedError(
-            f"'{name}' has {len(raw)} bytes, and {dtype} {list(shape)} needs "
-            f"{count * stored.itemsize}"
-        )
+    size = count * stored.itemsize
+    if len(raw) != size:
+        raise MalformedError(f"'{name}' has {len(raw)} bytes; {dtype} {list(shape)} needs {size}")
     array = np.frombuffer(raw, stored).reshape(shape)
     return array.astype(np.float32) if dtype == "BF16" else array
 

@@ -1,15 +1,8 @@
 """A TensorRT plan: an engine by itself, which only NVIDIA's image can serve."""
 
-from pathlib import Path
-
 from triton_parity.core.triton import config as configs
 from triton_parity.runtime.formats import tensorrt_engine
 from triton_parity.runtime.formats.format import Contents, Format
-
-
-def _describe(path: Path) -> Contents:
-    return Contents(engines=tuple(tensorrt_engine.engines_in(path)))
-
 
 PLAN = Format(
     name="plan",
@@ -21,5 +14,5 @@ PLAN = Format(
     matches=tensorrt_engine.is_plan,
     matches_all=False,  # The magic number is undocumented.
     check=tensorrt_engine.check,
-    describe=_describe,
+    describe=lambda path: Contents(engines=tuple(tensorrt_engine.engines_in(path))),
 )

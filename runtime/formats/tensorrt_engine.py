@@ -44,23 +44,14 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class EngineInfo:
-    """What a TensorRT engine was built with. A bare plan records only the first two attributes.
+    """What a TensorRT engine was built with. A bare plan records only `tensorrt` and `rtx`."""
 
-    Attributes:
-        tensorrt: TensorRT's version, or None if the header is not recognised.
-        rtx: Whether TensorRT-RTX built the engine.
-        abi: Torch-TensorRT's ABI version.
-        gpu: The name of the GPU that the engine was built on.
-        compute_capability: That GPU's compute capability, such as "8.6".
-        hardware_compatible: Whether the engine runs on any GPU from Ampere onwards.
-    """
-
-    tensorrt: str | None
-    rtx: bool = False
-    abi: str | None = None
-    gpu: str | None = None
-    compute_capability: str | None = None
-    hardware_compatible: bool = False
+    tensorrt: str | None  # TensorRT's version, or None if the header is not recognised.
+    rtx: bool = False  # Whether TensorRT-RTX built the engine.
+    abi: str | None = None  # Torch-TensorRT's ABI version.
+    gpu: str | None = None  # The name of the GPU that the engine was built on.
+    compute_capability: str | None = None  # Such as "8.6".
+    hardware_compatible: bool = False  # Whether the engine runs on any GPU from Ampere onwards.
 
     def __str__(self) -> str:
         library = "TensorRT-RTX" if self.rtx else "TensorRT"
@@ -93,11 +84,8 @@ def engines_in(path: Path) -> list[EngineInfo]:
         return [EngineInfo(_plan_version(head), rtx=head.startswith(_RTX_MAGIC))]
     if not archives.is_torchscript(path):
         return []
-    engines: list[EngineInfo] = []
-    for _, raw in archives.members(path, "/data.pkl"):
-        if b"tensorrt" in raw:
-            engines += _pickled_engines(raw)
-    return engines
+    pickles = (raw for _, raw in archives.members(path, "/data.pkl") if b"tensorrt" in raw)
+    return [engine for raw in pickles for engine in _pickled_engines(raw)]
 
 
 def _pickled_engines(raw: bytes) -> Iterator[EngineInfo]:
@@ -149,9 +137,7 @@ def check(file: ModelFile) -> Iterator[Finding]:
     rebuild = f"Set NGC_TAG to the server's release, and run: {command}"
     if engine.rtx:
         yield error("engine", "Triton cannot load an engine built by TensorRT-RTX", rebuild)
-        return
-    conflict = _conflict(engine, file.manifest, release) if release else None
-    if conflict:
+    elif release and (conflict := _conflict(engine, file.manifest, release)):
         message = f"Triton {release} cannot load the engine ({engine}): {conflict}"
         yield error("engine", message, rebuild)
 

@@ -5,9 +5,8 @@ import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from triton_parity.core import files
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import libtorch_rules
 from triton_parity.core.triton.config import Config
@@ -26,24 +25,22 @@ def weights_digest(path: Path) -> str:
         for name in archive.namelist():
             if name.split("/")[-2:-1] in (["data"], ["constants"]):
                 with archive.open(name) as member:
-                    digest = hashlib.sha256()
-                    while block := member.read(files.MIB):
-                        digest.update(block)
+                    digest = hashlib.file_digest(cast(zipfile.ZipExtFile, member), "sha256")
                 digests.append(digest.digest())
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 def _fits_config(config: Config) -> bool:
-    """The pytorch backend also loads AOTInductor packages and Python files."""
+    """Rule out AOTInductor packages and Python files, which the pytorch backend also loads."""
     # The embedded server reports its own runtime beside a model.pt, so the file's name comes first.
     is_python = (config.default_model_filename or config.runtime).endswith(".py")
     return config.platform != "torch_aoti" and not is_python
 
 
 def _load(config: Config, path: Path, device: str) -> "Executor":
-    from triton_parity.runtime.jit import executor
+    from triton_parity.runtime.jit import executor, script_io
 
-    return executor.load(config, path, device)
+    return executor.TorchScriptExecutor(config, script_io.load(path, device), device)
 
 
 def _check(file: ModelFile) -> Iterator[Finding]:
@@ -67,14 +64,14 @@ def _describe(path: Path) -> Contents:
 
 
 def _forward_signature(file: Path) -> str | None:
-    """The pickle's first class is the model's, and its code lies in the archive as text."""
+    """Read forward()'s signature from the code of the first class in the pickle, the model's."""
     raw = dict(archives.members(file, "/data.pkl")).get("data.pkl", b"")
-    root = next((text for sort, text in archives.pickled_words(raw) if sort == "global"), "")
+    root = next((text for kind, text in archives.pickled_words(raw) if kind == "global"), "")
     module, _, name = root.rpartition(".")
     code = dict(archives.members(file, ".py")).get(f"code/{module.replace('.', '/')}.py", b"")
     body = code.decode(errors="replace").partition(f"class {name}(")[2].partition("\nclass ")[0]
-    found = re.search(r"def forward\(self: [\w.]+,?(.*?):\n", body, re.DOTALL)
-    return f"{name}.forward({' '.join(found[1].split())}" if found else None
+    match = re.search(r"def forward\(self: [\w.]+,?(.*?):\n", body, re.DOTALL)
+    return f"{name}.forward({' '.join(match[1].split())}" if match else None
 
 
 TORCHSCRIPT = Format(

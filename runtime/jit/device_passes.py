@@ -6,7 +6,7 @@ Loading onto a GPU moves the weights and the tensor constants. Sizes stay on the
 import torch
 
 from triton_parity.runtime.jit import graphs, size_passes
-from triton_parity.runtime.jit.graphs import Graph, Node, Value
+from triton_parity.runtime.jit.graphs import Graph, Node
 from triton_parity.runtime.jit.script_io import Script
 
 # For each operator, the argument that it takes on the CPU only.
@@ -29,11 +29,6 @@ def make_portable(module: Script, *, traced: bool) -> None:
                 _move_lengths_back(graph, node)
 
 
-def _insert(graph: Graph, kind: str, *operands: Value) -> Value:
-    node = graph.insertNode(graph.create(kind, list(operands)))
-    return node.output().setType(torch._C.TensorType.get())
-
-
 def _may_write_into_a_size(node: Node) -> bool:
     if graphs.operator(node) not in _IN_PLACE_ARITHMETIC:
         return False
@@ -50,7 +45,7 @@ def _use_a_plain_number(graph: Graph, node: Node) -> None:
         with graph.insert_point_guard(node):
             operands = list(node.inputs())
             operands[1] = graph.insertConstant(known)
-            node.output().replaceAllUsesWith(_insert(graph, node.kind(), *operands))
+            node.output().replaceAllUsesWith(graphs.insert(graph, node.kind(), operands))
         node.destroy()
 
 
@@ -58,7 +53,7 @@ def _move_cpu_argument(graph: Graph, node: Node) -> None:
     value = graphs.named_inputs(node).get(_CPU_ARGUMENTS[graphs.operator(node)])
     if value is not None and value.node().kind() != "aten::cpu":
         with graph.insert_point_guard(node):
-            node.replaceInputWith(value, _insert(graph, "aten::cpu", value))
+            node.replaceInputWith(value, graphs.insert(graph, "aten::cpu", [value]))
 
 
 def _move_lengths_back(graph: Graph, node: Node) -> None:
@@ -69,9 +64,8 @@ def _move_lengths_back(graph: Graph, node: Node) -> None:
     if not uses:
         return
     with graphs.after(graph, node):
-        device = graph.insertNode(graph.create("prim::device", [padded], 1)).output()
-        device.setType(torch._C.DeviceObjType.get())
+        device = graphs.insert(graph, "prim::device", [padded], torch._C.DeviceObjType.get())
         none, false = graph.insertConstant(None), graph.insertConstant(False)
-        moved = _insert(graph, "aten::to", lengths, device, none, false, false)
+        moved = graphs.insert(graph, "aten::to", [lengths, device, none, false, false])
     for user, offset in uses:
         user.replaceInput(offset, moved)

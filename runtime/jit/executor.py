@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 
@@ -15,11 +14,6 @@ from triton_parity.core.triton.findings import Finding, error, warning
 from triton_parity.runtime.executor import ConfigMismatchError, Executor, ForwardError, TensorValue
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.jit.script_io import Script
-
-
-def load(config: Config, path: Path, device: str) -> "TorchScriptExecutor":
-    """Load a file. Raises InputError wherever the backend fails the load."""
-    return TorchScriptExecutor(config, script_io.load(path, device), device)
 
 
 def _as_errors(problems: Iterable[libtorch_rules.Problem]) -> list[Finding]:
@@ -37,7 +31,7 @@ class TorchScriptExecutor(Executor):
         ]
         if problems:
             raise ConfigMismatchError(_as_errors(problems))
-        self._binding_problem = next(libtorch_rules.binding_problems(config, self.arguments), None)
+        self._binding_errors = _as_errors(libtorch_rules.binding_problems(config, self.arguments))
         self._input_positions = libtorch_rules.input_positions(config, self.arguments)
         self._output_positions = libtorch_rules.output_positions(config)
         self._inference_mode = libtorch_rules.flag(config, "INFERENCE_MODE", True)
@@ -48,7 +42,6 @@ class TorchScriptExecutor(Executor):
         self._lock = threading.Lock()
 
     def apply_process_settings(self) -> None:
-        """Apply the config's thread counts, and its cuDNN and JIT switches, to the process."""
         config, given = self.config, configs.parameters(self.config)
         if (threads := libtorch_rules.integer(config, "INTRA_OP_THREAD_COUNT") or 0) > 0:
             torch.set_num_threads(threads)
@@ -65,12 +58,10 @@ class TorchScriptExecutor(Executor):
                 setter(libtorch_rules.flag(config, key, True))
 
     def findings(self) -> Iterator[Finding]:
-        if self._binding_problem:
-            yield from _as_errors(libtorch_rules.binding_problems(self.config, self.arguments))
-            return
+        yield from self._binding_errors
         names = [argument.name for argument in self.arguments]
         has_hidden_inputs = self.config.batch_input or self.config.HasField("sequence_batching")
-        if len(names) < 2 or has_hidden_inputs:
+        if self._binding_errors or len(names) < 2 or has_hidden_inputs:
             return
         for tensor, position in zip(self.config.input, self._input_positions, strict=True):
             intended = tensor.name.partition("__")[0]
@@ -89,8 +80,8 @@ class TorchScriptExecutor(Executor):
 
     def forward(self, inputs: Mapping[str, TensorValue]) -> dict[str, TensorValue]:
         """Run one batch, and check every declared output, whether or not it was requested."""
-        if self._binding_problem:
-            raise ModelError(f"{self._binding_problem.cause}.", self._binding_problem.fix)
+        if self._binding_errors:
+            raise ModelError(f"{self._binding_errors[0].message}.", self._binding_errors[0].fix)
         values = [inputs[tensor.name] for tensor in self.config.input]
         by_position = sorted(zip(self._input_positions, values, strict=True))
         arguments: list[object] = [value for _, value in by_position]

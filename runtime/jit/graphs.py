@@ -17,6 +17,7 @@ Value = Any
 
 _OWN_FOLDERS = tuple(Path(__file__).parents[2] / name for name in ("runtime", "convert"))
 _LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (*torch.__path__, *_OWN_FOLDERS))
+TENSOR = torch._C.TensorType.get()
 CONTROL_FLOW = ("prim::If", "prim::Loop")
 WRAPPED = "wrapped_model"
 _PATH = "module_path"
@@ -68,6 +69,11 @@ def after(graph: Graph, node: Node) -> Iterator[None]:
     placeholder.destroy()
 
 
+def insert(graph: Graph, kind: str, inputs: list[Value], result_type: Any = TENSOR) -> Value:
+    """Add a node at the graph's insertion point, and return its output."""
+    return graph.insertNode(graph.create(kind, inputs)).output().setType(result_type)
+
+
 def constant(value: Value) -> Any:
     return value.toIValue() if value.node().kind() == "prim::Constant" else None
 
@@ -84,8 +90,7 @@ def source_line(node: Node) -> str:
     text = node.sourceRange()
     frames = re.findall(r"^(\S.*?)\((\d+)\): ", text, re.MULTILINE)
     frames += re.findall(r'File "(.*?)", line (\d+)', text)
-    own = (f"{file}:{line}" for file, line in frames if not is_library_file(file))
-    return next(own, "")
+    return next((f"{file}:{line}" for file, line in frames if not is_library_file(file)), "")
 
 
 def is_library_file(file: str) -> bool:
@@ -187,10 +192,9 @@ def follow_input_device(module: Script) -> None:
             continue
         with graph.insert_point_guard(next(graph.nodes())):
             tensor = _tensor_on_device(graph, owner, is_root=owner is module)
-            device = graph.insertNode(graph.create("prim::device", [tensor], 1))
-            device.output().setType(torch._C.DeviceObjType.get())
+            device = insert(graph, "prim::device", [tensor], torch._C.DeviceObjType.get())
         for node in constants:
-            node.output().replaceAllUsesWith(device.output())
+            node.output().replaceAllUsesWith(device)
             node.destroy()
 
 
@@ -202,10 +206,9 @@ def _tensor_on_device(graph: Graph, owner: Script, *, is_root: bool) -> Value:
         if is_root or argument.type().dim():
             return argument
     for name, _ in (*owner.named_parameters(), *owner.named_buffers()):
-        *children, leaf = name.split(".")
-        if not children:
-            node = graph.insertNode(graph.create("prim::GetAttr", [this]).s_("name", leaf))
-            return node.output().setType(torch._C.TensorType.get())
+        if "." not in name:
+            node = graph.insertNode(graph.create("prim::GetAttr", [this]).s_("name", name))
+            return node.output().setType(TENSOR)
     return graph.insertConstant(torch.zeros(1))
 
 

@@ -8,13 +8,7 @@ import torch
 from triton_parity.runtime.jit import graphs
 from triton_parity.runtime.jit.graphs import Graph, Node, Value
 
-_OPERATORS = {
-    "add": "add",
-    "sub": "sub",
-    "mul": "mul",
-    "floor_divide": "floordiv",
-    "remainder": "remainder",
-}
+_INT = torch._C.IntType.get()
 
 
 def keep_as_numbers(graph: Graph) -> None:
@@ -35,10 +29,11 @@ def _redo_on_numbers(graph: Graph, node: Node, numbers: dict[int, Value]) -> Non
     if name in ("Int", "ScalarImplicit"):
         node.output().replaceAllUsesWith(operands[0])
     elif name == "neg":
-        minus_one = graph.insertConstant(-1)
-        numbers[node.output().unique()] = _insert(graph, "mul", [operands[0], minus_one])
+        factors = [operands[0], graph.insertConstant(-1)]
+        numbers[node.output().unique()] = graphs.insert(graph, "aten::mul", factors, _INT)
     elif None not in operands and (plain := _integer_operator(node, operands)):
-        result = _insert(graph, plain, operands[::-1] if name == "rsub" else operands)
+        ordered = operands[::-1] if name == "rsub" else operands
+        result = graphs.insert(graph, f"aten::{plain}", ordered, _INT)
         numbers[node.output().unique()] = result
         if name.endswith("_"):
             # After `n += 1` a trace reads the result and not the operand, so the write can go.
@@ -55,11 +50,6 @@ def _as_number(graph: Graph, value: Value, numbers: dict[int, Value]) -> Value |
     return graph.insertConstant(known) if type(known) is int else numbers.get(value.unique())
 
 
-def _insert(graph: Graph, name: str, operands: list[Value]) -> Value:
-    node = graph.insertNode(graph.create(f"aten::{name}", operands))
-    return node.output().setType(torch._C.IntType.get())
-
-
 def _integer_operator(node: Node, operands: list[Value]) -> str | None:
     name, named = graphs.operator(node).rstrip("_"), graphs.named_inputs(node)
     if "alpha" in named and graphs.constant(named["alpha"]) != 1:
@@ -68,7 +58,9 @@ def _integer_operator(node: Node, operands: list[Value]) -> str | None:
         mode = graphs.constant(named["rounding_mode"])
         rounds_down = mode == "floor" or (mode == "trunc" and all(map(_never_negative, operands)))
         return "floordiv" if rounds_down else None
-    return "sub" if name == "rsub" else _OPERATORS.get(name)
+    if name in ("add", "sub", "mul", "remainder"):
+        return name
+    return {"rsub": "sub", "floor_divide": "floordiv"}.get(name)
 
 
 def _never_negative(number: Value) -> bool:

@@ -84,7 +84,6 @@ def load_planned(
 
 
 def _assign(graph: Graph, keep: Sequence[str], precision: Precision) -> None:
-    """Write a precision on every operator."""
     widened: dict[int, str] = {}  # For each value that must stay FP32, the module that widened it.
     for node in graphs.walk(graph):
         widened_by = _widening_module(node, widened)

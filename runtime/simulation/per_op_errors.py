@@ -35,7 +35,6 @@ class OperatorMonitor:
         self._simulated, _ = _instrument(path, keep, simulated=True)
 
     def add(self, inputs: Sequence[Tensor]) -> None:
-        """Run one batch, and update `readings`."""
         with torch.no_grad(), script_io.optimizing(False), script_io.quiet():
             fp32 = zip(*self._fp32(*map(torch.clone, inputs)), strict=True)
             simulated = zip(*self._simulated(*map(torch.clone, inputs)), strict=True)
@@ -53,28 +52,26 @@ def _instrument(
     runs, and an empty OperatorError for each index."""
     graph = cast_plan.load_planned(path, keep).forward.graph.copy()
     nodes = [node for node in graphs.walk(graph) if graphs.computes(node)]
-
-    def insert(kind: str, inputs: list[Any], result_type: Any) -> Any:
-        return graph.insertNode(graph.create(kind, inputs)).output().setType(result_type)
-
     with graph.insert_point_guard(next(graph.nodes())):
-        indices = insert("prim::ListConstruct", [], torch._C.ListType.ofInts())
-        copies = insert("prim::ListConstruct", [], torch._C.ListType.ofTensors())
+        indices = graphs.insert(graph, "prim::ListConstruct", [], torch._C.ListType.ofInts())
+        copies = graphs.insert(graph, "prim::ListConstruct", [], torch._C.ListType.ofTensors())
         none = graph.insertConstant(None)
     readings = []
     for index, node in enumerate(nodes):
         result = next(filter(graphs.is_tensor, node.outputs()))
         with graphs.after(graph, node):
-            copy = insert("aten::clone", [result, none], torch._C.TensorType.get())
-            insert("aten::append", [indices, graph.insertConstant(index)], indices.type())
-            insert("aten::append", [copies, copy], copies.type())
+            copy = graphs.insert(graph, "aten::clone", [result, none])
+            graphs.insert(
+                graph, "aten::append", [indices, graph.insertConstant(index)], indices.type()
+            )
+            graphs.insert(graph, "aten::append", [copies, copy], copies.type())
         name, precision = graphs.operator(node).strip("_"), cast_plan.precision_of(node) or FP16
         readings.append(OperatorError(graphs.path_of(node) or "", name, precision.name))
     if simulated:
         simulate.insert_rounding(graph)
     graph.eraseOutput(0)
     pair_type = torch._C.TupleType([indices.type(), copies.type()])
-    graph.registerOutput(insert("prim::TupleConstruct", [indices, copies], pair_type))
+    graph.registerOutput(graphs.insert(graph, "prim::TupleConstruct", [indices, copies], pair_type))
     graph.eraseInput(0)  # `self`, which a frozen graph does not use.
     return torch._C._create_function_from_graph("instrumented", graph), readings
 

@@ -94,8 +94,7 @@ def _rounded_input(graph: Graph, value: Value, rounded: set[int]) -> Value:
         return graph.insertConstant(known.half().to(known.dtype))
     if str(value.type()) == "List[Tensor]" and isinstance(known, list):
         items = [_rounded_input(graph, graph.insertConstant(item), rounded) for item in known]
-        rebuilt = graph.insertNode(graph.create("prim::ListConstruct", items))
-        return rebuilt.output().setType(value.type())
+        return graphs.insert(graph, "prim::ListConstruct", items, value.type())
     if not graphs.is_tensor(value) or value.unique() in rounded:
         return value
     return graph.insertGraph(_rounding().rounded.graph, [value])[0]

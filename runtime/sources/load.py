@@ -80,10 +80,8 @@ def open_model(source: Source) -> Iterator[LoadedModel]:
     """
     if source.weights:
         files.require_file(source.weights, "weights file")
-    with ExitStack() as stack:
-        stack.enter_context(importing())
-        # The fast path branches on the mask's values, and has no TensorRT converter.
-        stack.enter_context(attention_fast_path(enabled=False))
+    # The fast path branches on the mask's values, and has no TensorRT converter.
+    with importing(), attention_fast_path(enabled=False), ExitStack() as stack:
         loaded = _build(source)
         model = loaded.model
         if isinstance(model, torch.jit.ScriptModule):
@@ -181,7 +179,12 @@ def _build(source: Source) -> LoadedModel:
 def find(where: str, name: str) -> Any:
     """Import the file or module `where`, and return its `name`. Call this inside `importing`."""
     with _user_errors(f"{where}:{name}"):
-        return _attribute(_import(where), name, where)
+        module = _import(where)
+        try:
+            return functools.reduce(getattr, name.split("."), module)
+        except AttributeError:
+            names = [key for key, item in vars(module).items() if callable(item) and key[0] != "_"]
+            raise InputError(f"{where} has no '{name}'.", suggest(name, names)) from None
 
 
 @contextmanager
@@ -245,14 +248,6 @@ def _import(where: str) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def _attribute(module: ModuleType, name: str, where: str) -> Any:
-    try:
-        return functools.reduce(getattr, name.split("."), module)
-    except AttributeError:
-        names = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-        raise InputError(f"{where} has no '{name}'.", suggest(name, names)) from None
 
 
 def _instantiate(definition: Any, source: Source) -> LoadedModel:

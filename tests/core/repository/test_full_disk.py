@@ -61,7 +61,7 @@ def test_a_promotion_that_stops_halfway_says_so_and_can_be_repeated(
             convert.promote(live, repo=compared)
     assert served(live) == ["fp16:1"]
     with monkeypatch.context() as patch:
-        patch.setattr(results, "carry", no_space)
+        patch.setattr(results, "copy_verdicts", no_space)
         with pytest.raises(UnavailableError, match="It now serves fp16:1, pt:1;"):
             convert.promote(live, repo=compared)
     convert.promote(live, repo=compared)
