@@ -105,9 +105,8 @@ def read_text(path: StrPath, what: str, limit: int) -> str:
     import chardet
 
     raw = read_bytes(path, what, limit)
-    encoding = chardet.detect(
-        raw.removesuffix(_END_OF_FILE.encode()), include_encodings=_ENCODINGS, max_bytes=limit
-    )["encoding"]
+    content = raw.removesuffix(_END_OF_FILE.encode())
+    encoding = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=limit)["encoding"]
     resave = "Save it as UTF-8 text."
     binary = InputError(f"The {what} {path} is a binary file, not text.", resave)
     if encoding is None:
@@ -137,12 +136,10 @@ def parse_versioned(raw: bytes, where: object, newest: int) -> dict[str, Any]:
         raise InputError(f"{where} is damaged: it is not JSON ({error}).", restore) from None
     if not isinstance(document, dict) or not isinstance(document.get("format_version"), int):
         raise InputError(f"{where} is damaged: it has no format_version number.", restore)
-    if document["format_version"] > newest:
-        raise InputError(
-            f"{where} has format version {document['format_version']}; "
-            f"this release reads up to {newest}.",
-            "Upgrade triton-parity.",
-        )
+    version = document["format_version"]
+    if version > newest:
+        message = f"{where} has format version {version}; this release reads up to {newest}."
+        raise InputError(message, "Upgrade triton-parity.")
     return document
 
 

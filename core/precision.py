@@ -23,7 +23,6 @@ class Precision:
 
     @property
     def max(self) -> float:
-        """The largest finite value."""
         return float(ml_dtypes.finfo(self.dtype).max)
 
     @property

@@ -35,9 +35,8 @@ def triton_type(dtype: np.dtype[Any]) -> str:
 
 def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
     """Return whether `shape` matches `pattern`, in which -1 stands for any size."""
-    return len(shape) == len(pattern) and all(
-        expected in (-1, size) for size, expected in zip(shape, pattern, strict=True)
-    )
+    pairs = zip(shape, pattern, strict=False)
+    return len(shape) == len(pattern) and all(expected in (-1, size) for size, expected in pairs)
 
 
 def fill(pattern: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:

@@ -60,7 +60,6 @@ def check_signature(signature: Signature) -> None:
 
 
 def check_tensor(spec: TensorSpec) -> None:
-    """Raise DamageError unless the type is Triton's, and the sizes and ranges agree."""
     if spec.dtype not in _DATA_TYPES:
         raise DamageError(f"'{spec.name}' has the unknown data type '{spec.dtype}'")
     if not all(-1 <= size <= _MAX_INT32 for size in spec.shape):

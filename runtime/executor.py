@@ -86,8 +86,8 @@ def _rows(outputs: Tensors, start: int, stop: int) -> Tensors | ModelError:
     return {name: value[start:stop] for name, value in outputs.items()}
 
 
-def _merge(requests: Sequence[Mapping[str, TensorValue]]) -> dict[str, TensorValue]:
-    merged: dict[str, TensorValue] = {}
+def _merge(requests: Sequence[Mapping[str, TensorValue]]) -> Tensors:
+    merged: Tensors = {}
     for name in requests[0]:
         values = [request[name] for request in requests]
         tensors = [value for value in values if isinstance(value, torch.Tensor)]

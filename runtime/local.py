@@ -49,10 +49,8 @@ def device_for(config: Config) -> str:
 
 def _failure(identity: Identity, cause: str, hint: str = "") -> UnavailableError:
     if is_out_of_memory(cause):
-        return UnavailableError(
-            f"{identity} ran out of memory: {cause}",
-            "Free some memory, or lower the model's batch limit.",
-        )
+        hint = "Free some memory, or lower the model's batch limit."
+        return UnavailableError(f"{identity} ran out of memory: {cause}", hint)
     return ModelError(f"{identity} failed: {cause}", hint)
 
 
@@ -160,9 +158,7 @@ def _reshape_output(value: Any, tensor: Any, config: Config) -> Any:
     dims, model_dims = tuple(tensor.dims), configs.model_dims(tensor)
     if fits(sample, model_dims):
         return value.reshape(batch + reshape_sizes(sample, model_dims, dims))
-    if math.prod(sample) == math.prod(dims):
-        return value.reshape(batch + dims)
-    return value
+    return value.reshape(batch + dims) if math.prod(sample) == math.prod(dims) else value
 
 
 class ModuleRunner:

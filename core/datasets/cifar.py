@@ -75,10 +75,8 @@ def _load(path: Path) -> tuple[Array, Array]:
         records = np.frombuffer(raw, np.uint8).reshape(-1, _RECORD_BYTES)
         return records[:, 1:].reshape(-1, *_IMAGE_SHAPE), records[:, 0]
     if not raw.startswith(_PICKLE_STARTS):
-        raise InputError(
-            f"{path} is not a CIFAR-10 batch: its {len(raw):,} bytes are not whole "
-            f"records of {_RECORD_BYTES}."
-        )
+        problem = f"its {len(raw):,} bytes are not whole records of {_RECORD_BYTES}"
+        raise InputError(f"{path} is not a CIFAR-10 batch: {problem}.")
     try:
         return _unpickle(raw)
     except Exception as error:  # A damaged pickle can raise anything.

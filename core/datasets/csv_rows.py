@@ -57,9 +57,7 @@ class Table:
 
     def __iter__(self) -> Iterator[Row]:
         """Yield the rows that are not empty, comments or Markdown code fences."""
-        line_count = self.text.count("\n")
-        if not self.text.endswith("\n"):
-            line_count += 1
+        line_count = self.text.count("\n", 0, -1) + 1  # A final newline starts no line.
         # Only a row whose quote is still open reads on into the extra line.
         lines = chain((match[0] for match in _LINE.finditer(self.text)), ["\n"])
         reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)

@@ -55,11 +55,10 @@ class StoredArray:
             message = f"{where} holds pickled Python objects, which are never loaded."
             raise InputError(message, "Save it as an array of numbers or of strings.")
         needed = math.prod(self.shape) * self.dtype.itemsize
-        if min(self.shape) < 0 or needed > size - file.tell():
-            raise InputError(
-                f"{where} is cut short: {self.dtype} {list(shape)} needs {needed:,} bytes, "
-                f"and it has {size - file.tell():,}."
-            )
+        present = size - file.tell()
+        if min(self.shape) < 0 or needed > present:
+            problem = f"{self.dtype} {list(shape)} needs {needed:,} bytes, and it has {present:,}"
+            raise InputError(f"{where} is cut short: {problem}.")
 
     @property
     def row_bytes(self) -> int:

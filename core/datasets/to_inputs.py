@@ -47,7 +47,6 @@ def is_one_sample(shape: tuple[int, ...], spec: TensorSpec) -> bool:
 
 
 def _prepare_pixels(pixels: Array, spec: TensorSpec, steps: Preprocessing, where: object) -> Array:
-    """Preprocess [N, H, W, C] pixels for an input, naming `where` in any error."""
     try:
         with np.errstate(over="ignore"):
             array = preprocessing.prepare(pixels, spec, steps)

@@ -77,12 +77,9 @@ def _is_outside_repository(scratch: Path, model: Path) -> bool:
 
 def next_version(model: Path, *, count_empty: bool = False) -> int:
     """Return the next free version number. An empty folder is free, unless `count_empty` is set."""
-    used = [
-        store.version_number(child.name) or 0
-        for child in (model.iterdir() if model.is_dir() else ())
-        if child.is_dir() and (count_empty or any(child.iterdir()))
-    ]
-    return max([0, *used]) + 1
+    folders = [child for child in model.iterdir() if child.is_dir()] if model.is_dir() else []
+    used = [folder for folder in folders if count_empty or any(folder.iterdir())]
+    return max([0, *(store.version_number(folder.name) or 0 for folder in used)]) + 1
 
 
 def add_version(

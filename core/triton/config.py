@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -53,9 +54,7 @@ def new(**fields: Any) -> Config:
 
 
 def copy(config: Config) -> Config:
-    duplicate = new()
-    duplicate.CopyFrom(config)
-    return duplicate
+    return deepcopy(config)
 
 
 def read_text(path: Path) -> str:

@@ -24,8 +24,6 @@ _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, 
 
 @dataclass(frozen=True)
 class Problem:
-    """A broken rule: its name, the cause and the fix."""
-
     rule: str
     cause: str
     fix: str

@@ -85,7 +85,6 @@ class Release:
 
     @property
     def engine_abi(self) -> str | None:
-        """The ABI of the image's Torch-TensorRT runtime, if it is known."""
         return self._look_up(_ENGINE_ABI_SINCE) if self.tag <= _NEWEST_KNOWN else None
 
     @property

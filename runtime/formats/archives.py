@@ -53,7 +53,6 @@ def members(path: Path, suffix: str) -> Iterator[tuple[str, bytes]]:
 
 
 def code_mentions(path: Path, word: str) -> bool:
-    """Return whether the code in a TorchScript file contains `word`."""
     return any(word.encode() in code for _, code in members(path, ".py"))
 
 

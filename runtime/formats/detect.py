@@ -58,7 +58,6 @@ def _kind_of_zip(path: Path) -> str:
 
 
 def require_torchscript(path: Path) -> None:
-    """Raise InputError, saying what the file is instead, unless it is TorchScript."""
     kind = kind_of(path)
     if kind != "torchscript":
         hint = "Make one with: convert trace file.py:Model --weights FILE"

@@ -125,7 +125,6 @@ def explain_load_failure(reason: str, artifact: Artifact | None) -> str | None:
 
 
 def check(file: ModelFile) -> Iterator[Finding]:
-    """Report what would stop Triton from loading the engine in a file."""
     engines = engines_in(file.path)
     if not engines:
         return

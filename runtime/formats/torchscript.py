@@ -59,11 +59,7 @@ def _check(file: ModelFile) -> Iterator[Finding]:
         )
 
 
-def _describe(path: Path) -> Contents:
-    return Contents(_forward_signature(path), tuple(tensorrt_engine.engines_in(path)))
-
-
-def _forward_signature(file: Path) -> str | None:
+def _describe(file: Path) -> Contents:
     """Read forward()'s signature from the code of the first class in the pickle, the model's."""
     raw = dict(archives.members(file, "/data.pkl")).get("data.pkl", b"")
     root = next((text for kind, text in archives.pickled_words(raw) if kind == "global"), "")
@@ -71,7 +67,8 @@ def _forward_signature(file: Path) -> str | None:
     code = dict(archives.members(file, ".py")).get(f"code/{module.replace('.', '/')}.py", b"")
     body = code.decode(errors="replace").partition(f"class {name}(")[2].partition("\nclass ")[0]
     match = re.search(r"def forward\(self: [\w.]+,?(.*?):\n", body, re.DOTALL)
-    return f"{name}.forward({' '.join(match[1].split())}" if match else None
+    forward = f"{name}.forward({' '.join(match[1].split())}" if match else None
+    return Contents(forward, tuple(tensorrt_engine.engines_in(file)))
 
 
 TORCHSCRIPT = Format(

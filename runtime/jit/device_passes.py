@@ -60,12 +60,10 @@ def _move_lengths_back(graph: Graph, node: Node) -> None:
     """Move an unpacked sequence's lengths to the input's device. Unpacking returns them on the
     CPU, but the tensors that they are combined with now follow the input."""
     padded, lengths = node.outputs()
-    uses = [(use.user, use.offset) for use in lengths.uses()]
-    if not uses:
+    if not lengths.uses():
         return
     with graphs.after(graph, node):
         device = graphs.insert(graph, "prim::device", [padded], torch._C.DeviceObjType.get())
         none, false = graph.insertConstant(None), graph.insertConstant(False)
         moved = graphs.insert(graph, "aten::to", [lengths, device, none, false, false])
-    for user, offset in uses:
-        user.replaceInput(offset, moved)
+    lengths.replaceAllUsesAfterNodeWith(moved.node(), moved)

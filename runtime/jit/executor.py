@@ -25,12 +25,10 @@ class TorchScriptExecutor(Executor):
         super().__init__(config, device)
         self.module = module
         self.arguments = script_io.arguments(module)
-        problems = [
-            *libtorch_rules.config_problems(config),
-            *libtorch_rules.argument_problems(config, self.arguments),
-        ]
-        if problems:
-            raise ConfigMismatchError(_as_errors(problems))
+        errors = _as_errors(libtorch_rules.config_problems(config))
+        errors += _as_errors(libtorch_rules.argument_problems(config, self.arguments))
+        if errors:
+            raise ConfigMismatchError(errors)
         self._binding_errors = _as_errors(libtorch_rules.binding_problems(config, self.arguments))
         self._input_positions = libtorch_rules.input_positions(config, self.arguments)
         self._output_positions = libtorch_rules.output_positions(config)
@@ -130,8 +128,6 @@ class TorchScriptExecutor(Executor):
                     "Declare the type that the model returns: nothing is cast.",
                 )
             if value.dim() == 0:
-                raise ModelError(
-                    f"output '{tensor.name}' is a scalar, which is not supported.",
-                    "Return it with at least one dimension.",
-                )
+                message = f"output '{tensor.name}' is a scalar, which is not supported."
+                raise ModelError(message, "Return it with at least one dimension.")
         return outputs

@@ -1,5 +1,6 @@
 """Reading and editing TorchScript graphs. This uses torch's private IR bindings."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -72,6 +73,11 @@ def after(graph: Graph, node: Node) -> Iterator[None]:
 def insert(graph: Graph, kind: str, inputs: list[Value], result_type: Any = TENSOR) -> Value:
     """Add a node at the graph's insertion point, and return its output."""
     return graph.insertNode(graph.create(kind, inputs)).output().setType(result_type)
+
+
+@functools.cache
+def compiled(source: str) -> Any:
+    return torch.jit.CompilationUnit(source)
 
 
 def constant(value: Value) -> Any:
@@ -183,23 +189,19 @@ def follow_input_device(module: Script) -> None:
     A method with no tensor argument uses a weight or a constant, which `map_location` moves.
     """
     for owner, graph in methods(module):
-        constants = [
-            node
-            for node in walk(graph)
-            if node.kind() == "prim::Constant" and node.output().type().kind() == "DeviceObjType"
-        ]
-        if not constants:
+        constants = [node for node in walk(graph) if node.kind() == "prim::Constant"]
+        devices = [node for node in constants if node.output().type().kind() == "DeviceObjType"]
+        if not devices:
             continue
         with graph.insert_point_guard(next(graph.nodes())):
-            tensor = _tensor_on_device(graph, owner, is_root=owner is module)
+            tensor = _tensor_on_model_device(graph, owner, is_root=owner is module)
             device = insert(graph, "prim::device", [tensor], torch._C.DeviceObjType.get())
-        for node in constants:
+        for node in devices:
             node.output().replaceAllUsesWith(device)
             node.destroy()
 
 
-def _tensor_on_device(graph: Graph, owner: Script, *, is_root: bool) -> Value:
-    """Return a tensor that is on the model's device at run time."""
+def _tensor_on_model_device(graph: Graph, owner: Script, *, is_root: bool) -> Value:
     this, *arguments = graph.inputs()
     for argument in filter(is_tensor, arguments):
         # Tracing passes sizes between modules as tensors too, and those stay on the CPU.

@@ -1,8 +1,5 @@
 """Graph passes that save memory traffic: in-place ReLU and add, and channels-last."""
 
-import functools
-from typing import Any
-
 import torch
 
 from triton_parity.runtime.jit import graphs
@@ -15,11 +12,6 @@ def add(x: Tensor, y: Tensor) -> Tensor:
 _CONVOLUTIONS = {"_convolution", "convolution", "conv2d"}
 # These operators return new memory, which no other tensor shares.
 _ALLOCATING = _CONVOLUTIONS | {"linear", "add"}
-
-
-@functools.cache
-def _snippets() -> Any:
-    return torch.jit.CompilationUnit(_ADD)
 
 
 def reuse_memory(graph: Graph) -> None:
@@ -35,7 +27,7 @@ def reuse_memory(graph: Graph) -> None:
             if graphs.operator(node) == "relu":
                 result = graph.insertNode(graph.create("aten::relu_", operands)).output()
             else:
-                (result,) = graph.insertGraph(_snippets().add.graph, operands)
+                (result,) = graph.insertGraph(graphs.compiled(_ADD).add.graph, operands)
         nested = [inner for block in result.node().blocks() for inner in block.nodes()]
         for each in (result.node(), *nested):
             each.copyAttributes(node)

@@ -61,9 +61,8 @@ def _instrument(
         result = next(filter(graphs.is_tensor, node.outputs()))
         with graphs.after(graph, node):
             copy = graphs.insert(graph, "aten::clone", [result, none])
-            graphs.insert(
-                graph, "aten::append", [indices, graph.insertConstant(index)], indices.type()
-            )
+            number = graph.insertConstant(index)
+            graphs.insert(graph, "aten::append", [indices, number], indices.type())
             graphs.insert(graph, "aten::append", [copies, copy], copies.type())
         name, precision = graphs.operator(node).strip("_"), cast_plan.precision_of(node) or FP16
         readings.append(OperatorError(graphs.path_of(node) or "", name, precision.name))

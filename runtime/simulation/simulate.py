@@ -3,10 +3,8 @@
 It shows what FP16 does to a model's numbers, on any machine. It is not a TensorRT engine.
 """
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -33,11 +31,6 @@ def round_in_place(x: Tensor) -> Tensor:
         x.copy_(x.half())
     return x
 """
-
-
-@functools.cache
-def _rounding() -> Any:
-    return torch.jit.CompilationUnit(_ROUNDING)
 
 
 def build(path: Path, keep: Sequence[str] = (), *, fold: bool = True) -> Script:
@@ -97,12 +90,13 @@ def _rounded_input(graph: Graph, value: Value, rounded: set[int]) -> Value:
         return graphs.insert(graph, "prim::ListConstruct", items, value.type())
     if not graphs.is_tensor(value) or value.unique() in rounded:
         return value
-    return graph.insertGraph(_rounding().rounded.graph, [value])[0]
+    return graph.insertGraph(graphs.compiled(_ROUNDING).rounded.graph, [value])[0]
 
 
 def _round_output(graph: Graph, value: Value, *, in_place: bool) -> Value:
     uses = [(use.user, use.offset) for use in value.uses()]
-    function = _rounding().round_in_place if in_place else _rounding().rounded
+    rounding = graphs.compiled(_ROUNDING)
+    function = rounding.round_in_place if in_place else rounding.rounded
     with graphs.after(graph, value.node()):
         (result,) = graph.insertGraph(function.graph, [value])
     for user, offset in uses:

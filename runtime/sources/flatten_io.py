@@ -77,7 +77,6 @@ class Call:
         return model(**named) if self.style is CallStyle.KEYWORD else model(named)
 
     def outputs(self, model: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Call the model on the served inputs, and return the served outputs."""
         outputs = flat_outputs(self.invoke(model, tensors))
         for index, dim in enumerate(self.output_batch_dims[: len(outputs)]):
             if 0 < dim < outputs[index].dim():
@@ -105,10 +104,8 @@ class Call:
 
 @dataclass(frozen=True)
 class _Parameters:
-    """The parameters of a forward(). `required` are those without a default."""
-
     names: list[str]
-    required: list[str]
+    required: list[str]  # The names without a default.
     has_kwargs: bool = False
 
 

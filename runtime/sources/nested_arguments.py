@@ -35,10 +35,8 @@ def check_names(names: Sequence[str]) -> None:
     for name in names:
         well_formed = re.fullmatch(r"[A-Za-z_]\w*(\.\w+)*", name, re.ASCII)
         if not well_formed or keyword.iskeyword(name) or name == "self":
-            raise InputError(
-                f"{name!r} cannot name an input.",
-                "Use a Python identifier, or NAME.0 for an item of a tuple or list.",
-            )
+            hint = "Use a Python identifier, or NAME.0 for an item of a tuple or list."
+            raise InputError(f"{name!r} cannot name an input.", hint)
         if any(other.startswith(f"{name}.") for other in names):
             raise InputError(f"'{name}' is given both as a tensor and by its items.", "Keep one.")
     assemble(dict.fromkeys(names), {}, tuple)  # Raises if numbered items have a gap.
@@ -73,10 +71,8 @@ def _pack(name: str, items: Any, declared: Any, sequence: type) -> Any:
         return record(**packed) if record else packed
     numbers = [str(index) for index in range(len(packed))]
     if set(packed) != set(numbers):
-        raise InputError(
-            f"The items of '{name}' are {listing(packed)}.",
-            f"Number them from 0, without gaps: {name}.0, {name}.1 and so on.",
-        )
+        hint = f"Number them from 0, without gaps: {name}.0, {name}.1 and so on."
+        raise InputError(f"The items of '{name}' are {listing(packed)}.", hint)
     ordered = [packed[number] for number in numbers]
     return record(*ordered) if record else sequence(ordered)
 

@@ -68,7 +68,9 @@ def _input_spec(node: fx.Node, program: Any, *, named: bool) -> TensorSpec | Non
             shape.append(size.node.hint or 2)  # With no upper bound, keep the example's size.
             continue
         shape.append(-1)
-        step, low = _step(size), int(limits.lower)
+        (symbol,) = size.node.expr.free_symbols
+        step = int(size.node.expr.coeff(symbol))  # 8 for `8 * Dim(...)`, with or without an offset.
+        low = int(limits.lower)
         steps.append(step)
         bounds.append((low if low > 0 else low + step, int(limits.upper)))
     return TensorSpec(
@@ -78,12 +80,6 @@ def _input_spec(node: fx.Node, program: Any, *, named: bool) -> TensorSpec | Non
         bounds=tuple(bounds),
         steps=tuple(steps) if max(steps, default=1) > 1 else (),
     )
-
-
-def _step(size: torch.SymInt) -> int:
-    """Return 8 for a dimension that was exported as `8 * Dim(...)`, with or without an offset."""
-    (symbol,) = size.node.expr.free_symbols
-    return int(size.node.expr.coeff(symbol))
 
 
 def scriptable(module: fx.GraphModule) -> fx.GraphModule:

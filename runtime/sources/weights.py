@@ -66,10 +66,8 @@ def read(path: Path, *, trusted: bool) -> Any:
             with suppress(Exception):
                 classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) or classes
             raise untrusted(path, classes, reason="it is not a plain pickle") from None
-        raise InputError(
-            f"Cannot read the weights {path}: {first_line(error)}",
-            "If it was cut short, copy it again.",
-        ) from None
+        message = f"Cannot read the weights {path}: {first_line(error)}"
+        raise InputError(message, "If it was cut short, copy it again.") from None
 
 
 def load_into(
