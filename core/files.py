@@ -105,9 +105,8 @@ def read_text(path: StrPath, what: str, limit: int) -> str:
     import chardet
 
     raw = read_bytes(path, what, limit)
-    encoding = chardet.detect(
-        raw.removesuffix(_END_OF_FILE.encode()), include_encodings=_ENCODINGS, max_bytes=limit
-    )["encoding"]
+    content = raw.removesuffix(_END_OF_FILE.encode())
+    encoding = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=limit)["encoding"]
     resave = "Save it as UTF-8 text."
     binary = InputError(f"The {what} {path} is a binary file, not text.", resave)
     if encoding is None:
@@ -119,18 +118,13 @@ def read_text(path: StrPath, what: str, limit: int) -> str:
         raise InputError(message, resave) from None
     if "\0" in text:
         raise binary
-    _warn_of_guessed_encoding(path, encoding, text)
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return text.replace("\ufeff", "").removesuffix(_END_OF_FILE)
-
-
-def _warn_of_guessed_encoding(path: StrPath, encoding: str, text: str) -> None:
-    """Warn if chardet chose the encoding by statistics, which a short file can mislead."""
-    if encoding.lower().startswith(("ascii", "utf")):
-        return
-    if example := re.search(r".{0,20}[^\x00-\x7f][^\r\n]{0,20}", text):
+    # chardet chooses any other encoding by statistics, which a short file can mislead.
+    is_certain = encoding.lower().startswith(("ascii", "utf"))
+    if not is_certain and (example := re.search(r".{0,20}[^\x00-\x7f][^\r\n]{0,20}", text)):
         message = "%s is not UTF-8, and was read as %s. If %r is garbled, save the file as UTF-8."
         log.warning(message, path, encoding, example[0])
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\ufeff", "").removesuffix(_END_OF_FILE)
 
 
 def parse_versioned(raw: bytes, where: object, newest: int) -> dict[str, Any]:
@@ -142,12 +136,10 @@ def parse_versioned(raw: bytes, where: object, newest: int) -> dict[str, Any]:
         raise InputError(f"{where} is damaged: it is not JSON ({error}).", restore) from None
     if not isinstance(document, dict) or not isinstance(document.get("format_version"), int):
         raise InputError(f"{where} is damaged: it has no format_version number.", restore)
-    if document["format_version"] > newest:
-        raise InputError(
-            f"{where} has format version {document['format_version']}; "
-            f"this release reads up to {newest}.",
-            "Upgrade triton-parity.",
-        )
+    version = document["format_version"]
+    if version > newest:
+        message = f"{where} has format version {version}; this release reads up to {newest}."
+        raise InputError(message, "Upgrade triton-parity.")
     return document
 
 

@@ -23,7 +23,6 @@ _CLASS_COUNT = 10
 # A record of the binary format is one byte for the label, then the pixels.
 _RECORD_BYTES = 1 + 3 * 32 * 32
 _PICKLE_STARTS = (b"\x80", b"(", b"}")
-_CHUNK_ROWS = 64
 
 
 class _NumpyStub:
@@ -76,10 +75,8 @@ def _load(path: Path) -> tuple[Array, Array]:
         records = np.frombuffer(raw, np.uint8).reshape(-1, _RECORD_BYTES)
         return records[:, 1:].reshape(-1, *_IMAGE_SHAPE), records[:, 0]
     if not raw.startswith(_PICKLE_STARTS):
-        raise InputError(
-            f"{path} is not a CIFAR-10 batch: its {len(raw):,} bytes are not whole "
-            f"records of {_RECORD_BYTES}."
-        )
+        problem = f"its {len(raw):,} bytes are not whole records of {_RECORD_BYTES}"
+        raise InputError(f"{path} is not a CIFAR-10 batch: {problem}.")
     try:
         return _unpickle(raw)
     except Exception as error:  # A damaged pickle can raise anything.
@@ -134,7 +131,7 @@ def open_cifar(source: Path, data_spec: DataSpec) -> Dataset:
             rows = tuple(f"{path.name}[{row}]" for row in range(len(stored)))
             whole = Batch({input_name: pixels}, rows, stored if classes is None else classes)
             to_model_inputs = InputConverter(data_spec, path)
-            for batch in rebatch([whole], _CHUNK_ROWS):
+            for batch in rebatch([whole], sizes=64):
                 yield Batch(to_model_inputs(batch.inputs), batch.names, batch.labels)
 
     return Dataset(", ".join(map(str, paths)), size, read)

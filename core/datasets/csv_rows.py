@@ -28,7 +28,6 @@ class Row:
     cells: list[str]
 
     def cell(self, column: int) -> str:
-        """Return the cell in this column, which is empty if the row is shorter."""
         return self.cells[column] if column < len(self.cells) else ""
 
     @property
@@ -58,9 +57,7 @@ class Table:
 
     def __iter__(self) -> Iterator[Row]:
         """Yield the rows that are not empty, comments or Markdown code fences."""
-        line_count = self.text.count("\n")
-        if not self.text.endswith("\n"):
-            line_count += 1
+        line_count = self.text.count("\n", 0, -1) + 1  # A final newline starts no line.
         # Only a row whose quote is still open reads on into the extra line.
         lines = chain((match[0] for match in _LINE.finditer(self.text)), ["\n"])
         reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
@@ -97,7 +94,6 @@ class Table:
                     raise self.unclosed_quote_error(line)
 
     def unclosed_quote_error(self, line: int) -> InputError:
-        """Return the error for a cell that begins on this line and swallows the lines below."""
         return InputError(
             f"Line {line} of {self.path} opens a quote that it does not close, "
             "so the lines below it would be read as one cell.",

@@ -55,24 +55,21 @@ class StoredArray:
             message = f"{where} holds pickled Python objects, which are never loaded."
             raise InputError(message, "Save it as an array of numbers or of strings.")
         needed = math.prod(self.shape) * self.dtype.itemsize
-        if min(self.shape) < 0 or needed > size - file.tell():
-            raise InputError(
-                f"{where} is cut short: {self.dtype} {list(shape)} needs {needed:,} bytes, "
-                f"and it has {size - file.tell():,}."
-            )
+        present = size - file.tell()
+        if min(self.shape) < 0 or needed > present:
+            problem = f"{self.dtype} {list(shape)} needs {needed:,} bytes, and it has {present:,}"
+            raise InputError(f"{where} is cut short: {problem}.")
 
     @property
     def row_bytes(self) -> int:
         return int(math.prod(self.shape[1:]) * self.dtype.itemsize)
 
     def _read(self, rows: int) -> Array:
-        if rows * self.row_bytes > MAX_READ_BYTES:
-            raise InputError(
-                f"{self._where} would need {rows * self.row_bytes:,} bytes at once; the limit is "
-                "1 GiB.",
-                "Store smaller samples, in C order.",
-            )
-        flat = np.frombuffer(self._file.read(rows * self.row_bytes), self.dtype)
+        size = rows * self.row_bytes
+        if size > MAX_READ_BYTES:
+            message = f"{self._where} would need {size:,} bytes at once; the limit is 1 GiB."
+            raise InputError(message, "Store smaller samples, in C order.")
+        flat = np.frombuffer(self._file.read(size), self.dtype)
         return flat.reshape((rows, *self.shape[1:]), order="F" if self._fortran else "C")
 
     def rows(self, count: int) -> Array:
@@ -96,9 +93,7 @@ def _open_columns(path: Path, data_spec: DataSpec) -> Iterator[_Contents]:
     try:
         with ExitStack() as stack:
             file = stack.enter_context(path.open("rb"))
-            is_zip = file.read(2) == b"PK"
-            file.seek(0)
-            if is_zip:
+            if file.peek(2).startswith(b"PK"):
                 columns, classes = _open_archive(path, data_spec, stack)
             else:
                 keys = to_inputs.choose_keys(["one array"], data_spec, path)

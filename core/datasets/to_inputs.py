@@ -47,7 +47,6 @@ def is_one_sample(shape: tuple[int, ...], spec: TensorSpec) -> bool:
 
 
 def _prepare_pixels(pixels: Array, spec: TensorSpec, steps: Preprocessing, where: object) -> Array:
-    """Preprocess [N, H, W, C] pixels for an input, naming `where` in any error."""
     try:
         with np.errstate(over="ignore"):
             array = preprocessing.prepare(pixels, spec, steps)
@@ -114,9 +113,9 @@ class InputConverter:
     def _as_pixels(self, array: Array, spec: TensorSpec) -> Array | None:
         """Return [N, H, W, C] pixels, uint8 or in 0..1, or None if the array is not pixels."""
         order = preprocessing.layout(spec.shape)
-        if order is None or (order == "HW" and self._data_spec.preprocessing.mean is None):
+        if order is None or spec.dtype not in preprocessing.PIXEL_TYPES:
             return None
-        if not (spec.dtype == "UINT8" or spec.is_float):
+        if order == "HW" and self._data_spec.preprocessing.mean is None:
             return None
         pixels = _channels_last(array, spec)
         if pixels is None or pixels.dtype == np.uint8:
