@@ -84,6 +84,7 @@ def trace(
     trust_pickle: options.Trust = False,
 ) -> None:
     """Convert a PyTorch model to TorchScript. It is published only if its outputs match."""
+    arguments = {key: _literal(value) for key, value in options.parse_pairs(arg, "--arg").items()}
     artifact = convert.trace(
         source,
         weights=weights,
@@ -94,9 +95,7 @@ def trace(
         preprocessing=pixels.preprocessing(),
         embed_preprocessing=embed_preprocessing,
         data=data,
-        arguments={
-            key: _literal(value) for key, value in options.parse_pairs(arg, "--arg").items()
-        },
+        arguments=arguments,
         weights_key=weights_key,
         ignore_weights=ignore_weights or (),
         pretrained=pretrained,

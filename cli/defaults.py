@@ -14,22 +14,13 @@ from triton_parity.core.errors import suggest
 
 Settings = dict[str, Any]
 TABLE = "triton-parity"
-_PATHS = {
-    "repo",
-    "data",
-    "labels",
-    "weights",
-    "ca-cert",
-    "client-cert",
-    "client-key",
-    "timing-cache",
-}
+_TLS_FILES = {"ca-cert", "client-cert", "client-key"}
+_PATHS = {"repo", "data", "labels", "weights", "timing-cache", *_TLS_FILES}
 # These options exclude each other, so setting one drops all three from a more general table.
 _LOCATIONS = {"url", "start-server", "local"}
 
 
 def is_from_file(context: typer.Context, parameter: str) -> bool:
-    """Return whether a command's parameter got its value from pyproject.toml."""
     source = context.get_parameter_source(parameter)
     return source is not None and source.name == "DEFAULT_MAP"
 

@@ -26,9 +26,8 @@ from triton_parity.deploy.sagemaker import archives, batch_job, endpoints
 from triton_parity.serve.embedded.server import HOST, claim_port
 
 app = commands.group("Deploy models to SageMaker, PyTriton or the Python backend.")
-Selected = Annotated[
-    str | None, Argument(help="Default: the model `validate select` chose, or pt.")
-]
+_SELECTED_HELP = "Default: the model `validate select` chose, or pt."
+Selected = Annotated[str | None, Argument(help=_SELECTED_HELP)]
 MAX_BODY_BYTES = 1 << 30
 
 
@@ -185,9 +184,7 @@ def call(
 
 @commands.command(app)
 def package(
-    models: Annotated[
-        list[str] | None, Argument(help="Default: the model `validate select` chose, or pt.")
-    ] = None,
+    models: Annotated[list[str] | None, Argument(help=_SELECTED_HELP)] = None,
     output: Annotated[
         Path | None,
         Option(

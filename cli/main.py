@@ -15,18 +15,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from triton_parity.cli import (
-    commands,
-    console,
-    convert,
-    defaults,
-    demo,
-    deploy,
-    options,
-    repository,
-    serve,
-    validate,
-)
+from triton_parity.cli import commands, console, convert, defaults, deploy, repository, validate
+from triton_parity.cli.demo import demo
+from triton_parity.cli.options import refuse_empty
+from triton_parity.cli.serve import serve
 from triton_parity.core import InputError, ParityError, UnavailableError, files
 from triton_parity.core.errors import first_line
 
@@ -35,8 +27,8 @@ repository.register(convert.app)
 app.add_typer(convert.app, name="convert")
 app.add_typer(validate.app, name="validate")
 app.add_typer(deploy.app, name="deploy")
-commands.command(app)(serve.serve)
-commands.command(app)(demo.demo)
+commands.command(app)(serve)
+commands.command(app)(demo)
 
 INTERRUPTED = 130
 # Parameters of glibc's mallopt.
@@ -66,7 +58,7 @@ def run(arguments: Sequence[str], group: typer.Typer = app, name: str = "triton-
         with console.showing_logs(debug):
             command = typer.main.get_command(group)
             all_commands = command if group is app else typer.main.get_command(app)
-            options.refuse_empty(arguments)
+            refuse_empty(arguments)
             default_map = defaults.default_map(command, all_commands, arguments)
             command(list(arguments), name, default_map=default_map)
     except SystemExit as stop:

@@ -127,12 +127,7 @@ class DataFlags(PreprocessingFlags):
     ] = False
 
     def options(self) -> DataOptions:
-        return DataOptions(
-            limit=self.limit,
-            preprocessing=self.preprocessing(),
-            labels=self.labels,
-            preprocessed=self.preprocessed,
-        )
+        return DataOptions(self.limit, self.preprocessing(), self.labels, self.preprocessed)
 
 
 @dataclass(frozen=True)
@@ -174,9 +169,9 @@ class LocationFlags(ServerFlags):
             raise InputError("--url, --start-server and --local exclude each other.", "Give one.")
         if self.local:
             return Location(self.repo, "local", self.endpoint())
-        return Location(
-            self.repo, "start-server" if self.start_server else "server", self.endpoint()
-        )
+        if self.start_server:
+            return Location(self.repo, "start-server", self.endpoint())
+        return Location(self.repo, "server", self.endpoint())
 
 
 @dataclass(frozen=True)

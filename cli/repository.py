@@ -48,18 +48,14 @@ def inspect(
     rows.append(("unpickles", listing(info.pickled, _MAX_CLASSES_LISTED)))
     manifest = info.manifest
     if manifest:
+        signature = manifest.signature
+        libraries = listing(f"{name} {version}" for name, version in manifest.libraries.items())
         rows += [
             ("kind", f"{manifest.description}, {manifest.precision.upper()}"),
-            (
-                "signature",
-                f"{manifest.signature}, max_batch_size {manifest.signature.max_batch_size}",
-            ),
+            ("signature", f"{signature}, max_batch_size {signature.max_batch_size}"),
             ("made from", _origin(manifest)),
             ("kept in FP32", listing(manifest.keep_fp32)),
-            (
-                "made with",
-                listing(f"{name} {version}" for name, version in manifest.libraries.items()),
-            ),
+            ("made with", libraries),
             ("GPU", manifest.gpu),
         ]
     for name, value in rows:
@@ -68,7 +64,6 @@ def inspect(
 
 
 def _origin(manifest: Manifest) -> str | None:
-    """Return the parent of a variant, or the source of a traced model."""
     parent = manifest.parent
     return f"{parent.name}:{parent.version}" if parent else manifest.source.get("name")
 
@@ -95,12 +90,8 @@ def list_(
         manifest = each.artifact.manifest
         details: tuple[str | None, ...] = ("no manifest", "", "", "")
         if manifest:
-            details = (
-                manifest.description,
-                _origin(manifest),
-                manifest.sha256[:12],
-                manifest.created,
-            )
+            short_hash = manifest.sha256[:12]
+            details = (manifest.description, _origin(manifest), short_hash, manifest.created)
         rows.append((each.artifact, "yes" if each.served else "", each.verdict or "", *details))
     if rows:
         headings = ("Version", "Served", "Verdict", "Description", "Made from", "sha256", "Created")

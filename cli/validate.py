@@ -123,12 +123,8 @@ def compare(
             progress=progress,
         )
     show.report(report, brief=len(report.candidates) > _MAX_FULL_TABLES)
-    formats: dict[ReportFormat, Path | None] = {
-        "json": json,
-        "junit": junit,
-        "markdown": markdown,
-        "html": html,
-    }
+    formats: dict[ReportFormat, Path | None]
+    formats = {"json": json, "junit": junit, "markdown": markdown, "html": html}
     for format, path in formats.items():
         if path:
             files.write_text(path, validate.render(report, format))
@@ -282,8 +278,8 @@ def profile(
     )
     show.profiles(result)
     if json:
-        document = {"format_version": profiling.FORMAT_VERSION, "profiles": plain(result)}
-        files.write_json(json, document)
+        entries = [plain({"model": each.model, "points": each.points}) for each in result]
+        files.write_json(json, {"format_version": profiling.FORMAT_VERSION, "profiles": entries})
     if plot:
         files.write_bytes(plot, plots.profiles(result))
 

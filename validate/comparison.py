@@ -144,9 +144,8 @@ def _run_steps(
         tolerances = calibrate(simulator, reference_run, run, policy)
         # 3. Resend.
         resent = _resend(candidate, reference_run, run, tolerances)
-        ratio = None
-        if resent:
-            ratio = speedup.estimate(reference, candidate, reference_run.first_batches[0])
+        first_batch = reference_run.first_batches[0]
+        ratio = speedup.estimate(reference, candidate, first_batch) if resent else None
         # 4. Judge.
         seen = Observations(
             reference=reference_run,

@@ -12,7 +12,7 @@ from triton_parity.core.datasets.readers import Data, open_data
 from triton_parity.core.errors import InputError
 from triton_parity.core.precision import FP16, FP32
 from triton_parity.core.repository import store
-from triton_parity.core.repository.store import Artifact, Repository
+from triton_parity.core.repository.store import Repository
 from triton_parity.validate import keep_fp32_search
 from triton_parity.validate.model_data import DataOptions, data_spec_for
 from triton_parity.validate.reports.report import plain
@@ -33,23 +33,14 @@ _MAX_BATCH_SIZE = 64
 
 @dataclass(frozen=True)
 class ModuleReading:
-    """How one module's own operators fare in simulated FP16.
+    """How one module's own operators fare in simulated FP16."""
 
-    Attributes:
-        module: The module's path. Empty for the model's own forward().
-        peak: The largest value that it computes in FP32.
-        headroom: The largest FP16 number divided by `peak`. Below 1, it overflows.
-        underflow: The fraction of its values that round to zero.
-        error: Its largest error, relative to the FP32 result.
-        growth: The largest factor by which one of its operators increases the error.
-    """
-
-    module: str
-    peak: float
-    headroom: float
-    underflow: float
-    error: float
-    growth: float
+    module: str  # Its path. Empty for the model's own forward().
+    peak: float  # The largest value that it computes in FP32.
+    headroom: float  # The largest FP16 number divided by `peak`. Below 1, it overflows.
+    underflow: float  # The fraction of its values that round to zero.
+    error: float  # Its largest error, relative to the FP32 result.
+    growth: float  # The largest factor by which one of its operators increases the error.
 
 
 @dataclass(frozen=True)
@@ -94,17 +85,19 @@ def diagnose(
         data_options: How to read the data. Without a limit, 1,000 samples or 64 MiB are used.
         repo: The model repository.
     """
-    artifact = _original(Repository(repo), model)
+    repository = Repository(repo)
+    artifact = repository.get(model)
+    while artifact.manifest and (parent := artifact.manifest.parent):
+        artifact = repository.get(f"{parent.name}:{parent.version}")
     from triton_parity.runtime.local import open_runner
 
     reference = open_runner(artifact, "cpu", optimize=False)
     data_spec = replace(data_spec_for([reference], data_options or DataOptions()), labelled=False)
-    has_limit = data_spec.limit is not None
-    if data is not None and not data_spec.limit:
-        data_spec = replace(data_spec, limit=_DEFAULT_SAMPLES)
-    dataset = open_data(data, data_spec)
+    limit = data_spec.limit or (None if data is None else _DEFAULT_SAMPLES)
+    dataset = open_data(data, replace(data_spec, limit=limit))
     batch_size = min(reference.signature.batch_limit, _MAX_BATCH_SIZE)
-    batches = _read_batches(dataset, batch_size, math.inf if has_limit else _DEFAULT_BYTES)
+    max_bytes = _DEFAULT_BYTES if data_spec.limit is None else math.inf
+    batches = _read_batches(dataset, batch_size, max_bytes)
 
     trials = keep_fp32_search.Trials(artifact, reference, batches)
     operators = trials.operator_errors(keep=())
@@ -118,14 +111,6 @@ def diagnose(
         first_broken=None if keep == () else _first_broken(operators),
         commands=_commands(artifact.name, keep, str(repo)),
     )
-
-
-def _original(repo: Repository, model: str) -> Artifact:
-    artifact = repo.get(model)
-    while artifact.manifest and artifact.manifest.parent:
-        parent = artifact.manifest.parent
-        artifact = repo.get(f"{parent.name}:{parent.version}")
-    return artifact
 
 
 def _read_batches(dataset: Dataset, batch_size: int, max_bytes: float) -> list[Batch]:

@@ -253,10 +253,8 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (*npz.READ_ERRORS, KeyError, AttributeError, OverflowError) as error:
-        raise InputError(
-            f"{path} is not a golden file, or is damaged: {first_line(error)}",
-            _RECORD_AGAIN,
-        ) from None
+        message = f"{path} is not a golden file, or is damaged: {first_line(error)}"
+        raise InputError(message, _RECORD_AGAIN) from None
 
 
 @contextmanager

@@ -144,7 +144,9 @@ def search(trials: Trials, operators: "list[OperatorError]") -> tuple[str, ...] 
         keep = _outermost([*keep, suspect])
         log.info("Trying with %s in FP32.", ", ".join(keep))
         operators = trials.operator_errors(keep)
-        if any(map(_overflows_in_forward, operators)):
+        # The model's own forward() is not a module, so it cannot be kept in FP32.
+        in_forward = [each for each in operators if not each.module]
+        if any(each.peak > FP16.max and each.precision == FP16.name for each in in_forward):
             return None
     return None
 
@@ -157,11 +159,6 @@ def error_growths(operators: "Sequence[OperatorError]") -> list[float]:
         growths.append(each.error / before if math.isfinite(before) else 1)
         before = max(each.error, floor)
     return growths
-
-
-def _overflows_in_forward(operator: "OperatorError") -> bool:
-    """The model's own forward() is no module, so it cannot be kept in FP32."""
-    return not operator.module and operator.peak > FP16.max and operator.precision == FP16.name
 
 
 def _next_suspect(operators: "Sequence[OperatorError]") -> str | None:

@@ -10,7 +10,6 @@ from triton_parity.core.datasets.batches import Dataset, DataSpec
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.readers import Data, open_data
 from triton_parity.core.errors import InputError
-from triton_parity.core.signature import Signature
 from triton_parity.runtime.runner import Runner
 
 
@@ -39,19 +38,13 @@ def data_spec_for(models: Sequence[Runner], options: DataOptions) -> DataSpec:
     classes = next((each.labels for each in stated if each.labels), ())
     if options.labels is not None:
         classes = label_files.resolve(options.labels)
-        _require_one_name_per_class(classes, signature)
+        sizes = {size for spec in signature.outputs if spec.is_float for size in spec.shape}
+        if sizes and not sizes & {len(classes), -1, 1}:
+            outputs = ", ".join(map(str, signature.outputs))
+            message = f"There are {len(classes)} labels, and the model returns {outputs}."
+            raise InputError(message, "Give one name for each class.")
     steps = (options.preprocessing or Preprocessing()).over(steps)
     return DataSpec(signature, steps, classes, options.limit, options.preprocessed)
-
-
-def _require_one_name_per_class(classes: Sequence[str], signature: Signature) -> None:
-    sizes = {size for spec in signature.outputs if spec.is_float for size in spec.shape}
-    if sizes and not sizes & {len(classes), -1, 1}:
-        raise InputError(
-            f"There are {len(classes)} labels, and the model returns "
-            f"{', '.join(map(str, signature.outputs))}.",
-            "Give one name for each class.",
-        )
 
 
 def open_for_reference(reference: Runner, data: Data | None, data_spec: DataSpec) -> Dataset:

@@ -60,16 +60,14 @@ def predict(
             raise InputError(f"{image} holds {dataset.size} samples, and predict takes one.")
         answer = runner.run(next(dataset.read()).inputs)
     if {"labels", "scores"} <= answer.keys() and answer["labels"].dtype.hasobject:
-        return Prediction(str(runner.identity), None, _guesses_of_ensemble(answer, top))
+        # A model from `deploy ensemble` returns names and scores that are already ranked.
+        names = [name.decode(errors="replace") for name in answer["labels"][0, :top]]
+        ranked = zip(names, answer["scores"][0], strict=False)
+        guesses = tuple(Guess(None, name, float(score)) for name, score in ranked)
+        return Prediction(str(runner.identity), None, guesses)
     manifest = runner.identity.manifest
     guesses = _guesses_from_scores(runner, answer, data_spec.classes, top)
     return Prediction(str(runner.identity), manifest.description if manifest else None, guesses)
-
-
-def _guesses_of_ensemble(answer: Arrays, top: int) -> tuple[Guess, ...]:
-    """Read the ranked names and scores that a model from `deploy ensemble` returns."""
-    ranked = zip(answer["labels"][0, :top], answer["scores"][0], strict=False)
-    return tuple(Guess(None, name.decode(errors="replace"), float(score)) for name, score in ranked)
 
 
 def _guesses_from_scores(

@@ -10,6 +10,7 @@ from triton_parity.core.errors import InputError, RequestTooLargeError
 from triton_parity.core.repository import results
 from triton_parity.core.repository.results import Speed
 from triton_parity.core.repository.store import Repository
+from triton_parity.runtime.runner import Runner
 from triton_parity.serve.clients.served_model import ServedModel
 from triton_parity.validate import runners
 from triton_parity.validate.measure import load_test
@@ -22,8 +23,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _MAX_CONCURRENCY = 256
 _MAX_WINDOW_SECONDS = 3600
-# Larger requests repeat these samples.
-_MAX_SAMPLES = 64
+_MAX_SAMPLES = 64  # Larger requests repeat these samples.
 
 
 @dataclass(frozen=True)
@@ -58,28 +58,6 @@ def profile(
     """
     location = location or Location()
     require_data(data)
-    _require_valid(location, window_seconds, concurrency)
-    repo = Repository(location.repo)
-    if isinstance(names, str):
-        names = [names]
-    names = names or [artifact.name for artifact in repo.require().current()]
-    if not names:
-        raise InputError(f"{location.repo} holds no model.", "Name the models to measure.")
-
-    profiles = []
-    with runners.open_served(names, location) as models:
-        for model in models:
-            limit = model.signature.batch_limit
-            if min(batch_sizes, default=1) > limit:
-                raise InputError(f"{model.identity} takes batches of up to {limit}.")
-        for model in models:
-            samples = _first_samples(model, data, data_options or DataOptions())
-            points = _measure_model(model, samples, batch_sizes, concurrency, window_seconds)
-            profiles.append(_save_profile(model, points, location))
-    return profiles
-
-
-def _require_valid(location: Location, window_seconds: float, concurrency: Sequence[int]) -> None:
     if location.mode == "local":
         raise InputError("A profile measures a server.", "Use --url or --start-server.")
     clients_in_range = all(1 <= clients <= _MAX_CONCURRENCY for clients in concurrency)
@@ -88,12 +66,35 @@ def _require_valid(location: Location, window_seconds: float, concurrency: Seque
             f"--window must be within 0..{_MAX_WINDOW_SECONDS} seconds, "
             f"and --concurrency within 1..{_MAX_CONCURRENCY}."
         )
+    repo = Repository(location.repo)
+    if isinstance(names, str):
+        names = [names]
+    names = names or [artifact.name for artifact in repo.require().current()]
+    if not names:
+        raise InputError(f"{location.repo} holds no model.", "Name the models to measure.")
+
+    profiles = []
+    with runners.open_models(names, location) as opened:
+        for model in [_require_served(runner, batch_sizes) for runner in opened]:
+            identity = model.identity
+            data_spec = data_spec_for([model], data_options or DataOptions())
+            dataset = open_data(data, replace(data_spec, labelled=False), allow_non_finite=True)
+            samples = next(dataset.batches(min(model.signature.batch_limit, _MAX_SAMPLES)))
+            points = _measure_model(model, samples, batch_sizes, concurrency, window_seconds)
+            version = runners.version_id(identity, location)
+            if version and identity.artifact:
+                results.record(repo, profiles=[results.Profile(version, points)])
+            is_simulated = identity.manifest is not None and identity.manifest.kind == "twin"
+            profiles.append(ModelProfile(runners.describe(identity), points, is_simulated))
+    return profiles
 
 
-def _first_samples(model: ServedModel, data: Data | None, options: DataOptions) -> Batch:
-    data_spec = replace(data_spec_for([model], options), labelled=False)
-    dataset = open_data(data, data_spec, allow_non_finite=True)
-    return next(dataset.batches(min(model.signature.batch_limit, _MAX_SAMPLES)))
+def _require_served(model: Runner, batch_sizes: Sequence[int]) -> ServedModel:
+    if not isinstance(model, ServedModel):
+        raise InputError(f"{model.identity}, {model.identity.location}, is not a served model.")
+    if min(batch_sizes, default=1) > model.signature.batch_limit:
+        raise InputError(f"{model.identity} takes batches of up to {model.signature.batch_limit}.")
+    return model
 
 
 def _measure_model(
@@ -125,14 +126,3 @@ def _measure_model(
             break
     model.confirm()
     return tuple(points)
-
-
-def _save_profile(
-    model: ServedModel, points: tuple[Speed, ...], location: Location
-) -> ModelProfile:
-    identity = model.identity
-    version = runners.version_id(identity, location)
-    if version and identity.artifact:
-        results.record(Repository(location.repo), profiles=[results.Profile(version, points)])
-    is_simulated = identity.manifest is not None and identity.manifest.kind == "twin"
-    return ModelProfile(runners.describe(identity), points, is_simulated)

@@ -19,7 +19,6 @@ from triton_parity.validate.runners import Location, Model
 from triton_parity.validate.tolerance.calibration import Keep, Simulator
 from triton_parity.validate.tolerance.noise import MAX_RELATIVE_RMS, NoSimulationError
 
-AnsweredBatch = tuple[Batch, dict[str, Array]]
 # Ordinary samples are saved beside the worst, for the tolerances and the batching checks.
 _ORDINARY_SAMPLES = 4 * metrics.WORST
 
@@ -111,7 +110,7 @@ def _header(reference: Runner, data_spec: DataSpec, dataset: Dataset) -> golden.
 
 
 def _with_errors(
-    answered: Sequence[AnsweredBatch], simulator: Simulator, keep: Keep
+    answered: Sequence[tuple[Batch, dict[str, Array]]], simulator: Simulator, keep: Keep
 ) -> list[golden.RecordedBatch]:
     """Add the simulated errors, if the local file can be simulated and gives the same answers."""
     plain = [golden.RecordedBatch(batch, answer, simulated_errors=[]) for batch, answer in answered]

@@ -17,7 +17,7 @@ from triton_parity.runtime import formats
 from triton_parity.runtime.formats import detect
 from triton_parity.runtime.runner import Identity, Runner
 from triton_parity.serve.clients.endpoint import Endpoint
-from triton_parity.serve.clients.served_model import ServedModel, Server, open_server
+from triton_parity.serve.clients.served_model import Server, open_server
 from triton_parity.serve.embedded.server import EmbeddedServer
 from triton_parity.validate import golden
 from triton_parity.validate.reports.report import ModelInfo
@@ -54,32 +54,15 @@ def open_models(models: Sequence[Model], location: Location) -> Iterator[list[Ru
         opened: dict[object, Runner] = {}
         for path in golden_files:
             opened[path] = stack.enter_context(golden.opened(Path(path)))
-        runners = stack.enter_context(_open_named(names, location))
-        opened.update(zip(names, runners, strict=True))
+        if names and location.mode == "local":
+            artifacts = dict(zip(names, map(repo.get, names), strict=True))
+            from triton_parity.runtime.local import open_runner
+
+            opened |= {name: open_runner(artifact) for name, artifact in artifacts.items()}
+        elif names:
+            server = stack.enter_context(_connect(names, location, repo))
+            opened |= {name: server.model(name, repo.path) for name in names}
         yield [opened[model] if isinstance(model, str | os.PathLike) else model for model in models]
-
-
-@contextmanager
-def _open_named(names: Sequence[str], location: Location) -> Iterator[Sequence[Runner]]:
-    if not names:
-        yield []
-    elif location.mode == "local":
-        artifacts = {name: Repository(location.repo).get(name) for name in names}
-        from triton_parity.runtime.local import open_runner
-
-        opened = {name: open_runner(artifact) for name, artifact in artifacts.items()}
-        yield [opened[name] for name in names]
-    else:
-        with open_served(names, location) as served:
-            yield served
-
-
-@contextmanager
-def open_served(names: Sequence[str], location: Location) -> Iterator[list[ServedModel]]:
-    """Yield each `NAME` or `NAME:VERSION` as the location's server has it."""
-    repo = Repository(location.repo)
-    with _connect(names, location, repo) as server:
-        yield [server.model(name, repo.path) for name in names]
 
 
 @contextmanager
@@ -132,7 +115,6 @@ def open_eager(artifact: Artifact, *, trust_pickle: bool) -> Iterator[Runner]:
 
 
 def describe(identity: Identity, top1: float | None = None) -> ModelInfo:
-    """Return what a report says about a model."""
     provenance = identity.provenance
     return ModelInfo(
         name=identity.name,

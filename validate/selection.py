@@ -38,20 +38,11 @@ class Strategy:
 
 @dataclass(frozen=True)
 class Contender:
-    """One model that `select` considered.
-
-    Attributes:
-        throughput: Its best throughput, in samples a second.
-        latency_ms: Its lowest median latency.
-        excluded: Why it cannot be chosen, if it cannot.
-        over_budget: Whether the latency budget is that reason.
-    """
-
     artifact: Artifact
-    throughput: float | None = None
-    latency_ms: float | None = None
-    excluded: str | None = None
-    over_budget: bool = False
+    throughput: float | None = None  # Its best, in samples a second.
+    latency_ms: float | None = None  # Its lowest median.
+    excluded: str | None = None  # Why it cannot be chosen, if it cannot.
+    over_budget: bool = False  # Whether the latency budget is that reason.
 
 
 @dataclass(frozen=True)
@@ -62,10 +53,7 @@ class Selection:
 
 
 def select(
-    reference: str = "pt",
-    *,
-    strategy: Strategy | None = None,
-    repo: files.StrPath = store.DEFAULT,
+    reference: str = "pt", *, strategy: Strategy | None = None, repo: files.StrPath = store.DEFAULT
 ) -> Selection:
     """Choose the fastest of a model and those that passed against it, and save that for `deploy`.
 
@@ -149,11 +137,8 @@ def best(considered: Sequence[Contender], strategy: Strategy) -> Artifact:
 def _score(contender: Contender, strategy: Strategy) -> float:
     throughput = contender.throughput or 0
     latency = contender.latency_ms or math.inf
-    if strategy.by == "throughput":
-        return throughput
-    if strategy.by == "latency":
-        return 1 / latency
-    return throughput / latency
+    scores = {"throughput": throughput, "latency": 1 / latency, "both": throughput / latency}
+    return scores[strategy.by]
 
 
 def chosen(reference: Artifact) -> Artifact | None:

@@ -9,8 +9,7 @@ from triton_parity.validate.measure.metrics import Accuracy
 from triton_parity.validate.reports.report import Check, bounded_check
 from triton_parity.validate.tolerance.limits import Z
 
-# With fewer labelled samples, the reference's accuracy raises no warning.
-_MIN_SAMPLES = 20
+_MIN_SAMPLES = 20  # With fewer labelled samples, the reference's accuracy raises no warning.
 
 
 def candidate_checks(accuracy: Accuracy, policy: Policy) -> Iterator[Check]:

@@ -9,8 +9,7 @@ from triton_parity.validate.measure.metrics import ErrorStats, Series
 from triton_parity.validate.reports.report import Check, bounded_check
 from triton_parity.validate.tolerance.limits import MULTIPLE, OutputLimits, allow_for_chance
 
-# Columns are checked one by one if there are at most this many, and their mean squares span this
-# ratio.
+# Columns are checked singly if there are at most this many, and their mean squares span this ratio.
 _MAX_COLUMNS = 64
 _COLUMN_SPAN = 100
 # This fraction of one sample's discrete values may always change.
@@ -20,7 +19,6 @@ _CHANGED_IN_ONE_SAMPLE = 0.1
 def output_checks(
     stats: ErrorStats, limits: OutputLimits, classes: Sequence[str]
 ) -> Iterator[Check]:
-    """Yield the checks that fit the output's kind."""
     if stats.is_discrete:
         yield from _changed_values(stats, limits)
         return

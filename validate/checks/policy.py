@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from triton_parity.core.errors import InputError, suggest
 from triton_parity.core.precision import precision_named
 from triton_parity.core.signature import Signature
-from triton_parity.validate.measure.output_kinds import check_kinds
+from triton_parity.validate.measure.output_kinds import KINDS
 
 # The checks that `--tolerance` can name.
 ADJUSTABLE_CHECKS = (
@@ -66,10 +66,12 @@ class Policy:
 
 
 def require_known_outputs(policy: Policy, reference: Signature) -> None:
-    """Raise InputError if the policy names an output that the reference does not have."""
-    check_kinds(policy.output_kinds, reference)
+    """Raise InputError if the policy names an unknown output or kind of output."""
     names = [spec.name for spec in reference.outputs]
-    for key in policy.tolerances:
-        output = key.rpartition(".")[0]
-        if output and output not in names:
+    with_tolerance = filter(None, (key.rpartition(".")[0] for key in policy.tolerances))
+    for output in (*policy.output_kinds, *with_tolerance):
+        if output not in names:
             raise InputError(f"The reference has no output '{output}'.", suggest(output, names))
+    for kind in policy.output_kinds.values():
+        if kind not in KINDS:
+            raise InputError(f"'{kind}' is no kind of output.", suggest(kind, KINDS))

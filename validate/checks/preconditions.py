@@ -42,9 +42,8 @@ def reference_varies(varies: bool | None) -> Check:
         return Check("reference-varies", "not applicable", detail=detail)
     if varies:
         return Check("reference-varies", "pass")
-    return Check(
-        "reference-varies",
-        "fail",
-        detail="the reference gives every input the same answer, so agreeing with it proves "
-        "nothing. Check its weights and the preprocessing",
+    detail = (
+        "the reference gives every input the same answer, so agreeing with it proves nothing. "
+        "Check its weights and the preprocessing"
     )
+    return Check("reference-varies", "fail", detail=detail)

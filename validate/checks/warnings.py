@@ -11,10 +11,8 @@ from triton_parity.validate.measure.resend import Resent
 from triton_parity.validate.tolerance.limits import Tolerances
 
 _FEW_SAMPLES = 32
-# Errors this many times below FP16's noise come from FP32.
-_TOO_EXACT = 200
-# An output should vary with its input by at least this many times its noise.
-_MIN_VARIATION = 10
+_TOO_EXACT = 200  # Errors this many times below FP16's noise come from FP32.
+_MIN_VARIATION = 10  # An output should vary with its input by at least this many times its noise.
 
 
 def about_run(reference: ReferenceRun, dataset: Dataset) -> Iterator[str]:
@@ -29,9 +27,8 @@ def about_run(reference: ReferenceRun, dataset: Dataset) -> Iterator[str]:
             "be missed. Finding one that affects 1 input in 1,000 takes 1,000 samples or more."
         )
     if dataset.skipped:
-        yield (
-            f"{len(dataset.skipped)} unreadable image(s) were left out: {listing(dataset.skipped)}."
-        )
+        names = listing(dataset.skipped)
+        yield f"{len(dataset.skipped)} unreadable image(s) were left out: {names}."
     yield from accuracy.reference_warnings(reference)
 
 
@@ -67,7 +64,6 @@ def _too_exact_for_fp16(candidate: CandidateRun, tolerances: Tolerances) -> Iter
     yield (
         f"It is {'as close as FP32 to' if differs else 'bit-identical to'} "
         "the reference, so it most likely computes in FP32, yet FP16 tolerances were used. "
-        "TensorRT 11 ignores "
-        "enabled_precisions; `convert trt` casts the graph. If FP32 is meant, "
-        "pass --precision fp32."
+        "TensorRT 11 ignores enabled_precisions; `convert trt` casts the graph. "
+        "If FP32 is meant, pass --precision fp32."
     )

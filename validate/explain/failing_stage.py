@@ -14,8 +14,7 @@ from triton_parity.validate.measure.resend import Pattern
 from triton_parity.validate.reports.report import Check, SampleResult, Stage
 from triton_parity.validate.tolerance.limits import Tolerances
 
-# One answer for each sample.
-Answers = Sequence[dict[str, Array]]
+Answers = Sequence[dict[str, Array]]  # One for each sample.
 
 _TRACING = "eager -> traced file"
 _VARIANT = "file -> variant"
@@ -25,12 +24,9 @@ _SERVER_DIFFERS = "the server answers differently from the file: a stale version
 
 
 def locate(
-    signature: Signature, seen: Observations, checks: Sequence[Check], repo: Repository
+    reference_signature: Signature, seen: Observations, checks: Sequence[Check], repo: Repository
 ) -> list[Stage]:
-    """Run the local files on the worst samples, and report between which two the answers change.
-
-    `signature` is the reference's.
-    """
+    """Run the local files on the worst samples, and report between which two the answers change."""
     reference, candidate = seen.reference.identity, seen.candidate.identity
     variant_file = _local_copy(candidate, repo)
     traced_file = _traced_file(reference, variant_file, repo)
@@ -38,8 +34,8 @@ def locate(
         return []
     samples = seen.candidate.worst_samples[:4] + seen.candidate.first_samples[:2]
     expected = [each.expected for each in samples]
-    traced = _run_locally(traced_file, signature, samples)
-    variant = _run_locally(variant_file, signature, samples)
+    traced = _run_locally(traced_file, reference_signature, samples)
+    variant = _run_locally(variant_file, reference_signature, samples)
     is_unsteady = any(check.failed and check.name in _UNSTEADY_CHECKS for check in checks)
 
     def stage(step: str, before: Answers | None, after: Answers | None, detail: str) -> Stage:
@@ -50,7 +46,7 @@ def locate(
     else:
         stages = [_tracing_by_manifest(traced_file)]
 
-    if not _same_version(traced_file, variant_file):
+    if traced_file is None or variant_file is None or traced_file.folder != variant_file.folder:
         if is_unsteady and variant is not None:
             detail = f"{candidate}'s answers depend on how it is batched or called"
             stages.append(Stage(_VARIANT, "broken", detail))
@@ -64,10 +60,6 @@ def locate(
         actual = [each.actual for each in samples]
         stages.append(stage(f"file -> served {candidate}", variant, actual, _SERVER_DIFFERS))
     return stages
-
-
-def _same_version(first: Artifact | None, second: Artifact | None) -> bool:
-    return first is not None and second is not None and first.folder == second.folder
 
 
 def _local_copy(identity: Identity, repo: Repository) -> Artifact | None:

@@ -70,9 +70,13 @@ def _check_platform(config: Config) -> Iterator[Finding]:
 
 
 def _check_tensors(config: Config, backend: str, strict: bool) -> Iterator[Finding]:
+    required = ("name", "data_type", "dims") if strict else ("name",)
     for side, tensors in (("input", config.input), ("output", config.output)):
         for tensor in tensors:
-            yield from _check_fields(side, tensor, strict)
+            for field in required:
+                if not getattr(tensor, field):
+                    message = f"{side} '{tensor.name}' has no {field}"
+                    yield error("tensor-incomplete", message, "Add it. A scalar has dims: [1].")
             yield from _check_dims(config, side, tensor)
             yield from _check_format(backend, side, tensor, strict)
         for name, count in Counter(tensor.name for tensor in tensors).items():
@@ -80,13 +84,6 @@ def _check_tensors(config: Config, backend: str, strict: bool) -> Iterator[Findi
                 report = error if side == "input" and strict else warning
                 message = f"{side} '{name}' is declared {count} times"
                 yield report("duplicate-tensor", message, "Keep one.")
-
-
-def _check_fields(side: str, tensor: Any, strict: bool) -> Iterator[Finding]:
-    for field in ("name", "data_type", "dims") if strict else ("name",):
-        if not getattr(tensor, field):
-            message = f"{side} '{tensor.name}' has no {field}"
-            yield error("tensor-incomplete", message, "Add it. A scalar has dims: [1].")
 
 
 def _check_dims(config: Config, side: str, tensor: Any) -> Iterator[Finding]:
@@ -130,7 +127,6 @@ def _check_format(backend: str, side: str, tensor: Any, strict: bool) -> Iterato
 
 
 def check_batching(config: Config) -> Iterator[Finding]:
-    """Check the dynamic and sequence batching settings."""
     limit = config.max_batch_size
     dynamic, sequences = config.dynamic_batching, config.sequence_batching
     for size in (*dynamic.preferred_batch_size, *sequences.oldest.preferred_batch_size):

@@ -9,6 +9,7 @@ from triton_parity.core.errors import suggest
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding, error
+from triton_parity.validate.measure.match_tensors import shapes_agree
 
 _RULE = "ensemble"
 
@@ -136,11 +137,6 @@ def _conflict(expected: _Tensor, actual: _Tensor) -> bool:
     """Return whether two complete declarations differ in type or in shape."""
     if not all(each.tensor.data_type and each.tensor.dims for each in (expected, actual)):
         return False
-    same_shape = _agree(expected.dims, actual.dims) or _agree(expected.full_dims, actual.full_dims)
+    same_dims = shapes_agree(expected.dims, actual.dims)
+    same_shape = same_dims or shapes_agree(expected.full_dims, actual.full_dims)
     return bool(expected.tensor.data_type != actual.tensor.data_type) or not same_shape
-
-
-def _agree(expected: tuple[int, ...], actual: tuple[int, ...]) -> bool:
-    if len(expected) != len(actual):
-        return False
-    return all(a == b or -1 in (a, b) for a, b in zip(expected, actual, strict=True))

@@ -1,7 +1,7 @@
 """Running a model file, and checking its real inputs and outputs against its config.
 
-This executes the file's code, so it runs as a child process. It reads one RunTask per line on
-standard input, and appends one line of findings per task to the file named by its argument.
+This executes the file's code, so it runs as a child process. Each line of standard input is a JSON
+pair of a config's text and a file's path. For each, it adds a line of findings to `sys.argv[1]`.
 """
 
 import json
@@ -9,10 +9,10 @@ import math
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 
@@ -29,7 +29,6 @@ from triton_parity.runtime.formats import archives, tensorrt_engine
 from triton_parity.runtime.jit import script_io
 from triton_parity.validate.linter import config_rules, request_sizes
 from triton_parity.validate.linter.request_sizes import Shapes, Sizes
-from triton_parity.validate.linter.run import RunTask
 
 Tensors = dict[str, Array]
 Failures = list[tuple[Shapes, ModelError]]
@@ -68,10 +67,7 @@ def check(config: Config, file: Path) -> Iterator[Finding]:
 
 
 def _load_failure(file: Path, problem: InputError) -> Finding:
-    """Report a file that does not load: a warning for a TensorRT engine, otherwise an error.
-
-    An engine needs the GPU and libraries that built it, so it may still load on the server.
-    """
+    """An engine only gets a warning: the server may have the GPU and libraries that built it."""
     message = problem.message.rstrip(".")
     try:
         has_engine = archives.code_mentions(file, script_io.ENGINE_CLASS)
@@ -108,10 +104,7 @@ def _forward(executor: Executor, inputs: Tensors) -> Tensors:
 
 
 def _send(executor: Executor, shapes: Shapes) -> Tensors:
-    """Run one request of random values, then zeros, then ones. Raise the first error if all fail.
-
-    The retries avoid a false finding for a model that validates its input values.
-    """
+    """Try random values, then zeros, then ones, since a model may validate its input values."""
     failures = []
     for constant in (None, 0, 1):
         try:
@@ -195,11 +188,10 @@ def _no_request_worked(config: Config, failures: Failures) -> Finding:
 
 def _request_failure(shapes: Shapes, failure: ModelError, *, is_certain: bool) -> Finding:
     inputs = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
-    fix = failure.hint or (
-        "Check dims and data_type. With max_batch_size above 0, Triton adds the batch dimension."
-    )
+    fix = "Check dims and data_type. With max_batch_size above 0, Triton adds the batch dimension."
     report = error if is_certain else warning
-    return report("request-fails", f"given {inputs}: {failure.message.rstrip('.')}", fix)
+    message = f"given {inputs}: {failure.message.rstrip('.')}"
+    return report("request-fails", message, failure.hint or fix)
 
 
 def _check_request(executor: Executor, batch: int, sizes: Sizes) -> Iterator[Finding]:
@@ -302,10 +294,10 @@ def _differ(expected: Tensors | None, actual: Tensors | None, rows: slice) -> bo
 def main(results: Path) -> None:
     torch.manual_seed(0)
     for line in sys.stdin:
-        task = msgspec.convert(json.loads(line), RunTask)
-        findings = list(check(configs.parse(task.config), Path(task.file)))
+        config_text, path = json.loads(line)
+        findings = [asdict(each) for each in check(configs.parse(config_text), Path(path))]
         with results.open("a") as file:
-            file.write(json.dumps(msgspec.to_builtins(findings)) + "\n")
+            file.write(json.dumps(findings) + "\n")
 
 
 if __name__ == "__main__":

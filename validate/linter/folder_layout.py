@@ -37,7 +37,8 @@ def served_files(config: Config, backend: str, folder: Path) -> list[Path]:
     return [folder / str(version) / name for version in served]
 
 
-def check(config: Config, backend: str, folder: Path) -> Iterator[Finding]:
+def check(config: Config, backend: str, folder: Path, python: str | None) -> Iterator[Finding]:
+    """`python` is the server's Python version, if known, which a packed environment must have."""
     if config.name and config.name != folder.name:
         message = f"the config's name is '{config.name}', but its folder's is '{folder.name}'"
         yield error("name", message, "Make them the same, or remove `name`.")
@@ -54,6 +55,10 @@ def check(config: Config, backend: str, folder: Path) -> Iterator[Finding]:
     yield from _check_labels(config, folder)
     yield from _check_warmup_files(config, folder)
     yield from _check_dates(folder)
+    try:
+        python_env.check_model(config, folder, python)
+    except InputError as problem:
+        yield error("execution-env", problem.message.rstrip("."), problem.hint)
 
 
 def _check_warmup_files(config: Config, folder: Path) -> Iterator[Finding]:
@@ -123,11 +128,3 @@ def _check_labels(config: Config, folder: Path) -> Iterator[Finding]:
         if count not in output.dims and -1 not in output.dims:
             message = f"{name} has {count} lines, but '{output.name}' has dims {list(output.dims)}"
             yield warning("labels", message, "Give one line for each class.")
-
-
-def check_environment(config: Config, folder: Path, python: str | None) -> Iterator[Finding]:
-    """Check the packed environment against `python`, the server's Python version if known."""
-    try:
-        python_env.check_model(config, folder, python)
-    except InputError as problem:
-        yield error("execution-env", problem.message.rstrip("."), problem.hint)

@@ -16,7 +16,6 @@ from triton_parity.runtime.formats.format import Format, ModelFile
 
 
 def check_format(path: Path, expected: Format) -> Iterator[Finding]:
-    """Report a file that does not have the format which its config calls for."""
     try:
         kind = detect.kind_of(path)
     except InputError as problem:
@@ -30,7 +29,6 @@ def check_format(path: Path, expected: Format) -> Iterator[Finding]:
 
 
 def check_release(config: Config, release: Release | None) -> Iterator[Finding]:
-    """Report settings that `release` does not support."""
     if release and config.platform in ("torch_aoti", "libtorch") and release < Release("26.03"):
         message = f"Triton {release} has no platform '{config.platform}'"
         yield error("release", message, "Use pytorch_libtorch.")

@@ -3,7 +3,6 @@
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError
@@ -38,7 +37,7 @@ def declared(config: Config, file: Path) -> list[Sizes]:
     smallest, larger = {}, {}
     for tensor in config.input:
         spec = specs.get(tensor.name)
-        if spec is None or len(spec.bounds) != _count_variable_dims(tensor):
+        if spec is None or len(spec.bounds) != configs.model_dims(tensor).count(-1):
             return []
         variable = [each for size, each in zip(spec.shape, spec.sizes, strict=True) if size == -1]
         smallest[tensor.name] = [allowed[0] for allowed in variable]
@@ -74,8 +73,4 @@ def _slightly_larger(allowed: range) -> int:
 
 
 def _uniform(config: Config, size: int) -> Sizes:
-    return {tensor.name: [size] * _count_variable_dims(tensor) for tensor in config.input}
-
-
-def _count_variable_dims(tensor: Any) -> int:
-    return list(configs.model_dims(tensor)).count(-1)
+    return {tensor.name: [size] * configs.model_dims(tensor).count(-1) for tensor in config.input}

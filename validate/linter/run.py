@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import msgspec
-
 from triton_parity.core import files
 from triton_parity.core.errors import InputError, last_line
 from triton_parity.core.repository import store
@@ -26,14 +24,6 @@ from triton_parity.validate.linter import config_rules, ensemble, folder_layout,
 RUN_SECONDS = 300
 _RESULT_BYTES = 64 << 10
 _RUNNER = [sys.executable, "-m", "triton_parity.validate.linter.execute"]
-
-
-@dataclass(frozen=True)
-class RunTask:
-    """A model for the child process to run: its config's text, and its file's path."""
-
-    config: str
-    file: str
 
 
 @dataclass
@@ -159,9 +149,8 @@ def _check_folder(folder: Path, release: Release | None) -> _Model:
         return _Model(folder.name, findings=problems)
     backend = _check_config(model, folder, release)
     if model.config is not None:
-        model.findings += folder_layout.check(model.config, backend, folder)
         python = release.python if release else None
-        model.findings += folder_layout.check_environment(model.config, folder, python)
+        model.findings += folder_layout.check(model.config, backend, folder, python)
         served = folder_layout.served_files(model.config, backend, folder)
         _check_files(model, backend, [file for file in served if file.exists()], release)
     return model
@@ -210,7 +199,7 @@ def _collect(models: Sequence[_Model], *, run: bool) -> list[Finding]:
 def _run(pending: list[tuple[_Model, Path]]) -> None:
     """Run the files in one child process, and start another whenever it crashes or times out."""
     while pending:
-        tasks = [RunTask(configs.render(m.config), str(file.resolve())) for m, file in pending]
+        tasks = [(configs.render(model.config), str(file.resolve())) for model, file in pending]
         results, crash = _run_child(tasks)
         for (model, _), findings in zip(pending, results, strict=False):
             model.findings += findings
@@ -222,10 +211,9 @@ def _run(pending: list[tuple[_Model, Path]]) -> None:
             model.findings.append(crash or warning("not-run", message, "Compare it on a server."))
 
 
-def _run_child(tasks: list[RunTask]) -> tuple[list[list[Finding]], Finding | None]:
+def _run_child(tasks: list[tuple[str, str]]) -> tuple[list[list[Finding]], Finding | None]:
     """Return each finished task's findings, and a `crash` for the next task (None on a timeout)."""
-    # Unlike msgspec's own encoder, json can carry a file name that is not valid UTF-8.
-    lines = "\n".join(json.dumps(msgspec.to_builtins(task)) for task in tasks)
+    lines = "\n".join(map(json.dumps, tasks))
     with files.temporary_folder() as scratch:
         results = scratch / "results"
         # Check for free space first, so that a full disk is not reported as a model's crash.
@@ -243,8 +231,7 @@ def _run_child(tasks: list[RunTask]) -> tuple[list[list[Finding]], Finding | Non
             )
             cause = last_line(child.stderr.decode(errors="replace") or "no message")
             message = f"running the model ended the process with status {child.returncode}: {cause}"
-            crash = error(
-                "crash", message, "It may crash the server too. --no-run skips this check."
-            )
+            fix = "It may crash the server too. --no-run skips this check."
+            crash = error("crash", message, fix)
         complete_lines = results.read_text().split("\n")[:-1]
-    return [msgspec.convert(json.loads(line), list[Finding]) for line in complete_lines], crash
+    return [[Finding(**each) for each in json.loads(line)] for line in complete_lines], crash

@@ -34,8 +34,6 @@ def silent(_done: int, _total: int | None) -> None:
 
 @dataclass
 class CandidateRun:
-    """What the pass over the data showed of one candidate."""
-
     identity: Identity
     mismatches: tuple[str, ...]  # How its signature differs from the reference's.
     stats: dict[str, ErrorStats] = field(default_factory=dict)  # For each comparable output.
@@ -58,8 +56,6 @@ class CandidateRun:
 
 @dataclass
 class ReferenceRun:
-    """What the pass over the data showed of the reference."""
-
     identity: Identity
     sample_count: int = 0
     data_sha256: str = ""
@@ -121,7 +117,8 @@ def measure(
                 reference_run.kinds = output_kinds.kinds_of(
                     reference.signature, expected, class_count, kinds
                 )
-                left_to_keep = _samples_to_keep(batch)
+                fit_in_budget = _KEPT_BYTES * len(batch) // max(batch.nbytes, 1)
+                left_to_keep = max(_MIN_KEPT, min(_MAX_KEPT, fit_in_budget))
             kept = range(min(left_to_keep, len(batch)))
             if kept:
                 reference_run.first_batches.append(batch.take(kept))
@@ -147,11 +144,6 @@ def measure(
     for index, run in enumerate(runs, 1):
         run.sizes_answered = frozenset(sweep.sizes_answered[index])
     return reference_run, runs
-
-
-def _samples_to_keep(first: Batch) -> int:
-    fit_in_budget = _KEPT_BYTES * len(first) // max(first.nbytes, 1)
-    return max(_MIN_KEPT, min(_MAX_KEPT, fit_in_budget))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +25,7 @@ _MIN_REQUESTS = 2
 _SATURATED = 0.8
 
 
-@dataclass(frozen=True)
-class _Counters:
+class _Counters(NamedTuple):
     """Triton's own totals for a model."""
 
     samples: int
@@ -72,9 +72,7 @@ def _run_window(
         latencies = [each for own in pool.map(client, range(clients)) for each in own]
         elapsed, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
     after = _read_counters(model)
-    growth = None
-    if before and after:
-        growth = _Counters(*np.subtract(astuple(after), astuple(before)).tolist())
+    growth = _Counters(*np.subtract(after, before).tolist()) if before and after else None
     return _Window(elapsed, latencies, cpu_seconds, growth)
 
 
@@ -107,18 +105,11 @@ def _is_stable(windows: Sequence[_Window]) -> bool:
     )
 
 
-def _total_counters(windows: Sequence[_Window]) -> _Counters | None:
-    """Return None unless the server counted requests in every window."""
-    counted = [each.counters for each in windows if each.counters and each.counters.requests > 0]
-    if len(counted) < len(windows):
-        return None
-    return _Counters(*np.sum([astuple(each) for each in counted], axis=0).tolist())
-
-
 def _summarise(windows: Sequence[_Window], batch_size: int, clients: int) -> Speed:
     latencies = np.concatenate([window.latencies for window in windows])
     elapsed = sum(window.seconds for window in windows)
-    server = _total_counters(windows)
+    counted = [each.counters for each in windows if each.counters and each.counters.requests > 0]
+    server = _Counters(*np.sum(counted, axis=0).tolist()) if len(counted) == len(windows) else None
     client_bound = sum(window.client_cpu_seconds for window in windows) > _SATURATED * elapsed
     if server and server.total_ns / server.requests / 1e9 < latencies.mean() / 2:
         client_bound = True  # Most of a request's time is spent outside the server.

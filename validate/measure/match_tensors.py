@@ -7,8 +7,7 @@ from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec
 from triton_parity.core.triton import libtorch_rules
 from triton_parity.runtime.runner import Identity, Runner
 
-# The reference's tensor, and the candidate's.
-Pair = tuple[TensorSpec, TensorSpec]
+Pair = tuple[TensorSpec, TensorSpec]  # The reference's tensor, and the candidate's.
 
 
 @dataclass(frozen=True)
@@ -16,18 +15,12 @@ class MatchedRunner:
     """A candidate that takes and returns arrays under the reference's names."""
 
     runner: Runner
+    signature: Signature
+    identity: Identity
     input_names: dict[str, str]  # The candidate's name for each input, by the reference's.
     outputs: dict[str, TensorSpec]  # The candidate's declarations, by the reference's names.
     mismatches: tuple[str, ...]  # How its signature differs from the reference's.
     runnable: bool  # False if its inputs differ, so that it cannot be sent the reference's data.
-
-    @property
-    def signature(self) -> Signature:
-        return self.runner.signature
-
-    @property
-    def identity(self) -> Identity:
-        return self.runner.identity
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
         answer = self.runner.run({own: inputs[name] for name, own in self.input_names.items()})
@@ -52,6 +45,8 @@ def match(reference: Signature, candidate: Runner) -> MatchedRunner:
         )
     return MatchedRunner(
         candidate,
+        signature,
+        candidate.identity,
         input_names={expected.name: actual.name for expected, actual in inputs},
         outputs={expected.name: actual for expected, actual in outputs},
         mismatches=(*input_mismatches, *output_mismatches),
@@ -81,11 +76,11 @@ def _mismatches(side: str, pairs: Sequence[Pair]) -> list[str]:
     return [
         f"{side} {actual} against the reference's {expected}"
         for expected, actual in pairs
-        if expected.dtype != actual.dtype or not _shapes_agree(expected.shape, actual.shape)
+        if expected.dtype != actual.dtype or not shapes_agree(expected.shape, actual.shape)
     ]
 
 
-def _shapes_agree(first: Sequence[int], second: Sequence[int]) -> bool:
+def shapes_agree(first: Sequence[int], second: Sequence[int]) -> bool:
     if len(first) != len(second):
         return False
     return all(a == b or -1 in (a, b) for a, b in zip(first, second, strict=True))

@@ -16,10 +16,8 @@ from triton_parity.validate.measure import output_kinds
 from triton_parity.validate.reports.report import SampleResult
 
 T = TypeVar("T")
-# How many of the worst samples are kept.
-WORST = 8
-# Stands in for a divisor of zero.
-TINY = 1e-300
+WORST = 8  # How many of the worst samples are kept.
+TINY = 1e-300  # Stands in for a divisor of zero.
 
 
 def flat(values: Array) -> Array:
@@ -34,7 +32,6 @@ def largest(errors: Array) -> Array:
 
 
 def mean_square(values: Array) -> Array:
-    """Return each sample's mean square."""
     rows = flat(values).astype("f8")
     return np.asarray(np.einsum("ij,ij->i", rows, rows) / max(rows.shape[1], 1))
 
@@ -149,10 +146,8 @@ class ErrorStats:
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self.count = 0
-        # The largest magnitude in the reference's outputs.
-        self.peak = 0.0
-        # The number of batches in which a sample got another row's answer.
-        self.mixed_batches = 0
+        self.peak = 0.0  # The largest magnitude in the reference's outputs.
+        self.mixed_batches = 0  # In how many batches a sample got another row's answer.
 
         self.largest_error = Series()
         # Squares are kept in double precision, since small ones underflow in single.

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from triton_parity.core.errors import InputError, suggest
 from triton_parity.core.signature import Array, Arrays, Signature
 
 LOGITS = "logits"
@@ -30,15 +29,6 @@ def softmax(logits: Array) -> Array:
 def probabilities(values: Array, kind: str) -> Array:
     """Return class probabilities, applying softmax unless the model already has."""
     return values if kind == PROBABILITIES else softmax(values)
-
-
-def check_kinds(given: Mapping[str, str], signature: Signature) -> None:
-    names = [spec.name for spec in signature.outputs]
-    for name, kind in given.items():
-        if name not in names:
-            raise InputError(f"The reference has no output '{name}'.", suggest(name, names))
-        if kind not in KINDS:
-            raise InputError(f"'{kind}' is no kind of output.", suggest(kind, KINDS))
 
 
 def kinds_of(

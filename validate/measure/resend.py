@@ -20,8 +20,7 @@ from triton_parity.validate.measure import metrics, send_batches
 from triton_parity.validate.reports.report import SampleResult
 
 _CLIENTS = 4
-# The rows of the kept samples that make up one request.
-Request = list[int]
+Request = list[int]  # Rows of the kept samples.
 
 
 class Pattern(StrEnum):
@@ -49,8 +48,6 @@ class Change:
 
 @dataclass(frozen=True)
 class Resent:
-    """The changes, and the batch sizes that were covered."""
-
     changes: tuple[Change, ...]
     batch_limit: int  # The largest batch that the model declares.
     largest_tried: int

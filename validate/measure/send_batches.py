@@ -69,10 +69,7 @@ class SizeSweep:
         return chain(repeat(usual, self.numbers.start), swept, repeat(usual))
 
     def send(self, index: int, runner: Runner, inputs: Arrays, number: int) -> list[Answer] | None:
-        """Send a batch as two requests.
-
-        Returns None if one fails or lacks rows. Its size is then left to the batching checks.
-        """
+        """Send two requests. If one fails or lacks rows, return None: `resend` tries its size."""
         count = count_samples(inputs)
         cut = max(count - (number - self.numbers.start), 0)
         spans = [(start, stop) for start, stop in ((0, cut), (cut, count)) if start < stop]
@@ -149,10 +146,6 @@ def _join(parts: Sequence[Answer]) -> Answer:
         raise ModelError("Its outputs differ in shape between requests of one shape.") from None
 
 
-def _empty_answer() -> Answer:
-    return {}
-
-
 def answers(
     dataset: Dataset,
     runners: Sequence[Runner],
@@ -178,7 +171,7 @@ def answers(
         waiting: deque[tuple[Batch, list[PendingAnswer]]] = deque()
         for number, batch in enumerate(dataset.batches(sweep.batch_sizes(usual))):
             pending = [
-                sender.submit(number, batch) if is_active(index) else _empty_answer
+                sender.submit(number, batch) if is_active(index) else lambda: {}
                 for index, sender in enumerate(senders)
             ]
             waiting.append((batch, pending))

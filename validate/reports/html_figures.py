@@ -38,9 +38,11 @@ def figures(report: Report, candidate: CandidateResult) -> Iterator[tuple[str, s
     classified = []
     for result in (*evidence.most_changed, *evidence.worst):
         if probabilities := _probabilities(candidate, result):
-            classified.append((result.sample.names[0], probabilities))
+            expected, actual = probabilities
+            change = metrics.largest((expected - actual)[None])[0]
+            classified.append((change, result.sample.names[0], expected, actual))
     if classified:
-        name, (expected, actual) = max(classified, key=lambda item: _largest_change(*item[1]))
+        _, name, expected, actual = max(classified, key=lambda item: item[0])
         titles = (report.reference.title, candidate.title)
         png = plots.softmaxes(expected, actual, report.classes, titles)
         yield f"Both models' probabilities for {name}", _data_url(png)
@@ -72,10 +74,6 @@ def _probabilities(candidate: CandidateResult, result: SampleResult) -> tuple[Ar
             expected = output_kinds.probabilities(result.expected[name], kind)[0]
             return expected, output_kinds.probabilities(result.actual[name], kind)[0]
     return None
-
-
-def _largest_change(expected: Array, actual: Array) -> float:
-    return float(metrics.largest((expected - actual)[None])[0])
 
 
 def _guess(probabilities: Array, classes: Sequence[str]) -> str:

@@ -14,18 +14,19 @@ if TYPE_CHECKING:
     from triton_parity.validate.diagnosis import Diagnosis
     from triton_parity.validate.profiling import ModelProfile
 
-BLUE, ORANGE, RED = "#3b6fb6", "#e08a1e", "#c0392b"
+BLUE = "#3b6fb6"
+ORANGE = "#e08a1e"
+RED = "#c0392b"
 # For users' names, in which matplotlib would read `$` as the start of a formula.
 _PLAIN: dict[str, Any] = {"parse_math": False}
+_NOTE = {"textcoords": "offset points", "fontsize": 8}
 
 
-def _figure(
-    width: float, height: float, rows: int = 1, columns: int = 1, **options: Any
-) -> tuple[Any, Any]:
+def _figure(width: float, height: float, rows: int = 1, **options: Any) -> tuple[Any, Any]:
     from matplotlib.figure import Figure
 
     figure = Figure((width, height), dpi=110, layout="constrained")
-    axes = figure.subplots(rows, columns, squeeze=False, **options).ravel()
+    axes = figure.subplots(rows, squeeze=False, **options).ravel()
     for each in axes:
         each.spines[["top", "right"]].set_visible(False)
     return figure, axes
@@ -89,14 +90,9 @@ def diagnosis(result: "Diagnosis") -> bytes:
     peaks = [each.peak for each in modules]
     peak_axes.bar(positions, peaks, color=colours, log=True)
     peak_axes.axhline(FP16.max, color="black", linewidth=1)
-    peak_axes.annotate(
-        f"{FP16.max:.0f}, the largest FP16 number",
-        (0.01, FP16.max),
-        xycoords=("axes fraction", "data"),
-        xytext=(0, 3),
-        textcoords="offset points",
-        fontsize=8,
-    )
+    note = f"{FP16.max:.0f}, the largest FP16 number"
+    left_edge = (0.01, FP16.max)
+    peak_axes.annotate(note, left_edge, xycoords=("axes fraction", "data"), xytext=(0, 3), **_NOTE)
     peak_axes.set(ylabel="largest value", ylim=(None, max([FP16.max, *peaks]) * 8))
 
     underflows = [100 * each.underflow for each in modules]
@@ -123,21 +119,11 @@ def profiles(models: "Sequence[ModelProfile]") -> bytes:
         for number, size in enumerate(sorted({point.batch_size for point in each.points})):
             points = [point for point in each.points if point.batch_size == size]
             x, y = [p.p95_ms for p in points], [p.throughput for p in points]
-            axes.plot(
-                x,
-                y,
-                marker="osD^v"[number % 5],
-                color=f"C{index}",
-                label=f"{each.model.title}{note}, batch {size}",
-            )
+            label = f"{each.model.title}{note}, batch {size}"
+            axes.plot(x, y, marker="osD^v"[number % 5], color=f"C{index}", label=label)
             for point in points:
-                axes.annotate(
-                    str(point.concurrency),
-                    (point.p95_ms, point.throughput),
-                    xytext=(4, 4),
-                    textcoords="offset points",
-                    fontsize=8,
-                )
+                position = (point.p95_ms, point.throughput)
+                axes.annotate(str(point.concurrency), position, xytext=(4, 4), **_NOTE)
     axes.set(
         xscale="log",
         xlabel="p95 latency, ms (numbers are concurrent clients)",

@@ -89,10 +89,8 @@ def _provenance(report: Report) -> dict[str, str]:
 
 
 def _describe(model: ModelInfo) -> str:
-    text = (
-        f"{model.description}, {model.location}, device {model.device}, "
-        f"sha256 {model.sha256 or 'unknown'}"
-    )
+    sha256 = model.sha256 or "unknown"
+    text = f"{model.description}, {model.location}, device {model.device}, sha256 {sha256}"
     made_with = [
         f"{name} {version}"
         for name, version in model.libraries.items()

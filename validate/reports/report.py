@@ -16,27 +16,16 @@ Status = Literal["pass", "fail", "not applicable"]
 
 @dataclass(frozen=True)
 class Check:
-    """The result of one check on one candidate.
+    """The result of one check on one candidate."""
 
-    Attributes:
-        name: The check's name, which `--tolerance` takes too.
-        status: pass, fail or not applicable.
-        output: The output that was checked, or None for a check of the whole model.
-        value: What was measured.
-        limit: The tolerance: the most that `value` may be.
-        at_least: If true, `limit` is the least that `value` may be, and both are fractions.
-        detail: Where or how the value came about.
-        worst: The names of the samples that did worst.
-    """
-
-    name: str
+    name: str  # As `--tolerance` takes it.
     status: Status
-    output: str | None = None
+    output: str | None = None  # None for a check of the whole model.
     value: float | None = None
-    limit: float | None = None
-    at_least: bool = False
-    detail: str = ""
-    worst: tuple[str, ...] = ()
+    limit: float | None = None  # The tolerance: the most that `value` may be.
+    at_least: bool = False  # If true, `limit` is the least instead, and both are fractions.
+    detail: str = ""  # Where or how the value came about.
+    worst: tuple[str, ...] = ()  # The names of the samples that did worst.
 
     @property
     def failed(self) -> bool:
@@ -104,19 +93,12 @@ class SampleResult:
 
 @dataclass(frozen=True)
 class Evidence:
-    """The arrays behind a result, for plots. They are left out of the JSON.
+    """The arrays behind a result, for plots. They are left out of the JSON."""
 
-    Attributes:
-        worst: The samples with the largest errors.
-        errors: For each float output, every sample's largest error.
-        kinds: Each output's kind, such as logits.
-        most_changed: The samples whose class probabilities changed most.
-    """
-
-    worst: tuple[SampleResult, ...] = ()
-    errors: Mapping[str, Array] = field(default_factory=dict)
-    kinds: Mapping[str, str] = field(default_factory=dict)
-    most_changed: tuple[SampleResult, ...] = ()
+    worst: tuple[SampleResult, ...] = ()  # The samples with the largest errors.
+    errors: Mapping[str, Array] = field(default_factory=dict)  # Each sample's largest, by output.
+    kinds: Mapping[str, str] = field(default_factory=dict)  # Each output's kind, such as logits.
+    most_changed: tuple[SampleResult, ...] = ()  # Those whose class probabilities changed most.
 
 
 @dataclass(frozen=True)
@@ -139,28 +121,16 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class CandidateResult(ModelInfo):
-    """One candidate's verdict, and what it rests on.
+    """One candidate's verdict, and what it rests on."""
 
-    Attributes:
-        precision: The precision whose error was tolerated.
-        checks: Every check, passed or not.
-        limits: For each output, where its tolerances came from.
-        speedup: A rough ratio of its throughput to the reference's.
-        warnings: Doubts that do not fail it.
-        causes: The likely causes of a failure.
-        hops: For a failure, the stages from the eager model to the served one.
-        would_pass: Tolerances under which it would pass. Empty if none would do.
-        evidence: The worst samples and the errors, for plots.
-    """
-
-    precision: str
+    precision: str  # The precision whose error was tolerated.
     checks: tuple[Check, ...]
-    limits: Mapping[str, str] = field(default_factory=dict)
-    speedup: float | None = None
+    limits: Mapping[str, str] = field(default_factory=dict)  # Each output's source of tolerances.
+    speedup: float | None = None  # A rough ratio of its throughput to the reference's.
     warnings: tuple[str, ...] = ()
-    causes: tuple[str, ...] = ()
-    hops: tuple[Stage, ...] = ()
-    would_pass: Mapping[str, float] = field(default_factory=dict)
+    causes: tuple[str, ...] = ()  # The likely causes of a failure.
+    hops: tuple[Stage, ...] = ()  # For a failure, the stages from eager model to served one.
+    would_pass: Mapping[str, float] = field(default_factory=dict)  # Tolerances, if any would do.
     evidence: Evidence = field(default_factory=Evidence, repr=False, compare=False)
 
     @property

@@ -22,7 +22,6 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import wire
 from triton_parity.runtime.runner import SimulatedErrors, Simulation
 
-_FOLDER = "twins"
 _MAX_ENTRIES = 512
 _MAX_ENTRY_BYTES = 2 * files.MIB
 
@@ -42,7 +41,7 @@ class CachedSimulation:
     ) -> None:
         self._build = build
         self._simulation: Simulation | None = None
-        self._folder = files.cache_folder() / _FOLDER
+        self._folder = files.cache_folder() / "twins"
         depends_on = [
             files.sha256(artifact.path),
             configs.render(artifact.config),
@@ -62,7 +61,6 @@ class CachedSimulation:
         simulated = self._simulation(inputs)
         with suppress(OSError):
             _write(path, simulated)
-            _evict(self._folder)
         return simulated
 
 
@@ -77,7 +75,7 @@ def _read(path: Path) -> SimulatedErrors:
 
 
 def _write(path: Path, simulated: SimulatedErrors) -> None:
-    """Store an entry, unless it is large or holds strings."""
+    """Store an entry, unless it is large or holds strings. A full cache loses its older half."""
     names = list(simulated.fp32_outputs)
     groups = [simulated.fp32_outputs, *simulated.errors]
     arrays: dict[str, Any] = {
@@ -90,11 +88,7 @@ def _write(path: Path, simulated: SimulatedErrors) -> None:
         return
     with files.replacing(path) as temporary, temporary.open("wb") as file:
         np.savez(file, names=names, groups=len(groups), **arrays)
-
-
-def _evict(folder: Path) -> None:
-    """Delete the older half of a full cache."""
-    entries = list(folder.glob("*.npz"))
+    entries = list(path.parent.glob("*.npz"))
     if len(entries) > _MAX_ENTRIES:
         entries.sort(key=lambda entry: entry.stat().st_mtime)
         for entry in entries[: _MAX_ENTRIES // 2]:

@@ -77,7 +77,6 @@ class Simulator:
 def calibrate(
     simulator: Simulator, reference: ReferenceRun, candidate: CandidateRun, policy: Policy
 ) -> Tolerances:
-    """Return the tolerances for one candidate."""
     precision = judged_precision(policy.precision, reference.identity, candidate.identity)
     outputs = {}
     for name, noise in _fp16_noise(simulator, reference, candidate).items():

@@ -65,10 +65,6 @@ def estimate(
     has_few_samples = stats.count < _FEW_SAMPLES
     if has_few_samples or stats.is_discrete:
         noises.append(default_noise(stats, reason=""))
-    return _largest_of(noises, with_columns=not has_few_samples)
-
-
-def _largest_of(noises: Sequence[Noise], *, with_columns: bool) -> Noise:
     columns = [each.columns for each in noises if each.columns is not None]
     return Noise(
         noises[0].source,
@@ -76,7 +72,7 @@ def _largest_of(noises: Sequence[Noise], *, with_columns: bool) -> Noise:
         worst=max(each.worst for each in noises),
         per_class=max(each.per_class for each in noises),
         cosine=max(each.cosine for each in noises),
-        columns=np.max(columns, 0) if columns and with_columns else None,
+        columns=np.max(columns, 0) if columns and not has_few_samples else None,
         simulation_broke=any(each.simulation_broke for each in noises),
     )
 
@@ -84,12 +80,10 @@ def _largest_of(noises: Sequence[Noise], *, with_columns: bool) -> Noise:
 def _samples(batches: Sequence[SimulatedBatch], output: str, simulation: int) -> list[_Sample]:
     samples = []
     for answer, simulated in batches:
-        errors = simulated.errors[simulation][output]
+        fp32, errors = simulated.fp32_outputs[output], simulated.errors[simulation][output]
         for index in range(len(errors)):
             row = slice(index, index + 1)
-            samples.append(
-                _Sample(answer[output][row], simulated.fp32_outputs[output][row], errors[row])
-            )
+            samples.append(_Sample(answer[output][row], fp32[row], errors[row]))
     return samples
 
 
@@ -129,7 +123,11 @@ def _float_noise(
     hard = [each for each in worst if each.largest_error <= ceiling]
     sound = usual + hard
 
-    typical = _typical_error(stats, usual, hard, len(first))
+    # The hard samples add the rare, large errors that the first may lack.
+    hard_weight = min(len(hard) / stats.count, 1) if stats.count > len(first) else 0
+    usual_square = _mean_square([each.error for each in usual])
+    hard_square = _mean_square([each.error for each in hard])
+    typical = math.sqrt(usual_square + hard_weight * hard_square)
     scale = max(stats.rms_expected, metrics.TINY)
     if 2 * len(usual) <= len(first) or typical > MAX_RELATIVE_RMS * scale:
         raise NoSimulationError("the reference itself breaks in FP16", broke=True)
@@ -147,16 +145,6 @@ def _float_noise(
         columns=columns,
         simulation_broke=len(sound) < len(first) + len(worst),
     )
-
-
-def _typical_error(
-    stats: ErrorStats, usual: list[_Sample], hard: list[_Sample], first_count: int
-) -> float:
-    """Return the rms error. The hard samples add the rare, large errors that the first may lack."""
-    hard_weight = min(len(hard) / stats.count, 1) if stats.count > first_count else 0
-    usual_square = _mean_square([each.error for each in usual])
-    hard_square = _mean_square([each.error for each in hard])
-    return math.sqrt(usual_square + hard_weight * hard_square)
 
 
 def _column_errors(stats: ErrorStats, samples: list[_Sample]) -> Array | None:

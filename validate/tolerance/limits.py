@@ -40,8 +40,6 @@ class OutputLimits:
 
 @dataclass(frozen=True)
 class Tolerances:
-    """What calibration gives for one candidate: its precision, and each output's tolerances."""
-
     precision: Precision
     outputs: Mapping[str, OutputLimits]
 
