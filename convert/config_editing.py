@@ -3,7 +3,7 @@
 import difflib
 
 from triton_parity.convert import publishing
-from triton_parity.core import files
+from triton_parity.core.files import StrPath
 from triton_parity.core.repository import atomic_write, store
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import serving_options
@@ -11,11 +11,7 @@ from triton_parity.core.triton.serving_options import ServingOptions
 
 
 def configure(
-    name: str,
-    options: ServingOptions,
-    *,
-    dry_run: bool = False,
-    repo: files.StrPath = store.DEFAULT,
+    name: str, options: ServingOptions, *, dry_run: bool = False, repo: StrPath = store.DEFAULT
 ) -> str:
     """Change how a model is served, and return the change to its config as a unified diff.
 
@@ -40,8 +36,6 @@ def configure(
         if diff:
             publishing.require_servable(name, config, artifact.path, run=bool(options.warmup))
         if diff and not dry_run:
-            generated = configs.is_stamped(configs.read_text(path))
-            atomic_write.replace_config(
-                path.parent, configs.render(config, stamp=generated), scratch
-            )
+            text = configs.render(config, stamp=configs.is_stamped(configs.read_text(path)))
+            atomic_write.replace_config(path.parent, text, scratch)
     return diff

@@ -22,7 +22,6 @@ _WARM_UP_RUNS = 3
 _MIN_ROUNDS = 3
 _MAX_ROUNDS = 30
 _TIMING_SECONDS = 3.0
-_MAX_TIMED_BATCH = 64
 # A different order of summation stays far below this error, and a wrong rewrite does not.
 _MAX_RELATIVE_RMS = 1e-3
 
@@ -90,7 +89,7 @@ def _measure_rates(parent: Artifact, forms: dict[str, Path]) -> tuple[dict[str, 
 
     device = device_for(parent.config)
     runners = {method: open_runner(parent, device, instead=file) for method, file in forms.items()}
-    count = min(parent.signature.batch_limit, _MAX_TIMED_BATCH)
+    count = min(parent.signature.batch_limit, 64)
     inputs = synthetic.random_inputs(parent.signature.inputs, count)
     for runner in list(runners.values()) * _WARM_UP_RUNS:
         runner.run(inputs)

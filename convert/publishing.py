@@ -109,8 +109,7 @@ def publish(
 
 def require_servable(name: str, config: Config, file: Path, *, run: bool = False) -> None:
     """Lint a config against the file that it is about to serve."""
-    findings = lint_pair(name, config, file, run=run)
-    errors = [finding for finding in findings if finding.severity == "error"]
+    errors = [each for each in lint_pair(name, config, file, run=run) if each.severity == "error"]
     if errors:
         lines = "".join(f"\n  {each.rule}: {each.message}" for each in errors)
         raise InputError(
@@ -133,8 +132,7 @@ def build_config(
     configs.set_signature(config, signature)
     if manifest.labels and (spec := labelled_output(signature, len(manifest.labels))):
         # The file is in the version's folder, so that the labels switch with the weights.
-        path = f"{version}/{store.LABELS}"
-        config.output[signature.outputs.index(spec)].label_filename = path
+        config.output[signature.outputs.index(spec)].label_filename = f"{version}/{store.LABELS}"
     _update_batching(config, signature.max_batch_size, was_batched=was_batched)
     # Regenerate warm-up that this tool generated, or that belongs to the parent.
     warmups = [sample.name for sample in config.model_warmup]

@@ -2,8 +2,8 @@
 
 from triton_parity.convert import publishing, version_listing
 from triton_parity.convert.publishing import EditedConfig, Target
-from triton_parity.core import files
 from triton_parity.core.errors import InputError
+from triton_parity.core.files import StrPath
 from triton_parity.core.repository import atomic_write, store
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.triton import config as configs
@@ -14,7 +14,7 @@ def rollback(
     version: int | None = None,
     *,
     edited_config: EditedConfig = "refuse",
-    repo: files.StrPath = store.DEFAULT,
+    repo: StrPath = store.DEFAULT,
 ) -> Artifact:
     """Serve an earlier version again, under the config that it had. Nothing is deleted.
 
@@ -26,10 +26,11 @@ def rollback(
     """
     repository = Repository(repo)
     repository.get(store.check_name(name))  # Fail before the lock creates a missing repository.
+    target = Target(repository, name, edited_config=edited_config)
     switched: list[Artifact] = []
     with atomic_write.writing(repository, switched) as scratch:
         current = repository.get(name)
-        base, generated = Target(repository, name, edited_config=edited_config).base_config()
+        base, generated = target.base_config()
         if version is None:
             version = _previous_version(current)
         chosen = repository.get(f"{name}:{version}")
@@ -45,9 +46,7 @@ def rollback(
             config = configs.copy(current.config)
         publishing.pin_newest(config, repository, name, chosen.version, chosen.manifest)
         publishing.require_servable(name, config, chosen.path)
-        atomic_write.replace_config(
-            current.folder.parent, configs.render(config, stamp=generated), scratch
-        )
+        atomic_write.replace_config(target.folder, configs.render(config, stamp=generated), scratch)
         switched.append(chosen)
         (chosen.folder / store.REJECTED).unlink(missing_ok=True)
         if chosen.version < current.version:
@@ -66,11 +65,7 @@ def _previous_version(current: Artifact) -> int:
 
 
 def prune(
-    name: str | None = None,
-    *,
-    keep: int = 2,
-    dry_run: bool = False,
-    repo: files.StrPath = store.DEFAULT,
+    name: str | None = None, *, keep: int = 2, dry_run: bool = False, repo: StrPath = store.DEFAULT
 ) -> list[Artifact]:
     """Remove old versions, and return them. A version that is served is never removed.
 

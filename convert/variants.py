@@ -32,8 +32,7 @@ def checked_parent(target: Target, reference: str, *, allow_cpu_only: bool = Fal
     detect.require_torchscript(parent.path)
     if parent.manifest and parent.manifest.sha256 != files.sha256(parent.path):
         raise RefusedError(
-            f"{parent.path} has changed since it was published, "
-            "so its manifest does not describe it.",
+            f"{parent.path} has changed since it was published, so its manifest is out of date.",
             f"Publish it again: convert trace {parent.path} --name {parent.name}",
         )
     if is_cpu_only(parent) and not allow_cpu_only:
@@ -108,21 +107,19 @@ def stale_variants(reference: Artifact) -> list[Artifact]:
 
 def largest_change(parent: Artifact, file: Path, signature: Signature) -> float:
     """Run a variant's file on the smallest and the largest batch, and return its worst RMS error,
-    as a fraction of the parent's output. A NaN makes it infinite."""
+    as a fraction of the parent's output. A NaN that the parent lacks makes it infinite."""
     from triton_parity.runtime.local import open_runner
 
     original = open_runner(parent, "cpu", optimize=False)
     variant = open_runner(parent, "cpu", instead=file, optimize=False)
     worst = 0.0
-    for count in {1, signature.batch_limit}:
-        inputs = synthetic.random_inputs(signature.inputs, count, seed=count, fractions=(0.1,))
+    for size in {1, signature.batch_limit}:
+        inputs = synthetic.random_inputs(signature.inputs, size, seed=size, fractions=(0.1,))
         expected = original.run(inputs)
         try:
             actual = variant.run(inputs)
         except ModelError as error:
-            raise RefusedError(
-                f"The variant fails on a batch of {count}: {error.message}"
-            ) from None
+            raise RefusedError(f"The variant fails on a batch of {size}: {error.message}") from None
         for name, array in expected.items():
             difference = output_diff.difference(array, actual[name])
             if difference.same_shape and array.dtype.kind == "f":

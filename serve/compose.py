@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
@@ -72,9 +72,7 @@ def default_engine() -> Engine:
 def require_docker(*, gpu: bool) -> None:
     runtimes = _docker_info("Runtimes")
     if runtimes is None:
-        raise UnavailableError(
-            "No Docker engine answers.", "Start Docker, or use --engine embedded."
-        )
+        raise UnavailableError("No Docker engine answers.", "Start it, or use --engine embedded.")
     if gpu and "nvidia" not in runtimes and not shutil.which("nvidia-smi"):
         raise UnavailableError(
             "Docker has no NVIDIA runtime, and this machine shows no GPU.",
@@ -123,11 +121,7 @@ class Project:
     """
 
     def __init__(
-        self,
-        folder: Path,
-        repository: Repository,
-        variables: Mapping[str, object],
-        name: str | None = None,
+        self, folder: Path, repository: Repository, variables: dict[str, object], name: str | None
     ) -> None:
         path = repository.require().path.resolve()
         digest = hashlib.sha256(f"{path} {variables}".encode()).hexdigest()[:10]
@@ -139,16 +133,14 @@ class Project:
 
     def read(self, *arguments: str) -> str:
         """Run a Compose command, and return its standard output."""
-        done = subprocess.run(
-            [*self.command, *arguments], env=self.variables, capture_output=True, check=False
-        )
+        command = [*self.command, *arguments]
+        done = subprocess.run(command, env=self.variables, capture_output=True, check=False)
         return done.stdout.decode(errors="replace")
 
     def run(self, *arguments: str) -> int:
         """Run a Compose command with its output on standard error, and return its exit status."""
-        return subprocess.run(
-            [*self.command, *arguments], env=self.variables, stdout=2, check=False
-        ).returncode
+        command = [*self.command, *arguments]
+        return subprocess.run(command, env=self.variables, stdout=2, check=False).returncode
 
 
 @contextmanager

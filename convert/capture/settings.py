@@ -88,7 +88,6 @@ class TraceSettings:
         )
 
     def open_data(self, data: readers.Data | None, samples: int) -> Dataset | None:
-        """Open the first samples of the user's data as inputs for the model."""
         if data is None:
             return None
         data_spec = DataSpec(

@@ -35,8 +35,6 @@ _VALUE_RANGES: dict[str, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True)
 class TestInput:
-    """One batch on which the model and the file are run."""
-
     description: str
     arrays: dict[str, Array]
     optional: bool = False  # Whether to drop it if the model itself rejects it.

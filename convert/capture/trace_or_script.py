@@ -48,8 +48,6 @@ class Failure:
 
 @dataclass(frozen=True)
 class Capture:
-    """The attempts to save one model as TorchScript."""
-
     model: EagerModel
     batch_limit: int
     expectations: list[Expectation]
@@ -199,10 +197,9 @@ def _compiler_failure(error: Exception) -> Failure:
 def _decision_failure(decision: FixedDecision) -> Failure:
     if decision.shapes is None:
         return Failure("it fixes a decision that depends on the input's values", decision.lines)
-    if decision.proven:
-        shapes = test_inputs.describe(decision.shapes)
-        problem = f"it fixes a decision that goes another way for {shapes}"
-    else:
+    shapes = test_inputs.describe(decision.shapes)
+    problem = f"it fixes a decision that goes another way for {shapes}"
+    if not decision.proven:
         problem = "it fixes a number that has too many values, over the declared sizes, to try each"
     return Failure(problem, decision.lines, depends_on_size=True)
 

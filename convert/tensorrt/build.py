@@ -3,7 +3,6 @@
 docs/tensorrt.md lists them as not yet run. A test checks each against the library's signatures.
 """
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -54,15 +53,13 @@ def build(
     torch_tensorrt.save(module, str(file), output_format="torchscript", arg_inputs=inputs)
 
 
-def load(file: Path, signature: Signature, options: EngineOptions) -> Callable[..., Any]:
+def load(file: Path, signature: Signature, options: EngineOptions) -> Any:
     if options.format == "torchscript":
-        module: Callable[..., Any] = script_io.load(file, DEVICE)
-        return module
+        return script_io.load(file, DEVICE)
     import torch_tensorrt
 
-    module = torch_tensorrt.runtime.TorchTensorRTModule(
+    return torch_tensorrt.runtime.TorchTensorRTModule(
         serialized_engine=file.read_bytes(),
         input_binding_names=[spec.name for spec in signature.inputs],
         output_binding_names=[spec.name for spec in signature.outputs],
     )
-    return module

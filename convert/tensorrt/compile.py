@@ -1,5 +1,6 @@
 """`convert trt`: running the compile in a child process or a container, and publishing it."""
 
+import json
 import logging
 import shlex
 import shutil
@@ -39,7 +40,6 @@ CHECK_SAMPLES = 256
 WORKER = [sys.executable, "-m", "triton_parity.convert.tensorrt.worker"]
 _WORKER_LOG = "worker.log"
 _STDERR = 2
-_CRASH_LOG_LINES = 6
 
 
 def trt_dry_run(
@@ -131,7 +131,7 @@ def _engine_manifest(parent: Artifact, job: Job, result: JobResult, engine: Engi
         options={
             "flags": job.options.flags(),
             "tf32": job.options.tf32,
-            "network": result.network.to_json(),
+            "network": json.loads(json.dumps(result.network.to_json())),  # Lists, as when read.
             "ngc_tag": compose.tag() if engine == "compose" else compose.surrounding_tag(),
             "environment": result.environment,
         },
@@ -171,13 +171,12 @@ def _make_job(
             f"Give them: convert trace {parent.path} --input-shape 3,32..512,32..512",
         )
     words = ["convert", "trt"]
-    for flag, value, default in (
-        ("--repo", str(parent.repo.path), store.DEFAULT),
-        ("--from", parent.name, "pt"),
-        ("--name", name, "trt"),
-    ):
-        if value != default:
-            words += [flag, value]
+    if str(parent.repo.path) != store.DEFAULT:
+        words += ["--repo", str(parent.repo.path)]
+    if parent.name != "pt":
+        words += ["--from", parent.name]
+    if name != "trt":
+        words += ["--name", name]
     for module in options.keep_fp32:
         words += ["--keep-fp32", module]
     command = shlex.join(words + options.flags())
@@ -243,7 +242,7 @@ def _crash_error(folder: Path, status: int, engine: Engine, *, keep: bool) -> Un
         jobs = files.cache_folder() / "jobs"
         jobs.mkdir(parents=True, exist_ok=True)
         folder = shutil.copytree(folder, Path(tempfile.mkdtemp(dir=jobs)), dirs_exist_ok=True)
-    tail = "".join(f"\n  {line[:300]}" for line in lines[-_CRASH_LOG_LINES:])
+    tail = "".join(f"\n  {line[:300]}" for line in lines[-6:])
     return UnavailableError(
         f"The compiler ended with {how}, and nothing was published.{tail}",
         f"To see it happen again: convert replay {shlex.quote(str(folder))} --engine {engine}",

@@ -5,7 +5,7 @@ TensorRT 11 takes each layer's precision from the graph's types alone.
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,15 +44,14 @@ def export(path: Path, signature: Signature, options: EngineOptions) -> Any:
         return _export(graph, signature, options, sizes_of_one=True)
 
 
-def as_exported(program: Any) -> AbstractContextManager[Any]:
+def as_exported(program: Any) -> Any:
     """Return a context for tracing `program` again, with the same assumption about sizes."""
     return _assuming(sizes_of_one=program.graph_module.meta[_SIZES_OF_ONE])
 
 
-def _assuming(*, sizes_of_one: bool) -> AbstractContextManager[Any]:
+def _assuming(*, sizes_of_one: bool) -> Any:
     config: Any = shape_config
-    patch: AbstractContextManager[Any] = config.patch(backed_size_oblivious=sizes_of_one)
-    return patch
+    return config.patch(backed_size_oblivious=sizes_of_one)
 
 
 @contextmanager
@@ -117,8 +116,7 @@ class _Program(torch.nn.Module):
         self.inner, self._types = inner, types
 
     def forward(self, *inputs: Tensor) -> Any:
-        returned = _Replay(self.inner, cast=self._types is not None).run(*inputs)
-        outputs = pytree.tree_leaves(returned)
+        outputs = pytree.tree_leaves(_Replay(self.inner, cast=self._types is not None).run(*inputs))
         for index, dtype in enumerate(self._types or ()):
             if outputs[index].dtype != dtype:
                 outputs[index] = torch.ops.aten._to_copy.default(outputs[index], dtype=dtype)
@@ -140,8 +138,7 @@ class _Replay(fx.Interpreter):
             return None
         mark = fx_graph.origin(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        on_complex = any(each.is_complex() for each in _tensors((args, kwargs)))
-        if mark and on_complex:
+        if mark and any(each.is_complex() for each in _tensors((args, kwargs))):
             mark["precision"] = FP32.name
         with fx_traceback.preserve_node_meta(), fx_traceback.annotate(mark):
             try:

@@ -24,11 +24,9 @@ def script_parts(compiled: torch.nn.Module, device: str) -> None:
             continue
         try:
             with script_io.quiet():
-                script = torch.jit.script(_with_sizes_as_tensors(part, device))
+                setattr(compiled, name, torch.jit.script(_with_sizes_as_tensors(part, device)))
         except Exception as error:  # The part is then traced, and checked before publishing.
             log.warning("Cannot script %s: %s", name, first_line(error))
-        else:
-            setattr(compiled, name, script)
 
 
 def _is_size(node: Any) -> bool:

@@ -99,12 +99,11 @@ class _Converter(converter.TS2FXGraphConverter):
 def _drop_assertions(graph: Graph) -> None:
     """Remove a scripted model's input checks, such as of the rank. An engine makes its own."""
     for node in reversed(list(graphs.walk(graph))):
-        if node.kind() == "prim::If" and not node.outputsSize():
-            inner = [each for block in node.blocks() for each in graphs.walk(block)]
-            if not any(
-                graphs.is_in_place(each) or each.kind() == "prim::SetAttr" for each in inner
-            ):
-                node.destroy()
+        if node.kind() != "prim::If" or node.outputsSize():
+            continue
+        inner = [each for block in node.blocks() for each in graphs.walk(block)]
+        if not any(graphs.is_in_place(each) or each.kind() == "prim::SetAttr" for each in inner):
+            node.destroy()
     graphs.remove_dead_code(graph)
 
 

@@ -55,9 +55,7 @@ class EngineOptions:
                 f"The precision is {' or '.join(precisions)}, and the format torchscript or plan."
             )
         if self.format == "plan" and self.allow_fallback:
-            raise InputError(
-                "A plan cannot fall back to PyTorch.", "Drop --allow-fallback or --format plan."
-            )
+            raise InputError("A plan has no fallback.", "Drop --allow-fallback or --format plan.")
         if self.workspace_mib is not None and self.workspace_mib < 1:
             raise InputError(f"--workspace-mib must be at least 1, not {self.workspace_mib}.")
 

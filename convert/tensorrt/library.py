@@ -25,7 +25,6 @@ _FFT = re.compile(r"aten\.(_?fft_|i?stft)")
 
 
 def flavour() -> Literal["regular", "rtx"] | None:
-    """Return which build of Torch-TensorRT is installed, if any."""
     if importlib.util.find_spec("torch_tensorrt") is None:
         return None
     names = importlib.metadata.packages_distributions().get("torch_tensorrt", ())
@@ -84,9 +83,7 @@ def _add_cast_converter() -> None:
 @contextmanager
 def compiling(program: Any) -> Iterator[None]:
     """Apply the workarounds for compiling `program`, which the library traces again."""
-    with ExitStack() as stack:
-        stack.enter_context(export.as_exported(program))
-        stack.enter_context(_separate_outputs())
+    with export.as_exported(program), _separate_outputs(), ExitStack() as stack:
         if any(_FFT.match(str(node.target)) for node in program.graph.nodes):
             stack.enter_context(_complex_left_to_pytorch())
         yield

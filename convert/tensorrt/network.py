@@ -13,16 +13,8 @@ from unittest import mock
 import torch
 from torch import fx
 
-from triton_parity.convert.tensorrt import fx_graph, library, shape_profile
-from triton_parity.convert.tensorrt.job import (
-    ATTENTION_LAYER,
-    MATH_LAYERS,
-    EngineOptions,
-    Layer,
-    Network,
-    Unsupported,
-)
-from triton_parity.convert.tensorrt.library import flavour
+from triton_parity.convert.tensorrt import fx_graph, job, library, shape_profile
+from triton_parity.convert.tensorrt.job import EngineOptions, Layer, Network, Unsupported
 from triton_parity.core import files
 from triton_parity.core.errors import RefusedError, first_line, listing
 from triton_parity.core.precision import ENGINE_PRECISIONS, FP16
@@ -36,7 +28,7 @@ def libraries() -> dict[str, str]:
     import tensorrt
     import torch_tensorrt
 
-    suffix = "-rtx" if flavour() == "rtx" else ""
+    suffix = "-rtx" if library.flavour() == "rtx" else ""
     return {
         "torch": str(torch.__version__),
         f"torch-tensorrt{suffix}": torch_tensorrt.__version__,
@@ -158,8 +150,7 @@ def dry_run(program: Any, signature: Signature, options: EngineOptions, *, build
         builder = interpreter.builder
         if build and builder.build_serialized_network(interpreter.ctx.net, config) is None:
             raise RefusedError(
-                "TensorRT cannot build the network that the converters made.",
-                "--debug shows its log.",
+                "TensorRT cannot build the converters' network.", "--debug shows its log."
             )
         # The module takes the engine's place, so it needs the one method that the compiler calls.
         module.set_output_tensors_as_unowned = lambda _: None
@@ -195,7 +186,7 @@ def dry_run(program: Any, signature: Signature, options: EngineOptions, *, build
 
 def check_precision(network: Network, signature: Signature, options: EngineOptions) -> None:
     """Refuse a network whose types differ from the cast plan or from the signature."""
-    math = [layer for layer in network.layers if layer.kind in (*MATH_LAYERS, ATTENTION_LAYER)]
+    math = [each for each in network.layers if each.kind in (*job.MATH_LAYERS, job.ATTENTION_LAYER)]
     default = None if options.keep_fp32 else options.precision
     wrong = [layer for layer in math if (layer.planned or default) not in (None, layer.precision)]
     if wrong:

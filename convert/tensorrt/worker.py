@@ -22,9 +22,6 @@ from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.local import ModuleRunner, open_runner
 from triton_parity.validate import DataOptions, Policy, compare
 
-_MIN_RANDOM_SAMPLES = 32
-_MAX_LISTED_OPERATORS = 20
-
 
 def _require_tools(job: Job) -> None:
     flavour, gpu = library.flavour(), torch.cuda.is_available()
@@ -64,7 +61,7 @@ def _test_inputs(job: Job, folder: Path, count: int) -> Iterator[Arrays]:
             yield dict(arrays)
     inputs = job.signature.inputs
     if not stored:
-        yield synthetic.random_inputs(inputs, max(count, _MIN_RANDOM_SAMPLES))
+        yield synthetic.random_inputs(inputs, max(count, 32))
     if any(-1 in spec.shape for spec in inputs):
         for fractions in ((0,), (1,), (0.7, 0.4)):
             yield synthetic.random_inputs(inputs, count, seed=1, fractions=fractions)
@@ -111,7 +108,7 @@ def _refuse_unsupported(report: Network, job: Job) -> None:
     problem = "TensorRT cannot convert all of this model"
     if not report.exported:
         problem = "The model could not be exported"
-    lines = "".join(f"\n  {each}" for each in report.unsupported[:_MAX_LISTED_OPERATORS])
+    lines = "".join(f"\n  {each}" for each in report.unsupported[:20])
     raise RefusedError(f"{problem}:{lines}", report.advice(job.options))
 
 

@@ -31,9 +31,7 @@ def pack_environment(requirements: files.StrPath, output: files.StrPath, *, pyth
         raise UnavailableError("An environment for Triton must be packed on Linux.")
     manager = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if manager is None:
-        raise UnavailableError(
-            "Packing needs micromamba or conda, and neither is on the PATH.", "Install one."
-        )
+        raise UnavailableError("Packing needs micromamba or conda on the PATH.", "Install one.")
     try:
         import conda_pack
     except ImportError:

@@ -194,9 +194,7 @@ def call_handler(
     all_headers.update(headers or {})
     with runners.open_models([model], location or Location()) as (runner,):
         if {spec.name for spec in runner.signature.inputs} != {spec.name for spec in INPUTS}:
-            raise InputError(
-                f"{runner.identity} is not a handler.", "Make one with: deploy handler FILE"
-            )
+            raise InputError(f"{runner.identity} is not a handler.", "Run: deploy handler FILE")
         values = zip(INPUTS, (body, json.dumps(all_headers).encode()), strict=True)
         answer = runner.run({spec.name: np.array([value], object) for spec, value in values})
     reply, reply_type, status = (answer[spec.name].item() for spec in OUTPUTS)

@@ -45,15 +45,12 @@ def python_model(
         raise InputError(f"{message} {error.message}", error.hint) from None
     signature = variants.call_signature(artifact)
     if max_batch_size is not None:
-        if not 0 <= max_batch_size <= signature.max_batch_size:
-            raise InputError(
-                f"{artifact} was checked for a max_batch_size of up to {signature.max_batch_size}."
-            )
+        limit = signature.max_batch_size
+        if not 0 <= max_batch_size <= limit:
+            raise InputError(f"{artifact} was checked for a max_batch_size of up to {limit}.")
         signature = replace(signature, max_batch_size=max_batch_size)
     if any(spec.dtype == "BYTES" for spec in (*signature.inputs, *signature.outputs)):
-        raise InputError(
-            f"{artifact} takes or returns strings.", "Wrap it in a function of your own."
-        )
+        raise InputError(f"{artifact} takes or returns strings.", "Wrap it in your own function.")
     unbatched = not signature.max_batch_size
     code = generate.render(
         "torchscript",
@@ -68,10 +65,8 @@ def python_model(
         torchvision=archives.uses_torchvision(artifact.path),
         cpu_only=bool(artifact.manifest and artifact.manifest.options.get("cpu_only")),
     )
-    # With a file named model.pt, Triton would choose its libtorch backend.
-    return generate.publish(
-        store, name or f"{artifact.name}_python", code, {"module.pt": artifact.path}
-    )
+    content = {"module.pt": artifact.path}  # For model.pt, Triton would choose libtorch.
+    return generate.publish(store, name or f"{artifact.name}_python", code, content)
 
 
 def python_function(
@@ -122,10 +117,7 @@ def python_function(
         function=function_name,
         by_keyword=by_keyword,
     )
-    content = {
-        f"user/{file.relative_to(path.parent).as_posix()}": file for file in _local_modules(path)
-    }
-    return generate.publish(Repository(repo), name or function_name, code, content)
+    return generate.publish(Repository(repo), name or function_name, code, _files_to_copy(path))
 
 
 def _specs(given: Sequence[str | TensorSpec], prefix: str) -> list[TensorSpec]:
@@ -181,7 +173,7 @@ def _by_name(returned: Any) -> dict[str, Array]:
     return {f"OUTPUT{index}": np.asarray(value) for index, value in enumerate(values)}
 
 
-def _local_modules(path: Path) -> list[Path]:
+def _files_to_copy(path: Path) -> dict[str, Path]:
     """Return `path`, and the modules and packages beside it that it imports, directly or not."""
     modules = [path]
     for file in modules:  # The list grows during the loop.
@@ -192,4 +184,4 @@ def _local_modules(path: Path) -> list[Path]:
             for top in (name.partition(".")[0] for name in names):
                 local = [path.with_name(f"{top}.py"), *sorted((path.parent / top).rglob("*.py"))]
                 modules += [each for each in local if each.is_file() and each not in modules]
-    return modules
+    return {f"user/{file.relative_to(path.parent).as_posix()}": file for file in modules}

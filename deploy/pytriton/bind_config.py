@@ -68,8 +68,7 @@ def _check_batcher(batcher: DynamicBatcher, max_batch_size: int) -> None:
     )
     config = configs.new(max_batch_size=max_batch_size)
     serving_options.apply(options, config, Signature((), ()))
-    finding = next(iter(config_rules.check_batching(config)), None)
-    if finding:
+    if finding := next(iter(config_rules.check_batching(config)), None):
         raise InputError(f"Triton would refuse this batcher: {finding.message}.", finding.fix)
 
 
@@ -102,9 +101,7 @@ class ModelConfig:
             if self.batcher is not None and vars(self.batcher) != vars(DynamicBatcher()):
                 raise InputError("A batcher has no effect while batching is False.")
         elif not 1 <= self.max_batch_size <= _LARGEST_BATCH_SIZE:
-            raise InputError(
-                f"With batching, max_batch_size is at least 1, not {self.max_batch_size}."
-            )
+            raise InputError(f"Batching needs max_batch_size >= 1, not {self.max_batch_size}.")
         elif self.batcher is not None:
             _check_batcher(self.batcher, self.max_batch_size)
 

@@ -62,9 +62,7 @@ def package(
     chosen = [repository.get(model) for model in ([models] if isinstance(models, str) else models)]
     chosen = chosen or [generate.resolve(repository, None)]
     if len(chosen) > 1 and not multi_model:
-        raise InputError(
-            "One endpoint serves one model or ensemble.", "Pass --multi-model for several."
-        )
+        raise InputError("One endpoint serves one model or ensemble.", "Pass --multi-model.")
     image = image or image_uri.uri(region, target)
     groups = [_with_members(repository, artifact) for artifact in chosen]
     for artifact in {each.name: each for group in groups for each in group}.values():
@@ -125,9 +123,7 @@ def _entries(artifact: Artifact) -> Iterator[Path]:
     """Yield the model's folders and files, without unserved versions and old configs."""
     root, served = artifact.folder.parent, _served_versions(artifact)
     for folder, children, names in os.walk(root, followlinks=True):
-        children[:] = sorted(
-            child for child in children if child[0] != "." and child != "__pycache__"
-        )
+        children[:] = sorted(name for name in children if name[0] != "." and name != "__pycache__")
         if Path(folder) == root:
             children[:] = [c for c in children if store.version_number(c) in (None, *served)]
         yield Path(folder)

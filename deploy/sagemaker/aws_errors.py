@@ -4,17 +4,10 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from triton_parity.core.errors import (
-    ModelError,
-    UnavailableError,
-    first_line,
-    last_line,
-    missing_extra,
-    shortened,
-)
+from triton_parity.core import errors
+from triton_parity.core.errors import ModelError, UnavailableError, missing_extra
 from triton_parity.serve.clients.request_errors import Cause, cause_of
 
-_SHOWN_CHARACTERS = 800
 _CHECK_ACCESS = "Check the name, region and credentials."
 _SEE_LOG = "The endpoint's log in CloudWatch has the whole message."
 _THROTTLED = "AWS kept limiting the requests. Raise AWS_MAX_ATTEMPTS, or add instances."
@@ -57,6 +50,5 @@ def _shorten(message: str) -> str:
     """Return the beginning and the end of a message. A TorchScript traceback has its cause last."""
     if not message.strip():
         return "it gave no reason."
-    if first_line(message) == last_line(message):
-        return shortened(message, _SHOWN_CHARACTERS)
-    return f"{first_line(message)} [...] {last_line(message)}"
+    first, last = errors.first_line(message), errors.last_line(message)
+    return errors.shortened(message, 800) if first == last else f"{first} [...] {last}"

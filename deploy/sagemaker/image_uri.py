@@ -46,8 +46,7 @@ _FIRST_CUDA_13 = Release("25.08")
 
 def uri(region: str | None, release: Release) -> str:
     """Return the image's address in a region, by default the one in the environment."""
-    default = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
-    region = region or default
+    region = region or os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION") or "us-east-1"
     if not re.fullmatch(r"[a-z]{2,4}(-[a-z]+)+-[0-9]+", region):
         raise InputError(f"'{region}' is not an AWS region.", "Write one such as us-east-1.")
     if region not in _ACCOUNTS:

@@ -41,18 +41,14 @@ class Journal:
             )
         header, *lines = files.read_bytes(path, "journal", 1024 * files.MIB).split(b"\n")
         if files.parse_versioned(header, path, FORMAT_VERSION).get("endpoint") != endpoint:
-            raise InputError(
-                f"{path} is the journal of another endpoint.", "Name another --journal."
-            )
+            raise InputError(f"{path} is another endpoint's journal.", "Name another --journal.")
         try:
             for line in lines[:-1]:
                 entry = msgspec.json.decode(line, type=_Entry)
                 stored = entry.locations
                 self._sent[entry.key] = (stored.output, stored.failure) if stored else None
         except (msgspec.DecodeError, ValueError) as error:
-            raise InputError(
-                f"{path} is damaged: {error}.", "Delete it to start the job over."
-            ) from None
+            raise InputError(f"{path} is damaged: {error}.", "Delete it to start over.") from None
         if lines and lines[-1]:  # The job was interrupted while it wrote this line.
             os.truncate(path, path.stat().st_size - len(lines[-1]))
 

@@ -22,7 +22,7 @@ class Splitter:
     def __init__(
         self, like: Artifact, send: Send, request_limit: int, reply_limit: int | None = None
     ) -> None:
-        self._like = like
+        self._config = like.config
         self._signature = like.signature
         self._send = send
         self._request_limit = request_limit
@@ -31,26 +31,25 @@ class Splitter:
         self._measured: dict[object, int] = {}
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
-        return exchange(self._like.config, self._signature, inputs, self._request)
+        return exchange(self._config, self._signature, inputs, self._request)
 
     def _request(self, arrays: Arrays) -> Arrays:
-        count = count_samples(arrays) if self._like.config.max_batch_size else 1
+        count = count_samples(arrays) if self._config.max_batch_size else 1
         body, content_type = codec.encode(arrays)
-        if len(body) <= self._request_limit and (count == 1 or self._reply_fits(arrays, count)):
-            reply = self._send(body, content_type)
-            try:
-                return codec.decode(*reply)
-            except InputError as error:
-                raise UnavailableError(
-                    f"The endpoint's reply is unusable. {error.message}"
-                ) from None
-        if count == 1:
+        too_large = len(body) > self._request_limit
+        if too_large and count == 1:
             raise InputError(
                 f"One sample makes a request of {len(body):,} bytes; "
                 f"the limit is {self._request_limit:,}."
             )
-        halves = (slice(count // 2), slice(count // 2, None))
-        return join_arrays([self._request(rows(arrays, half)) for half in halves])
+        if too_large or (count != 1 and not self._reply_fits(arrays, count)):
+            halves = (slice(count // 2), slice(count // 2, None))
+            return join_arrays([self._request(rows(arrays, half)) for half in halves])
+        reply = self._send(body, content_type)
+        try:
+            return codec.decode(*reply)
+        except InputError as error:
+            raise UnavailableError(f"The endpoint's reply is unusable. {error.message}") from None
 
     def _reply_fits(self, arrays: Arrays, count: int) -> bool:
         if self._reply_limit is None:
@@ -61,9 +60,8 @@ class Splitter:
     def _sample_reply_bytes(self, arrays: Arrays) -> int:
         """Return the size of one sample's outputs. If it can vary, send a sample to measure it."""
         outputs = self._signature.outputs
-        if all(
-            s.dtype in NUMPY_TYPES and s.dtype != "BYTES" and -1 not in s.shape for s in outputs
-        ):
+        fixed_width = NUMPY_TYPES.keys() - {"BYTES"}
+        if all(spec.dtype in fixed_width and -1 not in spec.shape for spec in outputs):
             return sum(math.prod(spec.shape) * spec.numpy_type.itemsize for spec in outputs)
         shapes = tuple(array.shape[1:] for array in arrays.values())
         if shapes not in self._measured:

@@ -17,7 +17,6 @@ log = logging.getLogger(__name__)
 
 # How long a new version may take to replace a served model whose config has no hash to compare.
 _REPLACEMENT_SECONDS = 20
-_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class VersionSearch:
             if not announced:
                 log.info("Waiting for %s to load %s.", self._transport.url, self._title)
                 announced = True
-            time.sleep(_POLL_SECONDS)
+            time.sleep(0.2)
 
     def _ready_version(self) -> ServedVersion | None:
         """Return the requested version if it is ready. If none was requested, return the newest."""
@@ -108,9 +107,8 @@ class VersionSearch:
             version = self._local.version
         failed = [state for state in states if state.failed]
         for state in failed:
-            if state.name == self._name and (
-                version is None or state.version in ("", str(version))
-            ):
+            same_version = version is None or state.version in ("", str(version))
+            if state.name == self._name and same_version:
                 shown = [state]
                 # Only a server started for this command has a log. All of its models matter.
                 if self._read_log():

@@ -17,15 +17,9 @@ from triton_parity.core.triton import wire
 from triton_parity.core.triton.config import Config
 from triton_parity.serve.clients import connections, request_errors, request_pool
 from triton_parity.serve.clients.endpoint import Address, Endpoint
-from triton_parity.serve.clients.request_errors import (
-    BrokenConnectionError,
-    RejectedError,
-    TransientError,
-    WrongProtocolError,
-)
+from triton_parity.serve.clients.request_errors import RejectedError, TransientError
 
 HEADER_SIZE = "Inference-Header-Content-Length"
-_CONNECT_SECONDS = 10
 
 
 class HttpTransport:
@@ -51,7 +45,7 @@ class HttpTransport:
     ) -> tuple[bytes, str | None]:
         """Send a request, and return the reply's body and the size of its JSON header."""
         deadline = time.monotonic() + self._timeout
-        timeout = urllib3.Timeout(connect=min(self._timeout, _CONNECT_SECONDS), read=self._timeout)
+        timeout = urllib3.Timeout(connect=min(self._timeout, 10), read=self._timeout)
         blocks = []
         try:
             reply = self._pool.request(
@@ -107,11 +101,11 @@ class HttpTransport:
                 "Pass the server's authority with --ca-cert, or use http:// if it has no TLS.",
             )
         if "BadStatusLine" in repr(error):
-            return WrongProtocolError(
+            return request_errors.WrongProtocolError(
                 f"What answers at {self.url} does not speak HTTP.",
                 "If this is Triton's gRPC port, write grpc:// in front, or use its HTTP port.",
             )
-        return BrokenConnectionError(
+        return request_errors.BrokenConnectionError(
             f"The connection to {self.url} broke before the reply was whole: {first_line(error)}",
             "See the server's log: it may have restarted or crashed.",
         )
@@ -130,7 +124,8 @@ class HttpTransport:
         try:
             self._call("/health/live")
         except RejectedError as error:
-            raise WrongProtocolError(error.message, "Is this Triton's HTTP port?") from None
+            hint = "Is this Triton's HTTP port?"
+            raise request_errors.WrongProtocolError(error.message, hint) from None
 
     def index(self) -> list[dict[str, Any]]:
         return list(self._json("/repository/index", list, b"{}"))

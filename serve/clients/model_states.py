@@ -1,7 +1,7 @@
 """Each model's state on a server, with the reason for a failure and what to do about it."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,15 +45,12 @@ def on_server(transport: Transport, read_log: Callable[[], str]) -> list[ModelSt
     return from_index(index, log, dict.fromkeys(name for name, _ in server_log.failures(log)))
 
 
-def from_index(
-    index: Iterable[Mapping[str, Any]], log: str, names: Iterable[str]
-) -> list[ModelState]:
+def from_index(index: list[dict[str, Any]], log: str, names: Iterable[str]) -> list[ModelState]:
     """Return a state for each row of the index, and for each of `names` that the index omits."""
     logged = server_log.failures(log)
-    rows = list(index)
-    rows += [{"name": name} for name in names if all(row["name"] != name for row in rows)]
+    omitted = [{"name": name} for name in names if all(row["name"] != name for row in index)]
     states = []
-    for row in rows:
+    for row in (*index, *omitted):
         name, version = row["name"], row.get("version", "")
         state, reason = row.get("state", ""), _tidy(row.get("reason", ""))
         # A failed load is tried again at every poll, and the index shows no reason meanwhile.
@@ -72,6 +69,5 @@ def _tidy(reason: str) -> str:
 
 
 def advice(state: ModelState, artifact: Artifact | None) -> str:
-    """Return what to do about a model that did not load."""
     explained = tensorrt_engine.explain_load_failure(state.reason, artifact)
     return explained or f"Run: validate lint {artifact.folder.parent if artifact else ''}".strip()

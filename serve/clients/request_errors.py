@@ -13,9 +13,10 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_PAUSES = (0.2, 0.8, 2.0)
+# Triton passes on a backend's error as plain text. Our own executors use these words too.
 _MODEL_FAULT = re.compile(
     r"PyTorch execute failure|configuration expects datatype|too few to share out|is a scalar"
-    r"|has index \d|forward\(\) (must )?return|model expected the shape|batch-size must be"
+    r"|(has|have) index \d|forward\(\) (must )?return|model expected the shape|batch-size must be"
 )
 
 

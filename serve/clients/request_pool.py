@@ -25,12 +25,6 @@ class _Workers:
         _current.workers = self
         self.threads.append(threading.current_thread())
 
-    def abort(self) -> None:
-        with self.lock:
-            self.ended.set()
-            for abort in self.aborts.values():
-                abort()
-
 
 @contextmanager
 def request_pools(*sizes: int) -> Iterator[list[ThreadPoolExecutor]]:
@@ -42,7 +36,10 @@ def request_pools(*sizes: int) -> Iterator[list[ThreadPoolExecutor]]:
     finally:
         for pool in pools:
             pool.shutdown(wait=False, cancel_futures=True)
-        workers.abort()
+        with workers.lock:
+            workers.ended.set()
+            for abort in workers.aborts.values():
+                abort()
         deadline = time.monotonic() + GRACE_SECONDS
         for thread in workers.threads:
             thread.join(max(0, deadline - time.monotonic()))

@@ -11,19 +11,12 @@ from triton_parity.core.signature import Array, Arrays
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
 from triton_parity.runtime.runner import Identity, exchange
-from triton_parity.serve.clients import model_states
+from triton_parity.serve.clients import model_states, request_errors
 from triton_parity.serve.clients.endpoint import Address, Endpoint, Transport
 from triton_parity.serve.clients.find_version import VersionSearch, matches_hash
 from triton_parity.serve.clients.grpc import GrpcTransport
 from triton_parity.serve.clients.http import HttpTransport
-from triton_parity.serve.clients.request_errors import (
-    BrokenConnectionError,
-    Cause,
-    RejectedError,
-    RequestError,
-    WrongProtocolError,
-    retrying,
-)
+from triton_parity.serve.clients.request_errors import Cause, RejectedError, RequestError, retrying
 
 
 class ServedModel:
@@ -147,7 +140,7 @@ def open_transport(endpoint: Endpoint) -> Transport:
         return _pinged(GrpcTransport(endpoint, address))
     try:
         return _pinged(HttpTransport(endpoint, address))
-    except (WrongProtocolError, BrokenConnectionError):
+    except (request_errors.WrongProtocolError, request_errors.BrokenConnectionError):
         # A gRPC port answers an HTTP request in either of these ways.
         if not address.scheme:
             with suppress(UnavailableError):

@@ -51,9 +51,7 @@ def unsupported_reason() -> str | None:
     if sys.version_info >= (3, 14):
         return f"it supports Python up to 3.13, and this is {PYTHON}"
     if libpython_folder() is None:
-        return (
-            f"it needs libpython{PYTHON}.so.1.0 (Debian's and Ubuntu's package libpython{PYTHON})"
-        )
+        return f"it needs libpython{PYTHON}.so.1.0 (Debian or Ubuntu package libpython{PYTHON})"
     return None
 
 

@@ -27,8 +27,6 @@ log = logging.getLogger(__name__)
 
 HOST = "127.0.0.1"
 START_SECONDS = 600
-_START_ATTEMPTS = 3
-_STOP_SECONDS = 8
 _PORT_HINT = "Stop what uses it, or pass another --http-port."
 # prctl(PR_SET_PDEATHSIG, SIGTERM): the kernel stops the server even if this process is killed.
 _DIE_WITH_PARENT = (
@@ -129,7 +127,7 @@ class EmbeddedServer:
     def __enter__(self) -> Self:
         installation = install.ensure_installed()
         self._check_python_models()
-        attempts_left = _START_ATTEMPTS
+        attempts_left = 3
         while True:
             with ExitStack() as stack:
                 self._start(installation, stack)
@@ -228,7 +226,7 @@ class EmbeddedServer:
             if self._models is None:
                 self._process.terminate()
                 with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_STOP_SECONDS)
+                    self._process.wait(8)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)

@@ -131,7 +131,6 @@ class OperationRecorder(TorchFunctionMode):
         return slot
 
     def _slot(self, item: Any) -> Any:
-        """Return a tensor's slot, and anything else unchanged."""
         if not isinstance(item, Tensor):
             return item
         if item not in self._slots:
@@ -172,12 +171,10 @@ class OperationRecorder(TorchFunctionMode):
         from_data = call.uses_input_values
         results: list[Slot | None] = []
         for item in produced:
-            if not isinstance(item, Tensor):
-                results.append(None)
-                continue
-            if from_data and item is first_argument:
+            is_tensor = isinstance(item, Tensor)
+            if is_tensor and from_data and item is first_argument:
                 self._written[_base(item)] = True
-            results.append(self._assign(item, from_data=from_data))
+            results.append(self._assign(item, from_data=from_data) if is_tensor else None)
         self.run.operations.append(replace(call, results=tuple(results)))
 
     def _record_split(self, tensor: Slot, dim: int) -> None:

@@ -47,17 +47,14 @@ class Replay:
     def __init__(self, run: RecordedRun, reads: list[Read], dtypes: list[torch.dtype]) -> None:
         self._recorded, self._reads, self._dtypes = run, reads, dtypes
         self._inferred: dict[tuple[Any, str], list[Known] | None] = {}
-        # Sizes that can be had from the input shapes directly, without replaying any operation.
-        self._shortcuts: dict[Slot, Callable[[Shapes], Tensor]] = {}
+        # Sizes that need no replay: a constant, or an index into the input shapes, end to end.
+        self._shortcuts: dict[Slot, Tensor | int] = {}
         self._select_operations()
 
     def _select_operations(self) -> None:
         """Walk back from the reads, to find the operations and the real values that they need."""
-        self._real: set[Slot] = set()
-        needed: set[Slot] = set()
-        for read in self._reads:
-            self._real.update(read.operation.value_operands)
-            needed.update(read.operation.operands)
+        self._real = {slot for read in self._reads for slot in read.operation.value_operands}
+        needed = {slot for read in self._reads for slot in read.operation.operands}
         self.operations: list[Operation] = []
         for operation in reversed(self._recorded.operations):
             results = needed.intersection(operation.results) - self._shortcuts.keys()
@@ -70,7 +67,7 @@ class Replay:
             else:  # Only the result's shape is needed, but scalar operands may decide it.
                 self._real.update(s for s in operation.operands if s.is_scalar and not s.from_data)
         self.operations.reverse()
-        self._shortcuts = {slot: get for slot, get in self._shortcuts.items() if slot in needed}
+        self._shortcuts = {slot: each for slot, each in self._shortcuts.items() if slot in needed}
         self._constants = {s: t for s, t in self._recorded.constants.items() if s in needed}
 
     def add_shortcuts(self, trials: Sequence[Shapes]) -> None:
@@ -80,19 +77,16 @@ class Replay:
         also makes the 4 columns of `boxes[keep]` known, though the data decide the number of rows.
         """
         runs = [self._run(*pair) for pair in zip(trials, itertools.cycle(_STAND_INS))]
-        getters: dict[tuple[int, ...], Callable[[Shapes], Tensor]] = {}
-        for index, shape in enumerate(trials[0]):
-            for dim in range(len(shape)):
-                history = tuple(shapes[index][dim] for shapes in trials)
-                getters[history] = _input_size(index, dim)
+        input_histories = zip(*(itertools.chain(*shapes) for shapes in trials), strict=True)
+        indexes = {history: index for index, history in enumerate(input_histories)}
         for slot in self._queried_sizes():
             if not all(torch.is_tensor(run.get(slot)) for run in runs):
                 continue
             history = tuple(run[slot].item() for run in runs)
             if len(set(history)) == 1:
-                self._shortcuts[slot] = _constant(runs[0][slot])
-            elif history in getters:
-                self._shortcuts[slot] = getters[history]
+                self._shortcuts[slot] = runs[0][slot]
+            elif history in indexes:
+                self._shortcuts[slot] = indexes[history]
         simpler = [self._simplified(operation, runs) for operation in self.operations]
         self._recorded = replace(self._recorded, operations=simpler)
         self._select_operations()
@@ -139,8 +133,10 @@ class Replay:
         """Replay the operations, with `stand_in` for every size that the input's values decide."""
         known: dict[Slot, Known] = dict(self._constants)
         known.update(zip(self._recorded.inputs, map(Form, shapes, self._dtypes), strict=True))
+        sizes = list(itertools.chain(*shapes))
+        for slot, each in self._shortcuts.items():
+            known[slot] = torch.tensor(sizes[each]) if isinstance(each, int) else each
         with torch.no_grad(), script_io.quiet():
-            known.update({slot: get(shapes) for slot, get in self._shortcuts.items()})
             for operation in self.operations:
                 results = self._results(operation, known)
                 if results is not None and len(results) == len(operation.results):
@@ -157,9 +153,7 @@ class Replay:
             except Exception:  # These sizes do not fit this operation.
                 return None
             return [torch.tensor(x) if type(x) is int else x for x in op_recorder.leaves(result)]
-        described = op_recorder.map_leaves(
-            lambda item: _cache_key(item, known), operation.arguments
-        )
+        described = op_recorder.map_leaves(lambda x: _cache_key(x, known), operation.arguments)
         key = (operation.function, repr(described))
         if key not in self._inferred:
             self._inferred[key] = _infer(operation, known)
@@ -172,14 +166,6 @@ def _fill_in(item: Known, stand_in: int | None) -> Known:
     if stand_in is None:
         return None
     return Form(tuple(stand_in if n == _DECIDED_BY_DATA else n for n in item.shape), item.dtype)
-
-
-def _input_size(index: int, dim: int) -> Callable[[Shapes], Tensor]:
-    return lambda shapes: torch.tensor(shapes[index][dim])
-
-
-def _constant(value: Tensor) -> Callable[[Shapes], Tensor]:
-    return lambda _: value
 
 
 def _call(operation: Operation, known: dict[Slot, Known], make: Callable[[Any], Any]) -> Any:

@@ -98,8 +98,7 @@ class Search:
 
     def _reads_of_data(self, run: RecordedRun, space: SizeSpace, point: Point) -> list[str]:
         """Return the lines that read the input's values, or a size that the values decide."""
-        direct = [read.line for read in run.reads if read.operation.uses_input_values]
-        if direct:
+        if direct := [read.line for read in run.reads if read.operation.uses_input_values]:
             return list(dict.fromkeys(direct))
         shapes = space.shapes(point)
         outcomes = self._replay(run, run.reads).outcomes(shapes)

@@ -24,11 +24,9 @@ def _size_source(spec: TensorSpec, inputs: Sequence[TensorSpec]) -> TensorSpec:
         return spec
     candidates = [s for s in inputs if s.bounds == spec.bounds and not _COMPANION.search(s.name)]
     # Prefer a similar name, as `src` for `src_mask`, then the nearest input before this one.
-    for candidate in candidates:
-        if candidate.name[:3] == spec.name[:3]:
-            return candidate
-    earlier = [each for each in candidates if inputs.index(each) < inputs.index(spec)]
-    if earlier:
+    if similar := [each for each in candidates if each.name[:3] == spec.name[:3]]:
+        return similar[0]
+    if earlier := [each for each in candidates if inputs.index(each) < inputs.index(spec)]:
         return earlier[-1]
     return candidates[0] if candidates else spec
 

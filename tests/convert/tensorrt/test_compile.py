@@ -233,7 +233,9 @@ def test_publishing_a_plan_and_skipping_an_unchanged_compile(repo, monkeypatch, 
     def publish(options=options, **more):
         return convert.trt(options=options, engine="embedded", repo=repo, **more)
 
-    config = publish().config
+    artifact = publish()
+    assert artifact.manifest.options == artifact.repo.get("trt").manifest.options
+    config = artifact.config
     assert (config.platform, config.max_batch_size) == ("tensorrt_plan", 16)
     assert "INFERENCE_MODE" not in config.parameters
 
