@@ -19,7 +19,7 @@ from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.serving_options import ServingOptions
 from triton_parity.runtime import formats
 from triton_parity.runtime.formats.format import Format
-from triton_parity.validate.linter.run import lint_pair
+from triton_parity.validate.linter.commands import lint_pair
 
 # What to do with a config that was edited by hand: fail, build on it, or start a new one.
 EditedConfig = Literal["refuse", "keep", "replace"]

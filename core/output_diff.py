@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from triton_parity.core import masks
+from triton_parity.core import masked_outputs
 from triton_parity.core.signature import Array
 
 
@@ -67,7 +67,7 @@ def pooled_difference(expected: Sequence[Array], actual: Sequence[Array]) -> Dif
         changed = sum(np.count_nonzero(left != right) for left, right in pairs) / count
         return Difference(same_shape=True, gap=float(changed), rms=math.sqrt(changed))
     sizes = [_error_sizes(*pair) for pair in pairs]
-    values = [masks.unmasked(batch) for batch in expected]
+    values = [masked_outputs.unmasked(batch) for batch in expected]
     return Difference(
         same_shape=True,
         gap=_peak(sizes),
@@ -84,7 +84,7 @@ def errors(expected: Array, actual: Array) -> Array:
     """
     if expected.dtype.kind != "f" or actual.dtype.kind not in "fiub":
         return np.asarray(expected != actual, np.float32)
-    actual = masks.ignore_mask_differences(expected, actual)
+    actual = masked_outputs.ignore_mask_differences(expected, actual)
     dtype = np.result_type(expected, actual, np.float32)
     with np.errstate(all="ignore"):
         return np.asarray(np.subtract(actual, expected, dtype=dtype))

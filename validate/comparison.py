@@ -11,7 +11,7 @@ from triton_parity.core.datasets.readers import Data, require_data
 from triton_parity.core.errors import InputError
 from triton_parity.core.repository.store import Repository
 from triton_parity.runtime.runner import Runner
-from triton_parity.validate import model_data, recording, runners, save_verdicts
+from triton_parity.validate import model_data, record_golden, runners, save_verdicts
 from triton_parity.validate.checks import preconditions, warnings
 from triton_parity.validate.checks.policy import Policy, require_known_outputs
 from triton_parity.validate.checks.verdict import Observations, judge
@@ -96,7 +96,7 @@ def compare(
                 for seen, result in zip(observations, report.candidates, strict=True)
                 if result.verdict == "fail"
             ]
-            recording.save_worst(save_worst, models[0], failed, data_spec, dataset, simulator)
+            record_golden.save_worst(save_worst, models[0], failed, data_spec, dataset, simulator)
         save_verdicts.save(report, models[0].identity, identities, location)
     return replace(report, seconds=round(time.monotonic() - started, 2))
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from triton_parity.core import masks, output_diff
+from triton_parity.core import masked_outputs, output_diff
 from triton_parity.core.datasets.batches import Batch, rebatch
 from triton_parity.core.errors import InputError
 from triton_parity.core.precision import FP16
@@ -52,7 +52,9 @@ class Trials:
                 f"{artifact} gives NaN or infinity in FP32 already.",
                 "Check the data and its weights.",
             )
-        self._peaks = {name: max(masks.peak(each[name]) for each in answers) for name in floats}
+        self._peaks = {
+            name: max(masked_outputs.peak(each[name]) for each in answers) for name in floats
+        }
         self._subset = self._choose_subset(answers)
         self._expected = [reference.run(batch.inputs) for batch in self._subset]
 

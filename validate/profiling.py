@@ -13,7 +13,7 @@ from triton_parity.core.repository.store import Repository
 from triton_parity.runtime.runner import Runner
 from triton_parity.serve.clients.served_model import ServedModel
 from triton_parity.validate import runners
-from triton_parity.validate.measure import load_test
+from triton_parity.validate.measure import throughput
 from triton_parity.validate.model_data import DataOptions, data_spec_for
 from triton_parity.validate.reports.report import ModelInfo
 from triton_parity.validate.runners import Location
@@ -116,7 +116,7 @@ def _measure_model(
         try:
             for clients in concurrency:
                 log.info("Measuring %s at batch %d with %d client(s).", name, size, clients)
-                points.append(load_test.measure(model, inputs, clients, window_seconds))
+                points.append(throughput.measure(model, inputs, clients, window_seconds))
         except RequestTooLargeError as error:
             if not points:
                 raise

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from triton_parity.convert.capture import blame
-from triton_parity.convert.capture.test_inputs import USUAL_FRACTION, TestInput
+from triton_parity.convert.capture import faulty_line
+from triton_parity.convert.capture.audit_inputs import USUAL_FRACTION, TestInput
 from triton_parity.core import output_diff
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, RefusedError, last_line, listing
@@ -52,8 +52,8 @@ class EagerModel:
     def run(self, inputs: Arrays) -> list[Array]:
         return run(lambda *tensors: self.call.outputs(self.module, tensors), inputs)
 
-    def record_steps(self, inputs: Arrays) -> list[blame.Step]:
-        return blame.record_steps(lambda: self.run(inputs))
+    def record_steps(self, inputs: Arrays) -> list[faulty_line.Step]:
+        return faulty_line.record_steps(lambda: self.run(inputs))
 
     def difference(
         self, inputs: Arrays, expected: list[Array], actual: list[Array], *, loose: bool = False
@@ -196,7 +196,9 @@ def _require_repeatable(model: EagerModel, expectation: Expectation) -> None:
     if problem := model.difference(inputs, expectation.outputs, model.run(inputs)):
         first, second = model.record_steps(inputs), model.record_steps(inputs)
         line = next((step.line for step in first if step.is_random), "")
-        line = line or blame.first_difference(first, second, lambda a, b: a.checksum != b.checksum)
+        line = line or faulty_line.first_difference(
+            first, second, lambda a, b: a.checksum != b.checksum
+        )
         raise RefusedError(
             f"The model's answer is random, or depends on earlier calls, even in eval mode: on the "
             f"same input twice, {problem}.{_indented(line)}",
@@ -214,7 +216,9 @@ def _require_batch_dimension(
             if shape[0] == each.test.batch_size and len(shape) == rank:
                 continue
             single, many = (model.record_steps(_random_batch(model, n)) for n in (1, _MARKER_BATCH))
-            line = blame.first_difference(single, many, lambda a, b: len(a.shape) != len(b.shape))
+            line = faulty_line.first_difference(
+                single, many, lambda a, b: len(a.shape) != len(b.shape)
+            )
             if single and not line:
                 line = single[-1].line
             raise RefusedError(
@@ -238,7 +242,7 @@ def _require_independent_rows(model: EagerModel, batch: Expectation) -> None:
             problem = model.difference(alone, expected, [each[row : row + 1] for each in outputs])
         if problem:
             marked = _random_batch(model, _MARKER_BATCH)
-            line = blame.first_difference(
+            line = faulty_line.first_difference(
                 model.record_steps(marked),
                 model.record_steps(_replace_other_rows(model, marked, 0)),
                 lambda a, b: a.shape[:1] == (_MARKER_BATCH,) and a.checksum != b.checksum,

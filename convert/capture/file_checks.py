@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from triton_parity.convert.capture import audit, blame
+from triton_parity.convert.capture import audit, faulty_line
 from triton_parity.core.errors import RefusedError, is_out_of_memory, last_line, listing
 from triton_parity.core.precision import FP32, STORED_PRECISIONS, Precision
 from triton_parity.core.signature import Arrays
@@ -31,7 +31,7 @@ class SavedFile:
 
     def precision(self) -> Precision:
         """Return the coarsest precision that the file computes in."""
-        with script_io.optimizing(False), blame.OperatorLog() as operators:
+        with script_io.optimizing(False), faulty_line.OperatorLog() as operators:
             audit.run(self._module, self._example)
         computed = {
             dtype

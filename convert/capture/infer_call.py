@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from triton_parity.convert.capture import test_inputs
+from triton_parity.convert.capture import audit_inputs
 from triton_parity.convert.capture.audit import EagerModel
 from triton_parity.convert.capture.input_shapes import DeclaredInput
 from triton_parity.core import shape_syntax
@@ -56,7 +56,7 @@ def _failure(model: Any, call: Call, limit: int) -> Exception | None:
     failure = None
     for count in {limit, 1}:
         try:
-            EagerModel(model, call).run(test_inputs.example(call.inputs, count))
+            EagerModel(model, call).run(audit_inputs.example(call.inputs, count))
             return None
         except Exception as error:  # The user's code can raise anything.
             if _is_bfloat16_output(error):  # The model ran. The audit reports the output's type.
@@ -168,8 +168,8 @@ def _rejected_inputs_error(call: Call, limit: int, failure: Exception) -> InputE
     hint = f"Pass the shape of one sample with --input-shape. {shape_syntax.SYNTAX_HINT}"
     tried = listing(call.inputs)
     if any(spec.bounds for spec in call.inputs):
-        example = test_inputs.example(call.inputs, limit).values()
-        tried += f", as {test_inputs.describe(array.shape for array in example)}"
+        example = audit_inputs.example(call.inputs, limit).values()
+        tried += f", as {audit_inputs.describe(array.shape for array in example)}"
         hint = f"If it takes only multiples of a size, give a step, as in 32..128/16. {hint}"
     where = load.user_line(failure)
     return InputError(f"The model does not take {tried}{where}: {last_line(failure)}", hint)

@@ -89,7 +89,7 @@ def trace(
         embed_preprocessing=embed_preprocessing,
     )
 
-    from triton_parity.convert.capture import audit, file_checks, fused_attention, test_inputs
+    from triton_parity.convert.capture import audit, audit_inputs, file_checks, fused_attention
     from triton_parity.convert.capture.trace_or_script import Capture
     from triton_parity.runtime.sources import load, restore_model
 
@@ -109,8 +109,8 @@ def trace(
         call, limit = settings.call, settings.batch_limit
 
         model = audit.EagerModel(loaded.model, call)
-        dataset = settings.open_data(data, test_inputs.DATA_SAMPLES)
-        tests = list(test_inputs.for_model(loaded.model, call.served, limit, dataset))
+        dataset = settings.open_data(data, audit_inputs.DATA_SAMPLES)
+        tests = list(audit_inputs.for_model(loaded.model, call.served, limit, dataset))
         signature, expected = audit.check_model(model, tests, settings.max_batch_size)
         fused_attention.require_same_answers(model, expected)
         classes = settings.labels_for(signature)

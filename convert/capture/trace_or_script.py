@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_parity.convert.capture import audit, blame, custom_functions, test_inputs
+from triton_parity.convert.capture import audit, audit_inputs, custom_functions, faulty_line
 from triton_parity.convert.capture.audit import EagerModel, Expectation
 from triton_parity.convert.capture.branches.op_recorder import OperationRecorder, RecordedRun
 from triton_parity.convert.capture.branches.search import FixedDecision, Search, Trace
@@ -57,7 +57,7 @@ class Capture:
 
     @property
     def example(self) -> Arrays:
-        return test_inputs.example(self.model.call.served, self.batch_limit)
+        return audit_inputs.example(self.model.call.served, self.batch_limit)
 
     def write(self) -> Method:
         """Write a file that equals the model to `path`, or raise RefusedError."""
@@ -125,7 +125,7 @@ class Capture:
 
     def _agrees_at(self, module: Script, shapes: Shapes) -> bool:
         model, expectations = self.model, []
-        for test in test_inputs.at_shapes(model.module, model.call.served, shapes):
+        for test in audit_inputs.at_shapes(model.module, model.call.served, shapes):
             with suppress(Exception):  # The user's code can reject these values.
                 expectations.append(Expectation(test, model.run(test.arrays)))
         return bool(expectations) and not audit.file_difference(model, module, expectations)
@@ -164,7 +164,7 @@ class Capture:
             # Look for a line that runs for one batch size and not for another.
             single = self.model.record_steps(self.expectations[0].test.arrays)
             batched = self.model.record_steps(self.example)
-            line = blame.first_difference(single, batched, lambda a, b: False)
+            line = faulty_line.first_difference(single, batched, lambda a, b: False)
             suspects = [line] if line else []
         if not suspects:
             return RefusedError("\n".join(message), "Rewrite that part, or make it scriptable.")
@@ -197,7 +197,7 @@ def _compiler_failure(error: Exception) -> Failure:
 def _decision_failure(decision: FixedDecision) -> Failure:
     if decision.shapes is None:
         return Failure("it fixes a decision that depends on the input's values", decision.lines)
-    shapes = test_inputs.describe(decision.shapes)
+    shapes = audit_inputs.describe(decision.shapes)
     problem = f"it fixes a decision that goes another way for {shapes}"
     if not decision.proven:
         problem = "it fixes a number that has too many values, over the declared sizes, to try each"

@@ -31,7 +31,7 @@ from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.serving_options import ServingOptions
 from triton_parity.runtime.formats import tensorrt_engine
-from triton_parity.serve import compose, converter_service
+from triton_parity.serve import compile_in_container, compose
 from triton_parity.serve.compose import Engine
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ def trt(
     options = options or EngineOptions()
     engine = engine or compose.default_engine()
     if engine == "compose":
-        converter_service.require_supported_tag()
+        compile_in_container.require_supported_tag()
     target = Target.checked(repo, name, serving, edited_config)
     original = variants.checked_parent(target, parent)
     if options.format == "plan" and engine == "embedded" and not compose.surrounding_tag():
@@ -216,7 +216,9 @@ def run_job(folder: Path, engine: Engine, *, echo: bool = False) -> JobResult:
     """Run the job in `folder`, and raise what the worker raised. `echo` shows its output."""
     Job.read(folder)  # Report a damaged job before starting a process for it.
     (folder / JobResult.FILE).unlink(missing_ok=True)
-    status = converter_service.replay(folder) if engine == "compose" else _run_worker(folder, echo)
+    status = (
+        compile_in_container.replay(folder) if engine == "compose" else _run_worker(folder, echo)
+    )
     if not (folder / JobResult.FILE).exists():
         raise _crash_error(folder, status, engine, keep=not echo)
     result = JobResult.read(folder)

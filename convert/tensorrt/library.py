@@ -19,7 +19,7 @@ from torch import fx
 from triton_parity.convert.tensorrt import export
 from triton_parity.core.errors import UnavailableError, first_line
 from triton_parity.core.signature import Signature
-from triton_parity.runtime import unknown_user
+from triton_parity.runtime import user_without_account
 
 _FFT = re.compile(r"aten\.(_?fft_|i?stft)")
 
@@ -45,7 +45,7 @@ def import_library() -> Any:
         for name, answer in answers.items():
             setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     try:
-        with unknown_user.named_user():
+        with user_without_account.named_user():
             import torch_tensorrt
     except Exception as error:  # It raises a bare Exception when its libraries are missing.
         raise UnavailableError(

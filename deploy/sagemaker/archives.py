@@ -16,7 +16,7 @@ from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.triton.releases import Release
 from triton_parity.deploy.python_backend import generate
 from triton_parity.deploy.sagemaker import image_uri
-from triton_parity.validate.linter import run
+from triton_parity.validate.linter import commands
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ def _require_servable(repository: Repository, artifact: Artifact, release: Relea
         raise InputError(
             f"{artifact} is not the version that is served.", f"Run: convert rollback {artifact}"
         )
-    findings = run.lint(artifact.folder.parent, release=release.tag)
+    findings = commands.lint(artifact.folder.parent, release=release.tag)
     for each in findings:
         if each.severity == "warning":
             log.warning("%s: %s. %s", each.model, each.message, each.fix)

@@ -1,10 +1,10 @@
 """Model file formats. To add one, define a Format in a file of its own and list it in FORMATS."""
 
 from triton_parity.core.triton.config import Config
-from triton_parity.runtime.formats import plan, torchscript
+from triton_parity.runtime.formats import tensorrt_plan, torchscript
 from triton_parity.runtime.formats.format import Format
 
-FORMATS = (torchscript.TORCHSCRIPT, plan.PLAN)
+FORMATS = (torchscript.TORCHSCRIPT, tensorrt_plan.PLAN)
 
 
 def for_config(config: Config, backend: str) -> Format | None:

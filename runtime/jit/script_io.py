@@ -15,7 +15,7 @@ from triton_parity.core.errors import InputError, UnavailableError, first_line
 from triton_parity.core.precision import Precision
 from triton_parity.core.signature import Array
 from triton_parity.core.triton.libtorch_rules import Argument
-from triton_parity.runtime import unknown_user
+from triton_parity.runtime import user_without_account
 from triton_parity.runtime.formats import archives, detect
 from triton_parity.runtime.formats.tensorrt_engine import HOLDS_AN_ENGINE
 
@@ -86,7 +86,7 @@ def _load_engine_runtime(path: Path, device: str) -> None:
     if device == "cpu":
         raise UnavailableError(f"{problem}; this would run it on the CPU.", hint)
     try:
-        with unknown_user.named_user():
+        with user_without_account.named_user():
             import torch_tensorrt  # noqa: F401
     except Exception as error:  # It raises a bare Exception when its libraries are missing.
         raise UnavailableError(f"{problem}: {first_line(error)}", hint) from None

@@ -12,7 +12,7 @@ from triton_parity.core.repository.results import Profile, Speed, VersionId
 from triton_parity.core.repository.store import Repository
 from triton_parity.serve import Endpoint
 from triton_parity.validate import Location, Strategy, selection
-from triton_parity.validate.measure import load_test
+from triton_parity.validate.measure import throughput
 
 
 def publish(repo, value, **options):
@@ -169,8 +169,8 @@ def test_profile_agrees_with_the_servers_counts_and_feeds_select(server, repo, c
 def test_windows_repeat_until_stable_and_a_busy_client_is_named(
     server, shapes, monkeypatch, rates, stable
 ):
-    windows = iter([load_test._Window(1, [1 / rate] * rate, 0.9, None) for rate in (1, *rates)])
-    monkeypatch.setattr(load_test, "_run_window", lambda *_: next(windows))
+    windows = iter([throughput._Window(1, [1 / rate] * rate, 0.9, None) for rate in (1, *rates)])
+    monkeypatch.setattr(throughput, "_run_window", lambda *_: next(windows))
     monkeypatch.setattr(results, "record", lambda *_, **__: None)
     location = Location(shapes.repo, server=Endpoint(server.url))
     (point,) = validate.profile(["one"], concurrency=[1], location=location)[0].points

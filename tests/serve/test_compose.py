@@ -14,7 +14,7 @@ from triton_parity import convert
 from triton_parity.convert.tensorrt.job import EngineOptions, JobResult, Network
 from triton_parity.core import UnavailableError
 from triton_parity.core.repository.store import Repository
-from triton_parity.serve import compose, converter_service
+from triton_parity.serve import compile_in_container, compose
 
 
 def test_the_file_and_its_variables():
@@ -133,15 +133,15 @@ def test_the_converter_acts_as_this_user(
     )
     monkeypatch.setattr(os, "getuid", lambda: 4321)
     monkeypatch.setattr(os, "getgid", lambda: 4322)
-    converter_service.replay(tmp_path)
+    compile_in_container.replay(tmp_path)
     service = compose_calls[0].convert
     assert (service["user"], service.get("userns_mode")) == (user, namespace)
 
 
 def test_each_compile_has_a_project_of_its_own(compose_calls, monkeypatch, tmp_path):
     monkeypatch.setenv("COMPOSE_PROJECT_NAME", "mine")
-    converter_service.replay(tmp_path)
-    converter_service.replay(tmp_path)
+    compile_in_container.replay(tmp_path)
+    compile_in_container.replay(tmp_path)
     first_run, first_down, second_run, _ = (call.name for call in compose_calls)
     assert first_run == first_down
     assert len({"mine", first_run, second_run}) == 3
@@ -158,7 +158,7 @@ def test_the_converter_gets_pips_index_and_certificate(compose_calls, monkeypatc
         monkeypatch.delenv(name)
     monkeypatch.setenv("PIP_CONFIG_FILE", str(settings))
     monkeypatch.setenv("PIP_TRUSTED_HOST", "from-variable")
-    converter_service.replay(tmp_path)
+    compile_in_container.replay(tmp_path)
     variables = compose_calls[0].convert["environment"]
     assert variables["PIP_INDEX_URL"] == "file:///install"
     assert variables["PIP_EXTRA_INDEX_URL"] == "file:///a file:///b"
@@ -180,7 +180,7 @@ def test_an_image_with_too_old_a_torch_is_refused_before_docker_is_called(
 @pytest.mark.parametrize("tag", ["26.02", "27.01", "our-own"])
 def test_later_and_unknown_images_are_tried(compose_calls, monkeypatch, tmp_path, tag):
     monkeypatch.setenv("NGC_TAG", tag)
-    converter_service.replay(tmp_path)
+    compile_in_container.replay(tmp_path)
     assert compose_calls[0].convert["image"] == f"nvcr.io/nvidia/pytorch:{tag}-py3"
 
 

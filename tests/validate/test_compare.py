@@ -426,7 +426,7 @@ def test_the_cache_of_simulated_errors_changes_no_result(judge, tmp_path, monkey
 def test_the_cache_key_covers_the_code_that_computes_the_errors():
     hashed = {path.relative_to(ROOT).as_posix() for path in cache.source_files()}
     assert hashed >= {
-        "core/masks.py",
+        "core/masked_outputs.py",
         "core/output_diff.py",
         "runtime/jit/memory_passes.py",
         "runtime/simulation/simulate.py",

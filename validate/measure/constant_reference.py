@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from triton_parity.core import masks, output_diff
+from triton_parity.core import masked_outputs, output_diff
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import ParityError
 from triton_parity.core.signature import Array
@@ -44,5 +44,5 @@ def _varies_on_random_inputs(reference: Runner, first: dict[str, Array]) -> bool
 
 
 def _exceeds_noise(values: Array, spread: float) -> bool:
-    noise = _KERNEL_NOISE * masks.peak(values) if values.dtype.kind == "f" else 0
+    noise = _KERNEL_NOISE * masked_outputs.peak(values) if values.dtype.kind == "f" else 0
     return spread > noise

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from triton_parity.core import masks, output_diff
+from triton_parity.core import masked_outputs, output_diff
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.signature import Array
 from triton_parity.validate.measure import output_kinds
@@ -208,7 +208,7 @@ class ErrorStats:
         is_finite = np.isfinite(largest_errors)
         errors = np.where(np.expand_dims(is_finite, tuple(range(1, errors.ndim))), errors, 0)
         finite_expected = np.where(np.isfinite(expected), expected, 0)
-        self._add_magnitudes(batch, masks.unmasked(expected), errors, result_of)
+        self._add_magnitudes(batch, masked_outputs.unmasked(expected), errors, result_of)
         if self.kind in output_kinds.CLASSES and expected.shape[1] > 1:
             self._add_decisions(batch, finite_expected, finite_expected + errors, result_of)
         if self._has_mixed_row(finite_expected, actual, np.where(is_finite, largest_errors, 0)):

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from triton_parity.convert.capture import blame
+from triton_parity.convert.capture import faulty_line
 from triton_parity.convert.capture.branches import statements
 
 _SIZE_QUERIES = {"size", "shape", "numel", "nelement", "__len__"}
@@ -157,7 +157,7 @@ class OperationRecorder(TorchFunctionMode):
             raise
         # torch.tensor([a, b]) reads a and b in Python too.
         packs_tensors = name in _TENSOR_MAKERS and args and isinstance(args[-1], tuple | list)
-        if name in blame.PYTHON_READS or (packs_tensors and call.value_operands):
+        if name in faulty_line.PYTHON_READS or (packs_tensors and call.value_operands):
             self.run.reads += _read_here(call)
         dim = _split_dimension(name, args, kwargs)
         if dim is not None:
@@ -204,7 +204,7 @@ def _read_here(call: Operation) -> list[Read]:
     # torch's own layers read sizes only to check them, or to choose between equal kernels.
     if file.startswith(torch.__path__[0] + os.sep) or statements.cannot_change_the_trace(frame):
         return []
-    line = blame.describe_line(file, frame.f_lineno)
+    line = faulty_line.describe_line(file, frame.f_lineno)
     return [Read(call, line, (file, frame.f_lineno, frame.f_lasti))]
 
 

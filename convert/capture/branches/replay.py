@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triton_parity.convert.capture import blame
+from triton_parity.convert.capture import faulty_line
 from triton_parity.convert.capture.branches import op_recorder
 from triton_parity.convert.capture.branches.op_recorder import Operation, Read, RecordedRun, Slot
 from triton_parity.convert.capture.branches.size_space import Shapes
@@ -226,7 +226,7 @@ def _infer(operation: Operation, known: dict[Slot, Known]) -> list[Known] | None
             return _forms(_call(operation, known, make))
     # The operation needs values, or has no meta kernel, as in quantized layers. Run it on zeros.
     with suppress(Exception):
-        with blame.OperatorLog() as log:
+        with faulty_line.OperatorLog() as log:
             result = _call(operation, known, _zeros_or_number)
         if any(_needs_values(operator) for operator, _ in log.calls):
             return [_mark_data_dependent(form) for form in _forms(result)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from triton_parity.convert.capture import test_inputs
+from triton_parity.convert.capture import audit_inputs
 from triton_parity.convert.capture.branches.op_recorder import Read, RecordedRun, leaves
 from triton_parity.convert.capture.branches.replay import Replay
 from triton_parity.convert.capture.branches.size_space import Point, Shapes, SizeSpace
@@ -134,7 +134,9 @@ class Search:
         """Trace at the first of these points that the model accepts."""
         for point in points[:_ATTEMPTS]:
             with suppress(Exception):  # The user's code can reject these sizes with any error.
-                return point, self.trace_at(test_inputs.of_shapes(self.inputs, space.shapes(point)))
+                return point, self.trace_at(
+                    audit_inputs.of_shapes(self.inputs, space.shapes(point))
+                )
         return None
 
 

@@ -103,7 +103,7 @@ def test_a_rollback_that_cannot_mark_the_old_version_says_what_is_served(tmp_pat
     ids=["json", "golden", "archive"],
 )
 def test_an_earlier_output_survives(repo, tmp_path, monkeypatch, write):
-    monkeypatch.setattr(validate.linter.run, "_run", lambda _: None)
+    monkeypatch.setattr(validate.linter.commands, "_run", lambda _: None)
     path = tmp_path / "out" / "result"
     files.write_text(path, "earlier")
     with pytest.raises(UnavailableError, match=f"Cannot write {path}:"), files_limited_to(4096):

@@ -14,7 +14,7 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.releases import Release
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.jit.executor import TorchScriptExecutor
-from triton_parity.validate.linter import execute
+from triton_parity.validate.linter import run_model
 
 
 def plan_header(tensorrt):
@@ -93,7 +93,7 @@ def test_an_engine_that_this_machine_cannot_load_is_not_run(tmp_path, monkeypatc
     """As on a host with another Torch-TensorRT: the import works, and the load then fails."""
     folder = engine_model(tmp_path, "10", (11, 4))
     monkeypatch.setattr(script_io, "_load_engine_runtime", lambda *_: None)
-    (finding,) = execute.check(configs.parse(config()), folder / "1" / "model.pt")
+    (finding,) = run_model.check(configs.parse(config()), folder / "1" / "model.pt")
     assert (finding.rule, finding.severity) == ("not-run", "warning")
     assert "TensorRT 11.4" in finding.message
     assert "cannot load" in finding.message
@@ -104,14 +104,14 @@ def test_an_engine_in_an_unknown_layout_is_not_run(tmp_path, monkeypatch):
         archive.writestr("m/constants.pkl", pickle.dumps(()))
         archive.writestr("m/code/__torch__.py", f"engine : __torch__.{script_io.ENGINE_CLASS}")
     monkeypatch.setattr(script_io, "_load_engine_runtime", lambda *_: None)
-    (finding,) = execute.check(configs.parse(config()), tmp_path / "model.pt")
+    (finding,) = run_model.check(configs.parse(config()), tmp_path / "model.pt")
     assert (finding.rule, finding.severity) == ("not-run", "warning")
 
 
 def test_a_file_with_no_engine_that_does_not_load_is_an_error(tmp_path):
     with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
         archive.writestr("m/constants.pkl", pickle.dumps(()))
-    (finding,) = execute.check(configs.parse(config()), tmp_path / "model.pt")
+    (finding,) = run_model.check(configs.parse(config()), tmp_path / "model.pt")
     assert (finding.rule, finding.severity) == ("model-file", "error")
 
 
@@ -121,7 +121,7 @@ def test_a_model_for_the_cpu_is_run_there_on_a_host_with_a_gpu(tmp_path, monkeyp
     on_cpu.ClearField("instance_group")
     on_cpu.instance_group.add(kind="KIND_CPU")
     monkeypatch.setattr(script_io, "default_device", lambda: "cuda:99")
-    assert list(execute.check(on_cpu, artifact.path)) == []
+    assert list(run_model.check(on_cpu, artifact.path)) == []
 
 
 class Patches(nn.Module):
@@ -144,5 +144,5 @@ def test_only_declared_sizes_are_sent(tmp_path, monkeypatch, batch):
         return forward(self, inputs)
 
     monkeypatch.setattr(TorchScriptExecutor, "forward", recording_forward)
-    assert list(execute.check(artifact.config, artifact.path)) == []
+    assert list(run_model.check(artifact.config, artifact.path)) == []
     assert sent == {(24, 120), (48, 160)}

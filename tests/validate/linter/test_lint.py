@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from triton_parity import validate
 from triton_parity.serve import EmbeddedServer
-from triton_parity.validate.linter import run
+from triton_parity.validate.linter import commands
 
 WARMUP = """model_warmup { name: "w" batch_size: 1
   inputs { key: "x" value { data_type: TYPE_FP32 dims: [%s] zero_data: true } } }"""
@@ -165,7 +165,7 @@ def test_a_model_that_kills_its_process_is_a_finding_and_no_run_skips_it(tmp_pat
     for name in "ab":
         put(tmp_path, name, constant_model(0), config())
     monkeypatch.setattr(
-        run, "_RUNNER", [sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"]
+        commands, "_RUNNER", [sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"]
     )
     assert [(f.model, f.rule) for f in validate.lint(tmp_path)] == [("a", "crash"), ("b", "crash")]
     assert validate.lint(tmp_path, run=False) == []

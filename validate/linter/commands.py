@@ -23,7 +23,7 @@ from triton_parity.validate.linter import config_rules, ensemble, folder_layout,
 
 RUN_SECONDS = 300
 _RESULT_BYTES = 64 << 10
-_RUNNER = [sys.executable, "-m", "triton_parity.validate.linter.execute"]
+_RUNNER = [sys.executable, "-m", "triton_parity.validate.linter.run_model"]
 
 
 @dataclass
