@@ -71,7 +71,7 @@ def call_signature(parent: Artifact) -> Signature:
         *libtorch_rules.binding_problems(parent.config, arguments),
     ]
     if problems:
-        raise InputError(f"{parent} cannot be served: {problems[0].cause}.", problems[0].fix)
+        raise InputError(f"{parent} cannot be served: {problems[0].message}.", problems[0].fix)
     positions = libtorch_rules.input_positions(parent.config, arguments)
     ordered = sorted(zip(positions, signature.inputs, strict=True), key=lambda pair: pair[0])
     return replace(signature, inputs=tuple(spec for _, spec in ordered))

@@ -74,8 +74,6 @@ def open_runner(
             executor = load_executor(artifact.config, instead or artifact.path, device)
         else:
             executor = TorchScriptExecutor(artifact.config, instead, device)
-    except NoLocalRuntimeError as error:
-        raise InputError(f"{artifact} {error.message}", error.hint) from None
     except InputError as error:
         raise InputError(f"{artifact} does not load: {error.message}", error.hint) from None
     executor.optimize = optimize
@@ -83,17 +81,13 @@ def open_runner(
     return FileRunner(artifact, executor, digest)
 
 
-class NoLocalRuntimeError(InputError):
-    """A model is for a backend that only a server has."""
-
-
 def load_executor(config: Config, path: Path, device: str) -> Executor:
     """Load a model file with the format that its config, or else its name, calls for."""
     backend = configs.backend(config)
     file_format = formats.for_config(config, backend) or formats.for_filename(path.name)
     if file_format.load is None or backend not in (file_format.backend, ""):
-        raise NoLocalRuntimeError(
-            f"is for the {backend or file_format.backend} backend, which does not run in process.",
+        raise InputError(
+            f"it needs the {backend or file_format.backend} backend, which cannot run in process.",
             "Compare it on a server: drop --local.",
         )
     return file_format.load(config, path, device)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
+from triton_parity.core.triton.findings import Finding, error
 
 TYPES = {"BOOL", "UINT8", "INT8", "INT16", "INT32", "INT64", "FP16", "FP32", "FP64", "BYTES"}
 BOOLEAN_PARAMETERS = (
@@ -20,13 +21,6 @@ BOOLEAN_PARAMETERS = (
 )
 INTEGER_PARAMETERS = ("INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT")
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
-
-
-@dataclass(frozen=True)
-class Problem:
-    rule: str
-    cause: str
-    fix: str
 
 
 @dataclass(frozen=True)
@@ -84,11 +78,11 @@ def expected_arguments(config: Config) -> int:
     return len(config.input) + extra + len(sequence.control_input) + len(sequence.state)
 
 
-def config_problems(config: Config) -> Iterator[Problem]:
+def config_problems(config: Config) -> Iterator[Finding]:
     """Yield the problems that stop the model loading, whatever the model file holds."""
     for side, tensors in (("input", config.input), ("output", config.output)):
         if not tensors:
-            yield Problem(
+            yield error(
                 "libtorch-no-tensors",
                 f"model configuration must contain at least one {side}, none were specified",
                 f"Declare each {side}: this backend cannot work them out from the file.",
@@ -99,13 +93,13 @@ def config_problems(config: Config) -> Iterator[Problem]:
             if config.max_batch_size:
                 rank += 1
             if dtype not in TYPES:
-                yield Problem(
+                yield error(
                     "libtorch-data-type",
                     f"unsupported datatype TYPE_{dtype} for {side} '{tensor.name}'",
                     "Use a type that the backend has, and cast inside the model.",
                 )
             elif dtype == "BYTES" and rank > 1:
-                yield Problem(
+                yield error(
                     "libtorch-string-rank",
                     f"string {side} '{tensor.name}' has rank {rank}, counting the batch; "
                     "the backend takes rank 1 only",
@@ -114,23 +108,23 @@ def config_problems(config: Config) -> Iterator[Problem]:
     for tensor in config.input:
         if tensor.optional:
             cause = f"input '{tensor.name}' is optional, which the backend does not support"
-            yield Problem("libtorch-optional-input", cause, "Remove `optional: true`.")
+            yield error("libtorch-optional-input", cause, "Remove `optional: true`.")
     for key, value in configs.parameters(config).items():
         if key in BOOLEAN_PARAMETERS and value.lower() not in _BOOLEANS:
             cause = f"parameter {key} is '{value}', which is not a boolean"
-            yield Problem("libtorch-parameter-value", cause, "Write true or false.")
+            yield error("libtorch-parameter-value", cause, "Write true or false.")
         elif key in INTEGER_PARAMETERS and integer(config, key) is None:
             cause = f"parameter {key} is '{value}', which is not an integer"
-            yield Problem("libtorch-parameter-value", cause, "Write a whole number.")
+            yield error("libtorch-parameter-value", cause, "Write a whole number.")
 
 
-def argument_problems(config: Config, arguments: Sequence[Argument]) -> Iterator[Problem]:
+def argument_problems(config: Config, arguments: Sequence[Argument]) -> Iterator[Finding]:
     """Yield the problems with forward()'s arguments that stop the model loading."""
     if takes_dict(arguments) or not arguments:
         return
     for argument in arguments:
         if argument.kind not in ("TensorType", "ListType"):
-            yield Problem(
+            yield error(
                 "libtorch-argument-type",
                 f"forward() takes `{argument.name}: {argument.annotation}`; the backend passes "
                 "only tensors, or one Dict[str, Tensor]",
@@ -138,7 +132,7 @@ def argument_problems(config: Config, arguments: Sequence[Argument]) -> Iterator
             )
     if len(arguments) != expected_arguments(config):
         names = ", ".join(argument.name for argument in arguments)
-        yield Problem(
+        yield error(
             "libtorch-input-count",
             f"configuration expects {expected_arguments(config)} inputs, "
             f"model provides {len(arguments)} ({names})",
@@ -146,14 +140,14 @@ def argument_problems(config: Config, arguments: Sequence[Argument]) -> Iterator
         )
 
 
-def binding_problems(config: Config, arguments: Sequence[Argument]) -> Iterator[Problem]:
+def binding_problems(config: Config, arguments: Sequence[Argument]) -> Iterator[Finding]:
     """Yield the problems that let the model load, then fail every request or crash the server."""
     if takes_dict(arguments):
         return
     taken: dict[int, str] = {}
     for tensor, position in zip(config.input, input_positions(config, arguments), strict=True):
         if position >= expected_arguments(config):
-            yield Problem(
+            yield error(
                 "libtorch-input-index",
                 f"input '{tensor.name}' has index {position}, but the model has "
                 f"{expected_arguments(config)} inputs; the first request aborts NVIDIA's server",
@@ -161,5 +155,5 @@ def binding_problems(config: Config, arguments: Sequence[Argument]) -> Iterator[
             )
         elif position in taken:
             cause = f"inputs '{taken[position]}' and '{tensor.name}' both have index {position}"
-            yield Problem("libtorch-input-index", cause, "Give each input its own index.")
+            yield error("libtorch-input-index", cause, "Give each input its own index.")
         taken[position] = tensor.name

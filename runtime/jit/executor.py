@@ -1,7 +1,7 @@
 """Running a TorchScript file under a config, as NVIDIA's libtorch backend does."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import torch
@@ -10,14 +10,10 @@ from triton_parity.core.errors import ModelError, last_line
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import libtorch_rules
 from triton_parity.core.triton.config import Config
-from triton_parity.core.triton.findings import Finding, error, warning
+from triton_parity.core.triton.findings import Finding, warning
 from triton_parity.runtime.executor import ConfigMismatchError, Executor, ForwardError, TensorValue
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.jit.script_io import Script
-
-
-def _as_errors(problems: Iterable[libtorch_rules.Problem]) -> list[Finding]:
-    return [error(each.rule, each.cause, each.fix) for each in problems]
 
 
 class TorchScriptExecutor(Executor):
@@ -25,11 +21,11 @@ class TorchScriptExecutor(Executor):
         super().__init__(config, device)
         self.module = module
         self.arguments = script_io.arguments(module)
-        errors = _as_errors(libtorch_rules.config_problems(config))
-        errors += _as_errors(libtorch_rules.argument_problems(config, self.arguments))
+        errors = list(libtorch_rules.config_problems(config))
+        errors += libtorch_rules.argument_problems(config, self.arguments)
         if errors:
             raise ConfigMismatchError(errors)
-        self._binding_errors = _as_errors(libtorch_rules.binding_problems(config, self.arguments))
+        self._binding_errors = list(libtorch_rules.binding_problems(config, self.arguments))
         self._input_positions = libtorch_rules.input_positions(config, self.arguments)
         self._output_positions = libtorch_rules.output_positions(config)
         self._inference_mode = libtorch_rules.flag(config, "INFERENCE_MODE", True)

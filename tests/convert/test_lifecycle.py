@@ -112,9 +112,9 @@ def test_select_counts_only_current_versions_that_passed(tmp_path):
         "round": (800, 4),
         "wrong": (9999, 1),
     }
-    for name, (throughput, ms) in speeds.items():
+    for name, (rate, ms) in speeds.items():
         artifact = publish(tmp_path, 5 if name == "wrong" else 1, name=name)
-        point = Speed(1, 1, throughput, ms, ms, ms, 0, 0, 0, stable=True, client_bound=False)
+        point = Speed(1, 1, rate, ms, ms, ms, 0, 0, 0, stable=True, client_bound=False)
         results.record(store, profiles=[Profile(VersionId.of(artifact), (point,))])
     compare(tmp_path, *list(speeds)[1:])
 

@@ -1,5 +1,6 @@
 """The `serve` command, and the embedded server from start to finish."""
 
+import copy
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from helpers import TOOL, config, constant_model, put, wait_until
 from PIL import Image
 
 from triton_parity import convert, validate
+from triton_parity.cli import demo_model
 from triton_parity.core import ModelError
 from triton_parity.serve import EmbeddedServer, Endpoint, connect
 from triton_parity.validate import Location
@@ -159,6 +161,7 @@ def test_the_backend_batches_survives_a_bad_index_and_follows_a_publish(real_ser
         ]
 
 
+@pytest.mark.acceptance
 def test_two_jobs_at_once_each_get_their_own_verdict(real_server, tmp_path):
     jobs = []
     for name, value in (("sound", 1), ("faulty", 1.1)):
@@ -181,14 +184,20 @@ def test_two_jobs_at_once_each_get_their_own_verdict(real_server, tmp_path):
     assert not processes_of(tmp_path)
 
 
-def test_the_demo(real_server, cli):
+@pytest.fixture
+def already_trained(shapes, monkeypatch):
+    """The `shapes` fixture has run the demo's training, so the demo need not repeat it."""
+    monkeypatch.setattr(demo_model, "train", lambda: copy.deepcopy(shapes.model))
+
+
+def test_the_demo(real_server, already_trained, cli):
     done = cli("demo")
     assert done.code == 0
     assert "tritonserver is serving" in done.out
     assert "For your own model" in done.out
 
 
-def test_the_demo_where_the_server_cannot_run(cli, monkeypatch):
+def test_the_demo_where_the_server_cannot_run(already_trained, cli, monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "ppc64")
     done = cli("demo")
     assert done.code == 0

@@ -42,7 +42,7 @@ def check(config: Config, backend: str) -> Iterator[Finding]:
         message = "the response cache works neither with sequences nor with a decoupled model"
         yield error("response-cache", message, "Remove response_cache.")
     if is_libtorch:
-        yield from (error(p.rule, p.cause, p.fix) for p in libtorch_rules.config_problems(config))
+        yield from libtorch_rules.config_problems(config)
         if not config.batch_input and not has_sequences:
             yield from _check_input_indexes(config)
         yield from _check_parameters(config)
@@ -230,8 +230,7 @@ def _check_input_indexes(config: Config) -> Iterator[Finding]:
     """Check names such as `input__1` without the file, assuming no argument is named like that."""
     names = [tensor.name for tensor in config.input]
     if libtorch_rules.indexes(names) and all(name.lower().startswith("input__") for name in names):
-        for problem in libtorch_rules.binding_problems(config, ()):
-            yield error(problem.rule, problem.cause, problem.fix)
+        yield from libtorch_rules.binding_problems(config, ())
 
 
 def _check_parameters(config: Config) -> Iterator[Finding]:

@@ -75,6 +75,7 @@ def test_a_report_stored_with_no_stage_is_tensorrts():
 
 
 @converters
+@pytest.mark.acceptance
 def test_the_library_imports_for_a_user_id_with_no_account():
     code = (
         "import os, pwd\n"

@@ -86,5 +86,5 @@ def test_it_is_compared_as_either_side(publish):
 def test_a_format_that_is_not_listed_does_not_run_in_process(publish, monkeypatch):
     location = Location(publish("matrix", WEIGHTS).repo.path, "local")
     monkeypatch.undo()
-    with pytest.raises(InputError, match="onnxruntime backend, which does not run in process"):
+    with pytest.raises(InputError, match="onnxruntime backend, which cannot run in process"):
         validate.compare("pt", "matrix", location=location)
