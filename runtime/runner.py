@@ -94,7 +94,7 @@ class Identity:
         default=None, compare=False, repr=False
     )
     stored_simulation: Simulation | None = field(default=None, compare=False, repr=False)
-    confirm: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
+    confirm: Callable[[], None] | None = field(default=None, compare=False, repr=False)
 
     @property
     def manifest(self) -> Manifest | None:

@@ -89,7 +89,8 @@ def compare(
             models, dataset, data_spec, policy, simulator, repo, progress
         )
         for model in models:
-            model.identity.confirm()
+            if model.identity.confirm:
+                model.identity.confirm()
         if save_worst and not report.passed:
             failed = [
                 seen

@@ -69,7 +69,8 @@ def _run_and_record(
             yield from _with_errors([(batch, answer)], simulator, identity.provenance.keep_fp32)
             done += len(batch)
             progress(done, dataset.size)
-    identity.confirm()
+    if identity.confirm:
+        identity.confirm()
 
 
 def save_worst(

@@ -1,6 +1,7 @@
 import copy
 import itertools
 import json
+import pickle
 import threading
 import time
 from dataclasses import dataclass, replace
@@ -178,6 +179,10 @@ def test_a_runner_of_any_class_can_state_its_provenance_and_confirm_itself(judge
     runner.identity = replace(runner.identity, confirm=replaced)
     with pytest.raises(UnavailableError, match="it was replaced"):
         judge(runner, data_options=DataOptions(40))
+
+
+def test_an_identity_can_be_sent_to_another_process():
+    assert pickle.loads(pickle.dumps(Identity("own", "1"))) == Identity("own", "1")
 
 
 def test_a_bf16_output_passes_against_itself():
