@@ -56,7 +56,7 @@ class _StepRecorder(TorchFunctionMode):
                 reads_values=name in PYTHON_READS,
                 is_random=not torch.equal(rng_before, torch.get_rng_state()),
                 shape=tuple(result.shape) if is_dense else (),
-                checksum=float(result[0].abs().nan_to_num().sum()) if has_floats else 0,
+                checksum=float(result[0].double().abs().nan_to_num().sum()) if has_floats else 0,
             )
             self.steps.append(step)
         return result

@@ -346,3 +346,14 @@ class Computes(nn.Module):
 def test_the_precision_is_the_one_that_the_file_computes_in(tmp_path, dtype, name):
     artifact = convert.trace(Computes(dtype), input_shape="6", max_batch_size=4, repo=tmp_path)
     assert artifact.manifest.precision == name
+
+
+def test_a_model_that_rounds_through_fp8_converts(tmp_path):
+    class RoundsToFp8(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).to(torch.float8_e4m3fn).float()
+
+    model = RoundsToFp8(6, 3)
+    artifact = convert.trace(model, input_shape="6", max_batch_size=4, repo=tmp_path)
+    x = torch.linspace(-2, 2, 12).reshape(2, 6)
+    assert torch.equal(torch.jit.load(artifact.path)(x), model(x))
