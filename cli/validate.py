@@ -51,7 +51,7 @@ def compare(
     candidates: Annotated[
         list[str] | None,
         Argument(
-            help="The models to check, named like the reference or as "
+            help="The models to check, as NAME, NAME:VERSION or "
             "sagemaker://ENDPOINT[/MODEL]. Default: trt."
         ),
     ] = None,

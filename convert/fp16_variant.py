@@ -49,7 +49,7 @@ def fp16(
         if change > _WARN_ABOVE_RELATIVE_RMS:
             effect = f"changes this model's outputs by {change:.0%}"
             log.warning(
-                "On random inputs FP16 %s. To find the layer, run: validate diagnose %s",
+                "On random inputs FP16 %s. To find the module, run: validate diagnose %s",
                 effect if math.isfinite(change) else "gives NaN or infinity",
                 original.name,
             )

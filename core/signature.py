@@ -135,7 +135,7 @@ class Signature:
     Attributes:
         inputs: The input tensors, in order.
         outputs: The output tensors, in order.
-        max_batch_size: The most samples in a request. 0 means unbatched: one sample a request.
+        max_batch_size: The most samples in a request. 0 means unbatched: one sample per request.
     """
 
     inputs: tuple[TensorSpec, ...]

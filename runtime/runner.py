@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
+
 from triton_parity.core.datasets.batches import Dataset, join_arrays
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import InputError
@@ -141,6 +143,15 @@ class Runner(Protocol):
         Raises:
             ModelError: The model failed on these inputs. `compare` reports a failed check.
         """
+
+
+def require_arrays(runner: Runner, answer: object) -> None:
+    """Raise InputError unless a user's Runner has returned its outputs as numpy arrays, by name."""
+    if isinstance(answer, Mapping):
+        outputs = [answer[spec.name] for spec in runner.signature.outputs if spec.name in answer]
+        if all(isinstance(each, np.ndarray | np.generic) for each in outputs):
+            return
+    raise InputError(f"run() of {runner.identity} must return a dict of numpy arrays.")
 
 
 def count_samples(arrays: Arrays) -> int:

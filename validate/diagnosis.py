@@ -12,7 +12,8 @@ from triton_parity.core.datasets.readers import Data, open_data
 from triton_parity.core.errors import InputError
 from triton_parity.core.precision import FP16, FP32
 from triton_parity.core.repository import store
-from triton_parity.core.repository.store import Repository
+from triton_parity.core.repository.manifest import KINDS
+from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.validate import keep_fp32_search
 from triton_parity.validate.model_data import DataOptions, data_spec_for
 from triton_parity.validate.reports.report import plain
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 CAVEAT = (
-    "This is FP16 simulated as rounding. TensorRT fuses layers and may round differently, "
-    "so compare the engine too."
+    "These results come from the simulated FP16 model. TensorRT fuses layers and may round "
+    "differently, so compare the engine too."
 )
 # The data are held in memory. Without --limit, reading stops at either of these.
 _DEFAULT_SAMPLES = 1000
@@ -77,7 +78,7 @@ def diagnose(
     data_options: DataOptions | None = None,
     repo: files.StrPath = store.DEFAULT,
 ) -> Diagnosis:
-    """Run a model in FP32 and in simulated FP16, in this process, and find where they part.
+    """Find the modules that must stay in FP32, by simulating FP16 in this process.
 
     Args:
         model: `NAME` or `NAME:VERSION`. For a variant, the model that it was made from is used.
@@ -109,7 +110,7 @@ def diagnose(
         modules=_by_module(operators),
         keep_fp32=keep,
         first_broken=None if keep == () else _first_broken(operators),
-        commands=_commands(artifact.name, keep, str(repo)),
+        commands=_commands(artifact, keep, str(repo)),
     )
 
 
@@ -152,14 +153,26 @@ def _first_broken(operators: "Sequence[OperatorError]") -> str | None:
     return None
 
 
-def _commands(name: str, keep: Sequence[str] | None, repo: str) -> tuple[str, ...]:
+def _commands(original: Artifact, keep: Sequence[str] | None, repo: str) -> tuple[str, ...]:
     if keep is None:
         verbs, options = ["trt"], ["--precision", FP32.name]
     else:
         verbs = ["trt", "fp16"]
         options = [word for module in keep for word in ("--keep-fp32", module)]
-    if name != "pt":
-        options += ["--from", name]
+    if original.name != "pt":
+        options += ["--from", original.name]
     if repo != store.DEFAULT:
         options += ["--repo", repo]
-    return tuple(shlex.join(["convert", verb, *options]) for verb in verbs)
+    return tuple(
+        shlex.join(["convert", verb, *options, *_name_option(original, verb)]) for verb in verbs
+    )
+
+
+def _name_option(original: Artifact, verb: str) -> list[str]:
+    """Name the variant to make. The default names belong to the variants of `pt`."""
+    if original.name == "pt":
+        return []
+    for variant in original.repo.variants_of(original.name):
+        if variant.manifest and KINDS[variant.manifest.kind].command == verb:
+            return ["--name", variant.name]
+    return ["--name", f"{original.name}_{verb}"]

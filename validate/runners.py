@@ -40,6 +40,10 @@ class Location:
     mode: Literal["server", "start-server", "local"] = "server"
     server: Endpoint | None = None
 
+    def __post_init__(self) -> None:
+        if self.mode not in ("server", "start-server", "local"):
+            raise InputError(f"The mode is server, start-server or local, not '{self.mode}'.")
+
 
 @contextmanager
 def open_models(models: Sequence[Model], location: Location) -> Iterator[list[Runner]]:

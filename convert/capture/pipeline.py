@@ -49,7 +49,7 @@ def trace(
     edited_config: EditedConfig = "refuse",
     repo: files.StrPath = store.DEFAULT,
 ) -> Artifact:
-    """Convert a model to TorchScript, check that the file equals it, and return the new version.
+    """Convert a model to TorchScript, check that its outputs are the same, and publish it.
 
     If `input_shape`, `max_batch_size`, `labels`, `preprocessing` or `embed_preprocessing` is None,
     it comes from the current version of `name`, else from the source, else from its default.
@@ -61,7 +61,7 @@ def trace(
         input_shape: The shape of one sample, or a list with one shape for each input, such as
             `"tokens=1..128:int64"`. The default is 3,32,32.
         name: The model's name in the repository.
-        max_batch_size: The largest batch to serve. The default, 0, is one sample a request.
+        max_batch_size: The largest batch to serve. The default, 0, is one sample per request.
         labels: The class names, or a file that lists them.
         preprocessing: How an image becomes the model's input.
         embed_preprocessing: Whether the file normalises images itself, and so takes uint8 pixels.

@@ -181,6 +181,21 @@ def test_a_runner_of_any_class_can_state_its_provenance_and_confirm_itself(judge
         judge(runner, data_options=DataOptions(40))
 
 
+def test_a_mistyped_mode_is_refused():
+    with pytest.raises(InputError, match="not 'in-process'"):
+        Location(mode="in-process")
+
+
+@pytest.mark.parametrize("wrap", [lambda x: {"y": torch.from_numpy(x)}, lambda x: x])
+def test_a_runner_that_returns_no_dict_of_arrays_is_told_so(wrap):
+    sound = function(lambda x: x, [TensorSpec("y", "FP32", (6,))])
+    wrong = copy.copy(sound)
+    wrong.run = lambda inputs: wrap(inputs["x"])
+    for reference, candidate in ((sound, wrong), (wrong, sound)):
+        with pytest.raises(InputError, match="must return a dict of numpy arrays"):
+            validate.compare(reference, [candidate])
+
+
 def test_an_identity_can_be_sent_to_another_process():
     assert pickle.loads(pickle.dumps(Identity("own", "1"))) == Identity("own", "1")
 

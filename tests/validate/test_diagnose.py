@@ -59,3 +59,13 @@ def test_it_follows_a_scripted_loop(tmp_path):
     model.body.insert(0, networks.Norm())
     convert.trace(nn.Sequential(model), input_shape="6", max_batch_size=4, repo=tmp_path)
     assert validate.diagnose(repo=tmp_path).keep_fp32 == ("0.body.0",)
+
+
+def test_its_commands_leave_the_variants_of_another_model_alone(tmp_path):
+    convert.trace(networks.Overflows(), name="hot", input_shape="6", repo=tmp_path)
+    convert.fp16("hot", name="hot16", repo=tmp_path)
+    commands = validate.diagnose("hot16", repo=tmp_path).commands
+    assert [shlex.split(each)[-2:] for each in commands] == [
+        ["--name", "hot_trt"],
+        ["--name", "hot16"],
+    ]

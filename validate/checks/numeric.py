@@ -74,7 +74,7 @@ def _class_bias(stats: ErrorStats, limits: OutputLimits, classes: Sequence[str])
     if bias is None:
         return
     index = int(np.abs(bias).argmax())
-    name = classes[index] if len(classes) == len(bias) else f"index {index}"
+    name = f"class '{classes[index]}'" if len(classes) == len(bias) else f"index {index}"
     detail = f"in {name}" if bias[index] else ""
     limit = MULTIPLE * limits.noise.per_class
     yield _adjustable(limits, "class-bias", abs(bias[index]), limit, stats.squared_error, detail)
@@ -92,7 +92,7 @@ def _column_error(stats: ErrorStats, limits: OutputLimits) -> Iterator[Check]:
     relative_noise = 3 * noise.typical / max(stats.rms_expected, metrics.TINY)
     column_noise = np.maximum(noise.columns, relative_noise * np.sqrt(scales))
     ratios = np.sqrt(errors) / np.maximum(column_noise, metrics.TINY)
-    detail = f"times the noise of its own column, in column {ratios.argmax()}"
+    detail = f"times the rounding error expected of column {ratios.argmax()}"
     limit = limits.given_or("column-error", MULTIPLE)
     yield bounded_check("column-error", limits.output, ratios.max(), limit, detail=detail)
 
@@ -102,7 +102,7 @@ def _decisions(stats: ErrorStats, limits: OutputLimits) -> Iterator[Check]:
     # A probability moves by at most a quarter of the change between two logits.
     limit = per_value / 4 if stats.kind == output_kinds.LOGITS else per_value
     yield _adjustable(limits, "softmax-distance", distance.max(), limit, distance)
-    detail = f"{stats.top1.differs.count()} changed decisions"
+    detail = f"{stats.top1.differs.count()} samples changed their top class"
     yield _adjustable(limits, "flip-margin", margin.max(), per_value, margin, detail)
     for name, top in (("top1-agreement", stats.top1), ("top5-agreement", stats.top5)):
         if len(top.differs.values):

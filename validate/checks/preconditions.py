@@ -23,7 +23,7 @@ def lineage(reference: Identity, reference_weights: str | None, candidate: Ident
     """Check that a variant was made from the weights that the reference has now."""
     manifest = candidate.manifest
     if not (manifest and manifest.parent and manifest.weights_sha256 and reference_weights):
-        return Check("lineage", "not applicable", detail="no manifests say what it was made from")
+        return Check("lineage", "not applicable", detail="it has no known parent to check")
     parent = f"{manifest.parent.name}:{manifest.parent.version}"
     if manifest.weights_sha256 == reference_weights:
         return Check("lineage", "pass", detail=f"made from {parent}")

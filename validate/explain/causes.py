@@ -115,7 +115,7 @@ def _softmax(expected: Array, actual: Array, kind: str) -> str | None:
     if _explains(error, actual - output_kinds.softmax(expected)):
         if expects_probabilities:
             return "Softmax twice: the reference already returns probabilities."
-        return "Softmax inside: it returns probabilities, so a client would apply softmax twice."
+        return "Softmax inside: the candidate returns probabilities, and the reference logits."
     if expects_probabilities and _explains(error, output_kinds.softmax(actual) - expected):
         return "Softmax missing: it returns logits where the reference returns probabilities."
     return None
@@ -172,7 +172,7 @@ def _reversed_channels(reference: Runner, samples: Sequence[SampleResult], name:
         with suppress(ParityError):
             answer = run_all(reference, as_bgr)[name]
             if answer.shape == actual.shape and _explains(actual - expected, actual - answer):
-                return "Channels reversed: it answers as the reference does for BGR."
+                return "Channels reversed: the candidate seems to swap red and blue (RGB and BGR)."
     return None
 
 
@@ -186,8 +186,8 @@ def _from_error_spread(stats: ErrorStats, limits: OutputLimits) -> str | None:
         )
     if median_error > limits.typical_error and limits.noise.typical:
         return (
-            f"Most samples are off, by {median_error / limits.noise.typical:.3g} times the noise "
-            "of the precision: other weights, other preprocessing inside the model, or a coarser "
+            f"Most samples are off, by {median_error / limits.noise.typical:.3g} times what "
+            "rounding explains: other weights, other preprocessing inside the model, or a coarser "
             "precision."
         )
     return None

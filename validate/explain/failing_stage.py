@@ -115,5 +115,5 @@ def _tracing_by_manifest(artifact: Artifact | None) -> Stage:
         return Stage(_TRACING, "not checked", "the source is not known")
     if artifact.manifest.sha256 != files.sha256(artifact.path):
         return Stage(_TRACING, "broken", f"{artifact.path} has changed since it was audited")
-    detail = "audited when it was published, and unchanged; --eager runs the source"
+    detail = "unchanged since its audit; pass --eager to check it again"
     return Stage(_TRACING, "ok", detail)

@@ -12,7 +12,7 @@ from triton_parity.core.datasets.batches import Batch, Dataset
 from triton_parity.core.errors import InputError, ModelError
 from triton_parity.core.signature import Array, Arrays, TensorSpec, fits, triton_type
 from triton_parity.core.triton import wire
-from triton_parity.runtime.runner import Identity, Runner, rows
+from triton_parity.runtime.runner import Identity, Runner, require_arrays, rows
 from triton_parity.validate.measure import metrics, output_kinds, send_batches
 from triton_parity.validate.measure.match_tensors import MatchedRunner
 from triton_parity.validate.measure.metrics import Accuracy, ErrorStats
@@ -160,6 +160,7 @@ class _AnsweredBatch:
 
 def _check_reference(run: ReferenceRun, reference: Runner, batch: Batch, answer: Arrays) -> None:
     """Record a broken declaration, and raise if the answer lacks an output or a row."""
+    require_arrays(reference, answer)
     for spec in reference.signature.outputs:
         fault = contract_fault(spec, answer.get(spec.name), len(batch))
         if fault is None:
@@ -208,7 +209,7 @@ def _add_candidate(
     try:
         answer = pending()
     except ModelError as error:
-        run.error = f"from {batch.names[0]} on, in a batch of {len(batch)}: {error.message}"
+        run.error = f"on the {len(batch)} samples from {batch.names[0]}: {error.message}"
         return
     actual = _comparable_outputs(run, candidate, answer, answered)
 

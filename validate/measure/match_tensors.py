@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec
 from triton_parity.core.triton import libtorch_rules
-from triton_parity.runtime.runner import Identity, Runner
+from triton_parity.runtime.runner import Identity, Runner, require_arrays
 
 Pair = tuple[TensorSpec, TensorSpec]  # The reference's tensor, and the candidate's.
 
@@ -24,6 +24,7 @@ class MatchedRunner:
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
         answer = self.runner.run({own: inputs[name] for name, own in self.input_names.items()})
+        require_arrays(self.runner, answer)
         return {name: answer[own.name] for name, own in self.outputs.items() if own.name in answer}
 
 

@@ -127,7 +127,7 @@ def _junit_case(candidate: CandidateResult, check: Check) -> Any:
     case = junit.TestCase(printable(name), printable(candidate.name))
     if check.failed:
         failure = junit.Failure(summary)
-        stages = (f"{stage.step}: {stage.status} {stage.detail}" for stage in candidate.hops)
+        stages = (f"{stage.step}: {stage.status}. {stage.detail}" for stage in candidate.hops)
         failure.text = printable("\n".join([*candidate.causes, *stages]))
         case.result = [failure]
     elif check.status != "pass":

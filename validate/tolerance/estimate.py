@@ -95,7 +95,7 @@ def _noise_of_simulation(stats: ErrorStats, first: list[_Sample], worst: list[_S
     """Raises NoSimulationError if FP16 breaks the model, or the local file is another model."""
     source = f"simulating FP16 on {len(first)} sample(s)"
     if worst:
-        source += f" and on the candidate's {len(worst)} worst"
+        source += f" and on the candidate's {len(worst)} worst sample(s)"
     if any(each.fp32.shape != each.expected.shape for each in first):
         raise NoSimulationError(_STALE)
     drift = _mean_square([output_diff.errors(each.expected, each.fp32) for each in first])
