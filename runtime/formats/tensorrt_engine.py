@@ -124,8 +124,8 @@ def explain_load_failure(reason: str, artifact: Artifact | None) -> str | None:
     return " ".join([*lines, f"To build it for the server, run on the server's GPU: {command}"])
 
 
-def check(file: ModelFile) -> Iterator[Finding]:
-    engines = engines_in(file.path)
+def check(file: ModelFile, engines: list[EngineInfo]) -> Iterator[Finding]:
+    """Find what would stop Triton from loading the first of a file's engines."""
     if not engines:
         return
     engine, release = engines[0], file.release

@@ -13,6 +13,6 @@ PLAN = Format(
     how_to_make="Make one with `convert trt --format plan`.",
     matches=tensorrt_engine.is_plan,
     matches_all=False,  # The magic number is undocumented.
-    check=tensorrt_engine.check,
+    check=lambda file: tensorrt_engine.check(file, tensorrt_engine.engines_in(file.path)),
     describe=lambda path: Contents(engines=tuple(tensorrt_engine.engines_in(path))),
 )

@@ -44,8 +44,8 @@ def _load(config: Config, path: Path, device: str) -> "Executor":
 
 
 def _check(file: ModelFile) -> Iterator[Finding]:
-    if tensorrt_engine.engines_in(file.path):
-        yield from tensorrt_engine.check(file)
+    if engines := tensorrt_engine.engines_in(file.path):
+        yield from tensorrt_engine.check(file, engines)
         return
     if file.manifest is None or file.release is None or file.release.newest_torch is None:
         return
