@@ -59,6 +59,10 @@ class SimulatedErrors:
 
     fp32_outputs: dict[str, Array]
     errors: list[dict[str, Array]]
+    # For each simulation, the outputs that its errors do not determine: those that are not floats,
+    # or whose shape differs from the FP32 output's. The list is empty if they were not stored.
+    answers: list[dict[str, Array]] = field(default_factory=list)
+    last_has_fp16_sums: bool = False  # Whether the last simulation also keeps long sums in FP16.
 
 
 Simulation = Callable[[Arrays], SimulatedErrors]

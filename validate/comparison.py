@@ -22,8 +22,9 @@ from triton_parity.validate.measure.resend import Resent, resend
 from triton_parity.validate.model_data import DataOptions
 from triton_parity.validate.reports.report import CandidateResult, Check, DataInfo, Evidence, Report
 from triton_parity.validate.runners import Location, Model
-from triton_parity.validate.tolerance.calibration import Simulator, calibrate
+from triton_parity.validate.tolerance.calibration import calibrate
 from triton_parity.validate.tolerance.limits import Tolerances
+from triton_parity.validate.tolerance.simulator import Simulator
 
 
 def compare(

@@ -16,8 +16,8 @@ from triton_parity.validate.measure import data_pass, metrics, send_batches
 from triton_parity.validate.measure.data_pass import Progress
 from triton_parity.validate.model_data import DataOptions
 from triton_parity.validate.runners import Location, Model
-from triton_parity.validate.tolerance.calibration import Keep, Simulator
 from triton_parity.validate.tolerance.noise import MAX_RELATIVE_RMS, NoSimulationError
+from triton_parity.validate.tolerance.simulator import Keep, Simulator
 
 # Ordinary samples are saved beside the worst, for the tolerances and the batching checks.
 _ORDINARY_SAMPLES = 4 * metrics.WORST
