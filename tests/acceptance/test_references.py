@@ -108,7 +108,7 @@ def test_no_sound_model_fails_on_200_subsets(zoo, resnet, monkeypatch):
         for at in range(2)
     ]
     monkeypatch.setattr(
-        "triton_parity.validate.tolerance.calibration.simulation_of",
+        "triton_parity.validate.tolerance.simulator.simulation_of",
         lambda *_: (
             lambda inputs: SimulatedErrors(
                 runners[0].run(inputs), [each.run(inputs) for each in errors]
