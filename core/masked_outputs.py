@@ -1,28 +1,46 @@
-"""Mask values in an output, such as -1e9, which must not count towards the output's scale."""
+"""Mask values in an output, such as -1e9 or -inf, which must not count towards its scale."""
 
 import numpy as np
 
+from triton_parity.core.precision import FP16
 from triton_parity.core.signature import Array
 
-# The mask value nearest to zero that is in common use.
-THRESHOLD = -1e4
-# A mask's magnitude is more than this many times that of every real value.
+# The mask nearest to zero that is in common use is -10,000, which BF16 rounds to -9,984.
+THRESHOLD = -9900.0
+# A constant that does not repeat is a mask only if it is this many times larger than all else.
 MIN_RATIO = 100
+# A score that was added to a mask beyond FP16's range changes it by less than this fraction.
+_ADDED_SCORE = 1e-3
 
 
 def find_masks(values: Array) -> Array | None:
-    """Return a boolean array that is true at the mask values, or None if there are none."""
+    """Return a boolean array that is true at the mask values, or None if there are none.
+
+    A mask is -inf, or one constant at or below THRESHOLD. Large negative values that differ from
+    each other, as log-likelihoods do, are no masks.
+    """
     if values.dtype.kind != "f":
         return None
     low = values <= THRESHOLD
-    if low.any():  # Most outputs have no such value, and skip this pass.
-        low &= np.isfinite(values)
     if not low.any():
         return None
-    real_peak = float(np.abs(values[np.isfinite(values) & ~low]).max(initial=0))
-    if real_peak == 0:  # With no real value to compare with, a mask must be one constant.
-        return low if values[low].min() == values[low].max() else None
-    return low if -float(values[low].max()) > MIN_RATIO * real_peak else None
+    is_mask = np.isneginf(values)
+    low &= ~is_mask
+    if low.any():
+        is_mask |= _constant_mask(values, low)
+    return np.asarray(is_mask) if is_mask.any() else None
+
+
+def _constant_mask(values: Array, low: Array) -> Array:
+    lowest = float(values[low].min())
+    highest = lowest * (1 - _ADDED_SCORE) if lowest < -FP16.max else lowest
+    is_constant = low & (values <= highest)
+    count = np.count_nonzero(is_constant)
+    repeats = count > 1 and count == np.count_nonzero(low)
+    others = np.abs(values).max(where=np.isfinite(values) & ~is_constant, initial=0)
+    if lowest.is_integer() and (repeats or -lowest > MIN_RATIO * float(others)):
+        return np.asarray(is_constant)
+    return np.zeros_like(low)
 
 
 def unmasked(values: Array) -> Array:
@@ -41,4 +59,4 @@ def ignore_mask_differences(expected: Array, actual: Array) -> Array:
     is_mask = find_masks(expected)
     if is_mask is None:
         return actual
-    return np.where(is_mask & (actual <= THRESHOLD) & np.isfinite(actual), expected, actual)
+    return np.where(is_mask & (actual <= THRESHOLD), expected, actual)

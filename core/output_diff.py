@@ -80,14 +80,16 @@ def pooled_difference(expected: Sequence[Array], actual: Sequence[Array]) -> Dif
 def errors(expected: Array, actual: Array) -> Array:
     """Return `actual - expected` for each value. For outputs that are not floats, 1 marks a change.
 
-    The result is NaN or infinite wherever either side is.
+    Masks and equal infinities have no error. Otherwise it is NaN or infinite where either side is.
     """
     if expected.dtype.kind != "f" or actual.dtype.kind not in "fiub":
         return np.asarray(expected != actual, np.float32)
     actual = masked_outputs.ignore_mask_differences(expected, actual)
     dtype = np.result_type(expected, actual, np.float32)
     with np.errstate(all="ignore"):
-        return np.asarray(np.subtract(actual, expected, dtype=dtype))
+        differences = np.asarray(np.subtract(actual, expected, dtype=dtype))
+    differences[actual == expected] = 0
+    return differences
 
 
 def _error_sizes(expected: Array, actual: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.measure.resend import Change, Pattern, Resent
 from triton_parity.validate.reports.report import Check, bounded_check
 from triton_parity.validate.tolerance.limits import Tolerances, allow_for_chance
@@ -9,7 +10,7 @@ from triton_parity.validate.tolerance.limits import Tolerances, allow_for_chance
 _NEED_A_BATCH = (Pattern.BATCH_SIZES, Pattern.POSITIONS)
 
 
-def checks(resent: Resent, tolerances: Tolerances) -> Iterator[Check]:
+def checks(resent: Resent, tolerances: Tolerances, policy: Policy) -> Iterator[Check]:
     for pattern in Pattern:
         if pattern in _NEED_A_BATCH and resent.largest_tried == 1:
             limited_by = "server" if resent.batch_limit > 1 else "model"
@@ -17,7 +18,7 @@ def checks(resent: Resent, tolerances: Tolerances) -> Iterator[Check]:
             yield Check(pattern.value, "not applicable", detail=detail)
         for change in resent.changes:
             if change.pattern is pattern:
-                yield _check(change, tolerances.outputs[change.output].per_sample)
+                yield _check(change, tolerances.per_sample(change.output, policy))
 
 
 def _check(change: Change, limit: float) -> Check:

@@ -1,112 +1,158 @@
-"""The checks on one output's errors. docs/verdict.md says what each catches."""
+"""The checks on a floating-point output's errors. docs/verdict.md says what each catches."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from triton_parity.validate.measure import metrics, output_kinds
-from triton_parity.validate.measure.metrics import ErrorStats, Series
+from triton_parity.validate.checks.policy import Policy
+from triton_parity.validate.kinds.values import GroupStats, ValueStats
+from triton_parity.validate.measure import output_kinds
+from triton_parity.validate.measure.metrics import Series
 from triton_parity.validate.reports.report import Check, bounded_check
-from triton_parity.validate.tolerance.limits import MULTIPLE, OutputLimits, allow_for_chance
+from triton_parity.validate.tolerance.limits import MULTIPLE, ValueNoise
+from triton_parity.validate.tolerance.noise import Noise
 
-# Columns are checked singly if there are at most this many, and their mean squares span this ratio.
-_MAX_COLUMNS = 64
-_COLUMN_SPAN = 100
-# This fraction of one sample's discrete values may always change.
-_CHANGED_IN_ONE_SAMPLE = 0.1
+# One value among millions is judged on a handful of trials, so it gets a wide margin.
+_ONE_VALUE_MULTIPLE = 10 * MULTIPLE
 
 
 def output_checks(
-    stats: ErrorStats, limits: OutputLimits, classes: Sequence[str]
+    output: str, stats: ValueStats, noise: ValueNoise, policy: Policy, classes: Sequence[str]
 ) -> Iterator[Check]:
-    if stats.is_discrete:
-        yield from _changed_values(stats, limits)
-        return
-    yield _finite(stats, limits.output)
-    squared, largest = stats.squared_error, stats.largest_error
-    yield _adjustable(limits, "typical-error", stats.rms_error, limits.typical_error, squared)
-    yield _adjustable(limits, "worst-error", largest.max(), limits.per_sample, largest)
-    yield from _class_bias(stats, limits, classes)
-    if stats.kind == output_kinds.EMBEDDING:
-        # Cosine distance grows with the square of the error.
-        distance, limit = stats.cosine_distance, MULTIPLE**2 * limits.noise.cosine
-        yield _adjustable(limits, "cosine-distance", distance.max(), limit, distance)
-    elif stats.kind != output_kinds.PROBABILITIES:
-        yield from _column_error(stats, limits)
-    if stats.kind in output_kinds.CLASSES:
-        yield from _decisions(stats, limits)
+    yield finite(output, stats.not_finite, stats.reference_not_finite)
+    if stats.masked or stats.mask_faults.count():
+        yield _masks(output, stats)
+    by_name: dict[str, list[Check]] = {}
+    for number, group in stats.groups.items():
+        for check in _group_checks(output, group, noise.groups[number], policy, classes):
+            if number != stats.ordinary_group:
+                among = f"among the {group.count} sample(s) that are far larger than most"
+                check = replace(check, detail=", ".join(filter(None, (check.detail, among))))
+            by_name.setdefault(check.name, []).append(check)
+    for name, checks in by_name.items():
+        yield _for_all_samples(name, stats, checks, policy) or nearest_to_failing(checks)
+    yield from _own_noise(output, noise, policy)
+    if stats.layout.kind in output_kinds.CLASSES:
+        yield from _agreement(output, stats, noise, policy)
 
 
-def _adjustable(
-    limits: OutputLimits, name: str, value: float, limit: float, series: Series, detail: str = ""
-) -> Check:
-    """Check `value` against the user's tolerance, or else `limit`. `series` names the worst."""
-    limit = limits.given_or(name, limit)
-    return bounded_check(name, limits.output, value, limit, worst=series.worst_names, detail=detail)
-
-
-def _changed_values(stats: ErrorStats, limits: OutputLimits) -> Iterator[Check]:
-    sizes, changed = stats.size.values, stats.squared_error
-    overall = float(changed.values @ sizes / max(sizes.sum(), 1))
-    limit = allow_for_chance(MULTIPLE * limits.noise.typical, sizes.sum())
-    yield _adjustable(limits, "changed-values", overall, limit, changed)
-    if sizes.mean() > 1:
-        limit = max(_CHANGED_IN_ONE_SAMPLE, 2 / sizes.mean(), limits.per_sample)
-        yield bounded_check(
-            "changed-in-one-sample", limits.output, changed.max(), limit, worst=changed.worst_names
-        )
-
-
-def _finite(stats: ErrorStats, output: str) -> Check:
-    candidate, reference = stats.not_finite, stats.reference_not_finite
+def finite(output: str, candidate: Series, reference: Series) -> Check:
     detail = ""
     if reference.count():
-        detail = "the reference has NaN or infinity"
+        detail = "the reference has NaN"
     elif candidate.count():
         detail = "samples with NaN or infinity"
-    count = max(candidate.count(), reference.count())
+    count = candidate.count() + reference.count()
     worst = candidate.worst_names + reference.worst_names
     return bounded_check("finite", output, count, 0, worst=worst, detail=detail)
 
 
-def _class_bias(stats: ErrorStats, limits: OutputLimits, classes: Sequence[str]) -> Iterator[Check]:
-    bias = stats.class_bias.mean()
-    if bias is None:
+def nearest_to_failing(checks: Iterable[Check]) -> Check:
+    def fraction_of_tolerance(check: Check) -> float:
+        if not check.limit:
+            return math.inf if check.failed else 0
+        return (check.value or 0) / check.limit
+
+    return max(checks, key=lambda check: (check.failed, fraction_of_tolerance(check)))
+
+
+def _masks(output: str, stats: ValueStats) -> Check:
+    faults = stats.mask_faults
+    detail = f"{stats.masked:,} masked or infinite values agree, and were left out"
+    if faults.count():
+        detail = f"values that the reference masks and the candidate does not; {detail}"
+    return bounded_check("masks", output, faults.count(), 0, worst=faults.worst_names, detail=detail)
+
+
+def _group_checks(
+    output: str, stats: GroupStats, noise: Noise, policy: Policy, classes: Sequence[str]
+) -> Iterator[Check]:
+    def check(name: str, value: float, limit: float, series: Series, detail: str = "") -> Check:
+        limit = policy.limit(output, name, limit)
+        return bounded_check(name, output, value, limit, worst=series.worst_names, detail=detail)
+
+    def largest(name: str, limit: float, series: Series, detail: str = "") -> Check:
+        return check(name, series.max(), limit, series, detail)
+
+    yield check("typical-error", stats.rms_error, MULTIPLE * noise.typical, stats.squared_error)
+    per_value = policy.limit(output, "worst-error", MULTIPLE * noise.worst)
+    yield largest("worst-error", per_value, stats.largest_error)
+    if (bias := stats.class_bias.mean()) is not None:
+        index = int(np.abs(bias).argmax())
+        name = f"class '{classes[index]}'" if len(classes) == len(bias) else f"index {index}"
+        detail = f"in {name}" if bias[index] else ""
+        limit = MULTIPLE * noise.per_class
+        yield check("class-bias", abs(bias[index]), limit, stats.squared_error, detail)
+    if stats.kind == output_kinds.EMBEDDING:
+        # Cosine distance grows with the square of the error.
+        yield largest("cosine-distance", MULTIPLE**2 * noise.cosine, stats.cosine_distance)
+    elif stats.kind == output_kinds.SIGMOID:
+        detail = f"{stats.sigmoids.changed} decisions changed"
+        yield largest("decision-margin", per_value, stats.sigmoids.margin, detail)
+    elif stats.kind in output_kinds.CLASSES:
+        # A probability moves by at most a quarter of the change between two logits.
+        limit = per_value / 4 if stats.kind == output_kinds.LOGITS else per_value
+        yield largest("softmax-distance", limit, stats.classes.softmax_distance)
+        detail = f"{stats.classes.top[1].differs.count()} samples changed their top class"
+        yield largest("flip-margin", per_value, stats.classes.flip_margin, detail)
+
+
+def _for_all_samples(name: str, stats: ValueStats, checks: list[Check], policy: Policy) -> Check | None:
+    """A tolerance that the user gives for a mean applies to the mean over all samples."""
+    output, groups = checks[0].output, stats.groups.values()
+    limit = policy.given(output, name)
+    if limit is None or len(groups) == 1:
+        return None
+    if name == "typical-error":
+        value = math.sqrt(stats.joined("squared_error").mean())
+    elif name == "class-bias":
+        biases = [group.class_bias.mean() for group in groups]
+        known = [each for each in biases if each is not None]
+        if len(known) < len(biases) or len({len(each) for each in known}) > 1:
+            return None
+        value = np.abs(np.average(known, 0, [group.count for group in groups])).max()
+    else:
+        return None
+    return bounded_check(name, output, value, limit, worst=stats.largest_error.worst_names)
+
+
+def _own_noise(output: str, noise: ValueNoise, policy: Policy) -> Iterator[Check]:
+    """A tolerance that the user has widened widens these checks in the same proportion."""
+    if noise.own is None:
         return
-    index = int(np.abs(bias).argmax())
-    name = f"class '{classes[index]}'" if len(classes) == len(bias) else f"index {index}"
-    detail = f"in {name}" if bias[index] else ""
-    limit = MULTIPLE * limits.noise.per_class
-    yield _adjustable(limits, "class-bias", abs(bias[index]), limit, stats.squared_error, detail)
+    measured = {
+        "typical-error": MULTIPLE * noise.noise.typical,
+        "worst-error": MULTIPLE * noise.noise.worst,
+        "column-error": MULTIPLE,
+    }
+    widening = max(
+        1, *(policy.limit(output, name, limit) / limit for name, limit in measured.items() if limit)
+    )
+    for name, excess, multiple in (
+        ("column-error", noise.own.channel, MULTIPLE),
+        ("magnitude-error", noise.own.magnitude, MULTIPLE),
+        ("value-error", noise.own.value, _ONE_VALUE_MULTIPLE),
+    ):
+        if excess is not None:
+            limit = policy.limit(output, name, multiple * widening)
+            detail = f"times its own noise: {excess.where}" if excess.ratio else ""
+            yield bounded_check(name, output, excess.ratio, limit, worst=excess.worst, detail=detail)
 
 
-def _column_error(stats: ErrorStats, limits: OutputLimits) -> Iterator[Check]:
-    """Check each column against its own noise, or a small one would hide in a large one's."""
-    errors, scales = stats.class_squared_error.mean(), stats.class_squared_expected.mean()
-    noise = limits.noise
-    if noise.columns is None or errors is None or scales is None:
-        return
-    if not 1 < len(errors) <= _MAX_COLUMNS or scales.max() < _COLUMN_SPAN * scales.min():
-        return
-    # A column's noise is at least three times the whole output's, relative to its own size.
-    relative_noise = 3 * noise.typical / max(stats.rms_expected, metrics.TINY)
-    column_noise = np.maximum(noise.columns, relative_noise * np.sqrt(scales))
-    ratios = np.sqrt(errors) / np.maximum(column_noise, metrics.TINY)
-    detail = f"times the rounding error expected of column {ratios.argmax()}"
-    limit = limits.given_or("column-error", MULTIPLE)
-    yield bounded_check("column-error", limits.output, ratios.max(), limit, detail=detail)
-
-
-def _decisions(stats: ErrorStats, limits: OutputLimits) -> Iterator[Check]:
-    per_value, distance, margin = limits.per_sample, stats.softmax_distance, stats.flip_margin
-    # A probability moves by at most a quarter of the change between two logits.
-    limit = per_value / 4 if stats.kind == output_kinds.LOGITS else per_value
-    yield _adjustable(limits, "softmax-distance", distance.max(), limit, distance)
-    detail = f"{stats.top1.differs.count()} samples changed their top class"
-    yield _adjustable(limits, "flip-margin", margin.max(), per_value, margin, detail)
-    for name, top in (("top1-agreement", stats.top1), ("top5-agreement", stats.top5)):
-        if len(top.differs.values):
-            agreement, worst = (top.differs.values == 0).mean(), top.differs.worst_names
+def _agreement(output: str, stats: ValueStats, noise: ValueNoise, policy: Policy) -> Iterator[Check]:
+    for name, k in (("top1-agreement", 1), ("top5-agreement", 5)):
+        agrees: list[bool] = []
+        is_clear: list[bool] = []
+        worst: tuple[str, ...] = ()
+        for number, group in stats.groups.items():
+            top = group.classes.top[k]
             # A sample may change only if the gap that decides it is within the tolerance.
-            limit = limits.given_or(name, float((top.gap.values > per_value).mean()))
-            yield bounded_check(name, limits.output, agreement, limit, worst=worst, at_least=True)
+            per_value = policy.limit(output, "worst-error", MULTIPLE * noise.groups[number].worst)
+            agrees += (top.differs.values == 0).tolist()
+            is_clear += (top.gap.values > per_value).tolist()
+            worst += top.differs.worst_names
+        if agrees:
+            limit = policy.limit(output, name, float(np.mean(is_clear)))
+            yield bounded_check(name, output, float(np.mean(agrees)), limit, worst=worst, at_least=True)

@@ -15,12 +15,28 @@ ADJUSTABLE_CHECKS = (
     "worst-error",
     "class-bias",
     "column-error",
+    "magnitude-error",
+    "value-error",
+    "signal-error",
+    "signal-gain",
     "cosine-distance",
     "softmax-distance",
     "flip-margin",
     "top1-agreement",
     "top5-agreement",
+    "decision-margin",
     "changed-values",
+    "changed-classes",
+    "ranking-overlap",
+    "ranking-order",
+    "ranking-shift",
+    "row-count",
+    "row-difference",
+    "box-error",
+    "score-error",
+    "attribute-error",
+    "changed-boxes",
+    "lost-boxes",
     "accuracy-drop",
 )
 
@@ -33,8 +49,8 @@ class Policy:
         precision: The precision whose error is tolerated: bf16, fp16, tf32 or fp32. By default it
             is the coarser of the two models', and a candidate with no manifest counts as fp16.
         tolerances: Tolerances to use in place of measured ones, by `CHECK` or `OUTPUT.CHECK`.
-        output_kinds: By output name, logits, probabilities, embedding or values, for outputs whose
-            kind is guessed wrongly.
+        output_kinds: By output name, for outputs whose kind is guessed wrongly: logits,
+            probabilities, sigmoid, embedding, values, class-map, ranking or detections.
         min_top1: The least top-1 accuracy, as a fraction, of the reference and of each candidate.
         require_data: Refuse to run on random inputs.
     """
@@ -60,9 +76,19 @@ class Policy:
                     f"The tolerance for {key} must be finite and 0 or more, not {value}."
                 )
 
+    def given(self, output: str | None, name: str) -> float | None:
+        """Return the tolerance that was given for the check `name` on an output, if any.
+
+        Args:
+            output: The output's name, or None for a check of the whole model.
+            name: The check's name.
+        """
+        return self.tolerances.get(f"{output}.{name}", self.tolerances.get(name))
+
     def limit(self, output: str | None, name: str, measured: float) -> float:
         """Return the tolerance that was given for the check `name`, or else `measured`."""
-        return self.tolerances.get(f"{output}.{name}", self.tolerances.get(name, measured))
+        given = self.given(output, name)
+        return measured if given is None else given
 
 
 def require_known_outputs(policy: Policy, reference: Signature) -> None:

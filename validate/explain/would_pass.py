@@ -1,28 +1,46 @@
-"""The `--tolerance` flags under which a failed candidate would pass."""
+"""The `--tolerance` flags under which a candidate that narrowly failed would pass."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
-from triton_parity.validate.checks.policy import ADJUSTABLE_CHECKS
+from triton_parity.validate.checks.policy import ADJUSTABLE_CHECKS, Policy
+from triton_parity.validate.checks.verdict import Observations, judge
 from triton_parity.validate.reports.report import Check
 
+# A near miss is at most this many times its tolerance. Anything more is no matter of tolerances.
+_NEAR_MISS = 2
 # Tolerances on agreement are rounded down to a hundredth of a percent.
 _AGREEMENT_STEP = 1e-4
+_ROUNDS = 3
 
 
-def tolerances_that_pass(checks: Sequence[Check]) -> dict[str, float]:
-    """Return a tolerance for each failed check, or nothing if one of them cannot be adjusted."""
+def tolerances_that_pass(seen: Observations, checks: Sequence[Check], policy: Policy) -> dict[str, float]:
+    """Return a tolerance for each failed check, or nothing unless all are near misses."""
     has_several_outputs = len({check.output for check in checks if check.output}) > 1
-    tolerances = {}
-    for check in checks:
-        if not check.failed:
-            continue
-        value = check.value
-        if check.name not in ADJUSTABLE_CHECKS or value is None or not math.isfinite(value):
-            return {}
-        key = f"{check.output}.{check.name}" if has_several_outputs and check.output else check.name
-        tolerances[key] = _just_below(value) if check.at_least else _just_above(value)
-    return tolerances
+    tolerances: dict[str, float] = {}
+    # One tolerance can change another check, so the result is judged again.
+    for _ in range(_ROUNDS):
+        failed = [check for check in checks if check.failed]
+        if not failed:
+            return tolerances
+        for check in failed:
+            if check.value is None or not _is_near_miss(check):
+                return {}
+            qualified = f"{check.output}.{check.name}"
+            names_output = check.output and (has_several_outputs or qualified in policy.tolerances)
+            value = _just_below(check.value) if check.at_least else _just_above(check.value)
+            tolerances[qualified if names_output else check.name] = value
+        checks = judge(seen, replace(policy, tolerances={**policy.tolerances, **tolerances}))
+    return {}
+
+
+def _is_near_miss(check: Check) -> bool:
+    if check.name not in ADJUSTABLE_CHECKS or check.value is None or check.limit is None:
+        return False
+    if check.at_least:
+        return 1 - check.value <= _NEAR_MISS * (1 - check.limit)
+    return check.value <= _NEAR_MISS * check.limit
 
 
 def _just_above(value: float) -> float:

@@ -27,19 +27,26 @@ def reference_varies(reference: Runner, run: ReferenceRun) -> bool | None:
     except ParityError:
         if run.sample_count == 1:
             return None
-    # Answers with NaN or infinity fail the `finite` check, which says more than this one would.
-    return any(each.dtype.kind == "f" and not np.isfinite(each).all() for each in first.values())
+    # Answers with NaN fail the `finite` check, which says more than this one would.
+    return any(each.dtype.kind == "f" and np.isnan(each).any() for each in first.values())
 
 
 def _varies_on_random_inputs(reference: Runner, first: dict[str, Array]) -> bool:
     inputs = synthetic.random_inputs(reference.signature.inputs, _RANDOM_SAMPLES)
+    previous = None
     for row in range(_RANDOM_SAMPLES):
-        for name, values in reference.run(rows(inputs, [row])).items():
-            if values.shape[1:] != first[name].shape[1:]:
+        answer = reference.run(rows(inputs, [row]))
+        for name, before in first.items():
+            values = answer[name]
+            if values.shape[1:] != before.shape[1:]:
                 return True
-            spread = metrics.largest(output_diff.errors(first[name][:1], values)).max()
-            if _exceeds_noise(first[name], spread):
+            if _exceeds_noise(before, metrics.largest(output_diff.errors(before[:1], values)).max()):
                 return True
+            # Samples that are sent alone meet the same kernels, so any difference between them is
+            # the model's own, however small it is beside an offset.
+            if previous and not np.array_equal(previous[name], values):
+                return True
+        previous = answer
     return False
 
 

@@ -1,21 +1,26 @@
 """Step 1 of `compare`, measure: send the data through every model, and total the errors."""
 
+import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 
 from triton_parity.core import output_diff
 from triton_parity.core.datasets.batches import Batch, Dataset
 from triton_parity.core.errors import InputError, ModelError
-from triton_parity.core.signature import Array, Arrays, TensorSpec, fits, triton_type
+from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec, fits, triton_type
 from triton_parity.core.triton import wire
 from triton_parity.runtime.runner import Identity, Runner, require_arrays, rows
+from triton_parity.validate.kinds.layout import Layout
 from triton_parity.validate.measure import metrics, output_kinds, send_batches
 from triton_parity.validate.measure.match_tensors import MatchedRunner
-from triton_parity.validate.measure.metrics import Accuracy, ErrorStats
+from triton_parity.validate.measure.metrics import Accuracy
+from triton_parity.validate.measure.output_stats import OutputStats
 from triton_parity.validate.reports.report import SampleResult
 
 # Called with the number of samples done, and their total if that is known.
@@ -25,7 +30,10 @@ Progress = Callable[[int, int | None], None]
 # run and average over more values, so fewer of them are kept.
 _MAX_KEPT = 128
 _MIN_KEPT = 32
-_KEPT_BYTES = 4 << 20
+_KEPT_INPUT_BYTES = 4 << 20
+# Each kept answer is held several times over: from both models, and from each simulation.
+_KEPT_ANSWER_BYTES = 32 << 20
+_MIN_KEPT_ANSWERS = 2
 
 
 def silent(_done: int, _total: int | None) -> None:
@@ -36,7 +44,7 @@ def silent(_done: int, _total: int | None) -> None:
 class CandidateRun:
     identity: Identity
     mismatches: tuple[str, ...]  # How its signature differs from the reference's.
-    stats: dict[str, ErrorStats] = field(default_factory=dict)  # For each comparable output.
+    stats: OutputStats
     accuracy: Accuracy = field(default_factory=Accuracy)
     first_samples: list[SampleResult] = field(default_factory=list)  # The kept samples.
     contract_faults: dict[str, str] = field(default_factory=dict)  # Each output's first fault.
@@ -44,29 +52,38 @@ class CandidateRun:
     sizes_answered: frozenset[int] = frozenset()  # The batch sizes that the sweep covered.
 
     @property
-    def float_stats(self) -> dict[str, ErrorStats]:
-        return {name: stats for name, stats in self.stats.items() if not stats.is_discrete}
-
-    @property
     def worst_samples(self) -> list[SampleResult]:
         """The worst samples of all outputs, each once."""
-        results = [each for stats in self.stats.values() for each in stats.worst_samples]
-        return list({each.sample.names: each for each in results}.values())
+        return list({each.sample.names: each for each in self.stats.worst_samples}.values())
 
 
 @dataclass
 class ReferenceRun:
     identity: Identity
+    layout: Layout
+    first_batches: list[Batch]  # The kept samples.
+    first_answers: list[dict[str, Array]]
     sample_count: int = 0
     data_sha256: str = ""
-    kinds: dict[str, str] = field(default_factory=dict)
     accuracy: Accuracy = field(default_factory=Accuracy)
     class_count: int | None = None
-    first_batches: list[Batch] = field(default_factory=list)  # The kept samples.
-    first_answers: list[dict[str, Array]] = field(default_factory=list)
     contract_faults: dict[str, str] = field(default_factory=dict)
     # By output, how far any answer lies from the first.
     variation: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _AnsweredBatch:
+    """A batch with the reference's answer, and the candidates' pending ones."""
+
+    batch: Batch
+    expected: dict[str, Array]
+    pending: list[send_batches.PendingAnswer]
+    kept_rows: range
+
+
+# Works out the layout from the kept samples and the reference's answers to them.
+Recognise = Callable[[Sequence[Batch], Sequence[Arrays]], Layout]
 
 
 def contract_fault(spec: TensorSpec, array: Array | None, count: int) -> str | None:
@@ -89,56 +106,47 @@ def measure(
     candidates: Sequence[MatchedRunner],
     dataset: Dataset,
     *,
-    class_count: int,
-    kinds: Mapping[str, str],
+    recognise: Recognise,
     progress: Progress,
     on_first_batches: Callable[[list[Batch]], None],
 ) -> tuple[ReferenceRun, list[CandidateRun]]:
     """Send the same tensors to every model, once, and total each candidate's errors.
 
     `on_first_batches` is called once, as soon as the kept samples are known, so that work on them
-    can overlap the rest of the pass. `kinds` are the output kinds that the user stated.
+    can overlap the rest of the pass.
     """
     runners: list[Runner] = [reference, *candidates]
     sweep = send_batches.SizeSweep.plan(runners, dataset.size, after=_MAX_KEPT)
-    reference_run = ReferenceRun(reference.identity)
-    runs = [CandidateRun(each.identity, each.mismatches) for each in candidates]
     digests = {spec.name: hashlib.sha256() for spec in reference.signature.inputs}
-    left_to_keep = 0
+    runs: list[CandidateRun] = []
 
     def is_active(index: int) -> bool:
-        return index == 0 or (candidates[index - 1].runnable and not runs[index - 1].error)
+        has_failed = index and runs and runs[index - 1].error
+        return index == 0 or (candidates[index - 1].runnable and not has_failed)
 
     with closing(send_batches.answers(dataset, runners, is_active, sweep)) as answers:
-        for batch, pending in answers:
-            expected = pending[0]()
-            _check_reference(reference_run, reference, batch, expected)
-            if not reference_run.sample_count:
-                reference_run.kinds = output_kinds.kinds_of(
-                    reference.signature, expected, class_count, kinds
-                )
-                fit_in_budget = _KEPT_BYTES * len(batch) // max(batch.nbytes, 1)
-                left_to_keep = max(_MIN_KEPT, min(_MAX_KEPT, fit_in_budget))
-            kept = range(min(left_to_keep, len(batch)))
-            if kept:
-                reference_run.first_batches.append(batch.take(kept))
-                reference_run.first_answers.append(rows(expected, list(kept)))
-                left_to_keep -= len(kept)
-                if not left_to_keep:
-                    on_first_batches(reference_run.first_batches)
-            for name, digest in digests.items():
-                digest.update(wire.as_buffer(batch.inputs[name]))
+        stream = _with_reference_answers(reference, answers)
+        first = _first_batches(stream)
+        first_batches = [each.batch.take(each.kept_rows) for each in first]
+        first_answers = [rows(each.expected, list(each.kept_rows)) for each in first]
+        on_first_batches(first_batches)
+        layout = recognise(first_batches, first_answers)
+        reference_run = ReferenceRun(reference.identity, layout, first_batches, first_answers)
+        keep = min(metrics.WORST, _answers_to_keep(first[0]) // 2)
+        runs += [
+            CandidateRun(each.identity, each.mismatches, OutputStats(layout, keep))
+            for each in candidates
+        ]
 
-            answered = _add_reference(reference_run, batch, expected, kept)
-            for index, run in enumerate(runs, 1):
-                if is_active(index):
-                    _add_candidate(run, candidates[index - 1], pending[index], answered)
+        for answered in chain((first.popleft() for _ in range(len(first))), stream):
+            for name, digest in digests.items():
+                digest.update(wire.as_buffer(answered.batch.inputs[name]))
+            decisions = _add_reference(reference_run, reference.signature, answered)
+            for index, run in enumerate(runs):
+                if is_active(index + 1):
+                    _add_candidate(run, candidates[index], answered.pending[index], answered, decisions)
             progress(reference_run.sample_count, dataset.size)
 
-    if not reference_run.sample_count:
-        raise InputError("The data hold no samples.")
-    if left_to_keep:
-        on_first_batches(reference_run.first_batches)
     joined = b"".join(digest.digest() for digest in digests.values())
     reference_run.data_sha256 = hashlib.sha256(joined).hexdigest()
     for index, run in enumerate(runs, 1):
@@ -146,47 +154,63 @@ def measure(
     return reference_run, runs
 
 
-@dataclass(frozen=True)
-class _AnsweredBatch:
-    """A batch with the reference's answer. `decisions` come from the output named `deciding`."""
-
-    batch: Batch
-    expected: Arrays
-    kinds: Mapping[str, str]
-    kept_rows: range
-    deciding: str | None = None
-    decisions: Array | None = None
-
-
-def _check_reference(run: ReferenceRun, reference: Runner, batch: Batch, answer: Arrays) -> None:
-    """Record a broken declaration, and raise if the answer lacks an output or a row."""
-    require_arrays(reference, answer)
-    for spec in reference.signature.outputs:
-        fault = contract_fault(spec, answer.get(spec.name), len(batch))
-        if fault is None:
-            continue
-        if spec.name not in answer or answer[spec.name].shape[:1] != (len(batch),):
-            raise ModelError(
-                f"The reference {reference.identity} cannot be used: {fault}.", "Run: validate lint"
-            )
-        run.contract_faults.setdefault(spec.name, f"the reference: {fault}")
+def _with_reference_answers(
+    reference: Runner, answers: Iterator[tuple[Batch, list[send_batches.PendingAnswer]]]
+) -> Iterator[_AnsweredBatch]:
+    """Wait for each of the reference's answers, and raise if one lacks an output or a row."""
+    for batch, (own, *pending) in answers:
+        answer = own()
+        require_arrays(reference, answer)
+        for spec in reference.signature.outputs:
+            if spec.name not in answer or answer[spec.name].shape[:1] != (len(batch),):
+                fault = contract_fault(spec, answer.get(spec.name), len(batch))
+                message = f"The reference {reference.identity} cannot be used: {fault}."
+                raise ModelError(message, "Run: validate lint")
+        expected = {spec.name: answer[spec.name] for spec in reference.signature.outputs}
+        yield _AnsweredBatch(batch, expected, pending, kept_rows=range(0))
 
 
-def _add_reference(
-    run: ReferenceRun, batch: Batch, expected: Arrays, kept: range
-) -> _AnsweredBatch:
+def _answers_to_keep(answered: _AnsweredBatch) -> int:
+    answer_bytes = sum(array.nbytes for array in answered.expected.values())
+    return max(_MIN_KEPT_ANSWERS, _KEPT_ANSWER_BYTES * len(answered.batch) // max(answer_bytes, 1))
+
+
+def _first_batches(stream: Iterator[_AnsweredBatch]) -> deque[_AnsweredBatch]:
+    """Take the batches that hold the samples to keep."""
+    first: deque[_AnsweredBatch] = deque()
+    count, wanted = 0, _MAX_KEPT
+    for answered in stream:
+        batch = answered.batch
+        if not first:
+            fit_in_budget = _KEPT_INPUT_BYTES * len(batch) // max(batch.nbytes, 1)
+            wanted = max(_MIN_KEPT, min(_MAX_KEPT, fit_in_budget))
+        wanted = max(count + 1, min(wanted, _answers_to_keep(answered)))
+        first.append(replace(answered, kept_rows=range(min(wanted - count, len(batch)))))
+        count += len(batch)
+        if count >= wanted:
+            break
+    if not first:
+        raise InputError("The data hold no samples.")
+    return first
+
+
+def _add_reference(run: ReferenceRun, signature: Signature, answered: _AnsweredBatch) -> Array | None:
+    """Add a batch, and return the reference's decisions if they can be held against labels."""
+    batch, expected = answered.batch, answered.expected
     run.sample_count += len(batch)
-    for name, values in expected.items():
-        first = run.first_answers[0][name][:1]
+    for spec in signature.outputs:
+        first, values = run.first_answers[0][spec.name][:1], expected[spec.name]
+        if fault := contract_fault(spec, values, len(batch)):
+            run.contract_faults.setdefault(spec.name, f"the reference: {fault}")
         spread = np.inf
         if first.shape[1:] == values.shape[1:]:
             spread = float(metrics.largest(output_diff.errors(first, values)).max())
-        run.variation[name] = max(run.variation.get(name, 0), spread)
+        run.variation[spec.name] = max(run.variation.get(spec.name, 0), spread)
 
-    deciding = output_kinds.deciding_output(expected, run.kinds)
-    if deciding is None:
-        return _AnsweredBatch(batch, expected, run.kinds, kept)
-    if run.kinds[deciding] in output_kinds.CLASSES:
+    deciding = run.layout.deciding
+    if deciding is None or not expected[deciding].size:
+        return None
+    if run.layout.kinds[deciding] in output_kinds.CLASSES:
         run.class_count = expected[deciding].shape[1]
         if batch.labels.max() >= run.class_count:
             raise InputError(
@@ -196,7 +220,7 @@ def _add_reference(
             )
     decisions = output_kinds.decisions(expected[deciding])
     run.accuracy.add(batch.labels, decisions)
-    return _AnsweredBatch(batch, expected, run.kinds, kept, deciding, decisions)
+    return decisions
 
 
 def _add_candidate(
@@ -204,6 +228,7 @@ def _add_candidate(
     candidate: MatchedRunner,
     pending: send_batches.PendingAnswer,
     answered: _AnsweredBatch,
+    decisions: Array | None,
 ) -> None:
     batch, expected = answered.batch, answered.expected
     try:
@@ -213,17 +238,17 @@ def _add_candidate(
         return
     actual = _comparable_outputs(run, candidate, answer, answered)
 
+    @functools.cache
     def result_of(row: int) -> SampleResult:
         return SampleResult(batch.take([row]), rows(expected, [row]), rows(actual, [row]))
 
     run.first_samples += map(result_of, answered.kept_rows)
-    for name, values in actual.items():
-        if name not in run.stats:
-            run.stats[name] = ErrorStats(answered.kinds[name])
-        run.stats[name].add(batch, expected[name], values, result_of)
-    deciding = answered.deciding
-    if deciding in actual and actual[deciding].dtype.kind == expected[deciding].dtype.kind:
-        run.accuracy.add(batch.labels, output_kinds.decisions(actual[deciding]), answered.decisions)
+    run.stats.add(batch, expected, actual, result_of)
+    deciding = run.stats.layout.deciding
+    if decisions is not None and deciding in actual:
+        own, other = actual[deciding], expected[deciding]
+        if (own.dtype.kind, own.shape) == (other.dtype.kind, other.shape):
+            run.accuracy.add(batch.labels, output_kinds.decisions(own), decisions)
 
 
 def _comparable_outputs(
@@ -234,10 +259,16 @@ def _comparable_outputs(
     for name, spec in candidate.outputs.items():
         actual, expected = answer.get(name), answered.expected[name]
         fault = contract_fault(spec, actual, len(answered.batch))
-        if actual is not None and actual.shape != expected.shape:
+        rows_may_differ = not fault and run.stats.layout.rows_may_differ(name)
+        if actual is not None and actual.shape != expected.shape and not rows_may_differ:
             fault = f"it returned {list(actual.shape)}, and the reference {list(expected.shape)}"
         elif actual is not None and actual.dtype.hasobject == expected.dtype.hasobject:
             comparable[name] = actual
         if fault:
             run.contract_faults.setdefault(name, fault)
+    detections = run.stats.layout.detections
+    if detections and not detections.can_read(comparable, answered.expected):
+        shapes = {name: list(answer[name].shape) for name in detections.outputs if name in answer}
+        if not run.contract_faults.keys() & set(detections.outputs):
+            run.contract_faults[detections.boxes.output] = f"its detections do not line up: {shapes}"
     return comparable

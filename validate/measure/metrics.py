@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -16,6 +16,8 @@ from triton_parity.validate.measure import output_kinds
 from triton_parity.validate.reports.report import SampleResult
 
 T = TypeVar("T")
+# Copies out one row of a batch, once it is known to be among the worst.
+ResultOf = Callable[[int], SampleResult]
 WORST = 8  # How many of the worst samples are kept.
 TINY = 1e-300  # Stands in for a divisor of zero.
 
@@ -32,8 +34,8 @@ def largest(errors: Array) -> Array:
 
 
 def mean_square(values: Array) -> Array:
-    rows = flat(values).astype("f8")
-    return np.asarray(np.einsum("ij,ij->i", rows, rows) / max(rows.shape[1], 1))
+    rows = flat(values)
+    return np.asarray(np.einsum("ij,ij->i", rows, rows, dtype="f8") / max(rows.shape[1], 1))
 
 
 def cosine_distance(expected: Array, errors: Array) -> Array:
@@ -57,20 +59,21 @@ def by_class(values: Array) -> Array:
 
 
 class Worst(Generic[T]):
-    """Keeps the WORST items with the highest scores above zero."""
+    """Keeps the `count` items with the highest scores above zero."""
 
-    def __init__(self) -> None:
+    def __init__(self, count: int = WORST) -> None:
+        self._count = count
         self._kept: list[tuple[float, T]] = []
 
     def offer(self, scores: Array, make_item: Callable[[int], T]) -> None:
         """Consider a batch's rows. `make_item` is called only for rows that score high enough."""
-        to_beat = self._kept[-1][0] if len(self._kept) == WORST else 0
+        to_beat = self._kept[-1][0] if len(self._kept) == self._count else 0
         if scores.max() <= to_beat:
             return
-        for row in np.argsort(-scores, kind="stable")[:WORST]:
+        for row in np.argsort(-scores, kind="stable")[: self._count]:
             if scores[row] > to_beat:
                 self._kept.append((float(scores[row]), make_item(int(row))))
-        self._kept = sorted(self._kept, key=lambda pair: -pair[0])[:WORST]
+        self._kept = sorted(self._kept, key=lambda pair: -pair[0])[: self._count]
 
     @property
     def items(self) -> list[T]:
@@ -84,10 +87,13 @@ class Series:
         self._values = array("d" if double else "f")
         self._names = Worst[str]()
 
-    def add(self, batch: Batch, values: ArrayLike) -> None:
+    def add(self, names: Sequence[str], values: ArrayLike) -> None:
         numbers = np.asarray(values, "f8")
         self._values.extend(numbers.tolist())
-        self._names.offer(numbers, batch.names.__getitem__)
+        self._names.offer(numbers, names.__getitem__)
+
+    def __len__(self) -> int:
+        return len(self._values)
 
     @property
     def values(self) -> Array:
@@ -98,7 +104,7 @@ class Series:
         return tuple(self._names.items)
 
     def max(self) -> float:
-        return float(self.values.max())
+        return float(self.values.max(initial=0))
 
     def count(self) -> int:
         """Return the number of samples, for a series of true and false, that were true."""
@@ -127,136 +133,6 @@ class ClassMeans:
         if self._total is None or self._width_varies:
             return None
         return np.asarray(self._total / self._count)
-
-
-class TopK:
-    """Whether the top k classes changed, and the reference's gap between class k and the next."""
-
-    def __init__(self) -> None:
-        self.differs = Series()
-        self.gap = Series()
-
-
-class ErrorStats:
-    """One output's errors over a data set: a few numbers for each sample, and the worst samples.
-
-    A discrete output fills only `squared_error` (the fraction of values that changed) and `size`.
-    """
-
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
-        self.count = 0
-        self.peak = 0.0  # The largest magnitude in the reference's outputs.
-        self.mixed_batches = 0  # In how many batches a sample got another row's answer.
-
-        self.largest_error = Series()
-        # Squares are kept in double precision, since small ones underflow in single.
-        self.squared_error = Series(double=True)
-        self.squared_expected = Series(double=True)
-        self.size = Series()
-        self.not_finite = Series()
-        self.reference_not_finite = Series()
-        self.cosine_distance = Series()
-        self.softmax_distance = Series()
-        # How far below its own first choice the reference scored the candidate's.
-        self.flip_margin = Series()
-        self.top1 = TopK()
-        self.top5 = TopK()
-
-        self.most_changed = Worst[SampleResult]()
-        self._worst_by_error = Worst[SampleResult]()
-        self._worst_by_cosine = Worst[SampleResult]()
-        self.class_bias = ClassMeans()
-        self.class_squared_error = ClassMeans()
-        self.class_squared_expected = ClassMeans()
-
-    @property
-    def is_discrete(self) -> bool:
-        return self.kind == output_kinds.DISCRETE
-
-    @property
-    def worst_samples(self) -> list[SampleResult]:
-        return self._worst_by_error.items + self._worst_by_cosine.items
-
-    @property
-    def rms_error(self) -> float:
-        return math.sqrt(self.squared_error.values.mean())
-
-    @property
-    def rms_expected(self) -> float:
-        return math.sqrt(self.squared_expected.values.mean())
-
-    def add(
-        self, batch: Batch, expected: Array, actual: Array, result_of: Callable[[int], SampleResult]
-    ) -> None:
-        """Add one batch. `result_of` copies out a row that is among the worst."""
-        errors = output_diff.errors(expected, actual)
-        self.count += len(batch)
-        if self.is_discrete:
-            self.squared_error.add(batch, mean_square(errors))
-            self.size.add(batch, np.full(len(batch), flat(errors).shape[1]))
-            self._worst_by_error.offer(mean_square(errors), result_of)
-            return
-
-        largest_errors = largest(errors)
-        self._worst_by_error.offer(largest_errors, result_of)
-        self.largest_error.add(batch, largest_errors)
-        self.not_finite.add(batch, ~np.isfinite(flat(actual)).all(1))
-        self.reference_not_finite.add(batch, ~np.isfinite(flat(expected)).all(1))
-
-        # A sample with NaN or infinity has been counted above, and adds no error below.
-        is_finite = np.isfinite(largest_errors)
-        errors = np.where(np.expand_dims(is_finite, tuple(range(1, errors.ndim))), errors, 0)
-        finite_expected = np.where(np.isfinite(expected), expected, 0)
-        self._add_magnitudes(batch, masked_outputs.unmasked(expected), errors, result_of)
-        if self.kind in output_kinds.CLASSES and expected.shape[1] > 1:
-            self._add_decisions(batch, finite_expected, finite_expected + errors, result_of)
-        if self._has_mixed_row(finite_expected, actual, np.where(is_finite, largest_errors, 0)):
-            self.mixed_batches += 1
-
-    def _add_magnitudes(
-        self, batch: Batch, expected: Array, errors: Array, result_of: Callable[[int], SampleResult]
-    ) -> None:
-        self.peak = max(self.peak, float(np.abs(expected).max(initial=0)))
-        self.squared_error.add(batch, mean_square(errors))
-        self.squared_expected.add(batch, mean_square(expected))
-        if errors.size:
-            class_errors = by_class(errors)
-            self.class_bias.add(class_errors)
-            self.class_squared_error.add(class_errors**2)
-            self.class_squared_expected.add(by_class(expected) ** 2)
-        if self.kind == output_kinds.EMBEDDING:
-            distances = cosine_distance(expected, errors)
-            self.cosine_distance.add(batch, distances)
-            self._worst_by_cosine.offer(distances, result_of)
-
-    def _add_decisions(
-        self, batch: Batch, expected: Array, actual: Array, result_of: Callable[[int], SampleResult]
-    ) -> None:
-        expected_order = np.argsort(-expected, axis=1, kind="stable")[:, :6]
-        actual_order = np.argsort(-actual, axis=1, kind="stable")[:, :6]
-        scores = np.take_along_axis(expected, expected_order, 1)
-        distances = np.abs(
-            output_kinds.probabilities(expected, self.kind)
-            - output_kinds.probabilities(actual, self.kind)
-        ).max(1)
-        self.softmax_distance.add(batch, distances)
-        self.most_changed.offer(distances, result_of)
-        score_of_choice = expected[np.arange(len(expected)), actual_order[:, 0]]
-        self.flip_margin.add(batch, scores[:, 0] - score_of_choice)
-        for k, top in ((1, self.top1), (5, self.top5)):
-            if expected.shape[1] > k:
-                differs = np.sort(expected_order[:, :k]) != np.sort(actual_order[:, :k])
-                top.differs.add(batch, differs.any(1))
-                top.gap.add(batch, scores[:, k - 1] - scores[:, k])
-
-    def _has_mixed_row(self, expected: Array, actual: Array, largest_errors: Array) -> bool:
-        """Return whether the worst row is far off, and 50 times nearer to another row's answer."""
-        row = int(largest_errors.argmax())
-        is_far_off = largest_errors[row] > 0.05 * self.peak
-        if len(expected) < 2 or flat(actual).shape[1] < 2 or not is_far_off:
-            return False
-        return bool(largest(expected - actual[row]).min() < largest_errors[row] / 50)
 
 
 class Accuracy:

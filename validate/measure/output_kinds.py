@@ -11,11 +11,16 @@ LOGITS = "logits"
 PROBABILITIES = "probabilities"
 EMBEDDING = "embedding"
 VALUES = "values"
-# Integers, booleans and strings. This one follows from the type, so a user cannot choose it.
+SIGMOID = "sigmoid"
+CLASS_MAP = "class-map"
+RANKING = "ranking"
+DETECTIONS = "detections"
+# Integers, booleans and strings, before `layout` has told class maps and rankings apart.
 DISCRETE = "discrete"
 
-KINDS = (LOGITS, PROBABILITIES, EMBEDDING, VALUES)
+KINDS = (LOGITS, PROBABILITIES, SIGMOID, EMBEDDING, VALUES, CLASS_MAP, RANKING, DETECTIONS)
 CLASSES = (LOGITS, PROBABILITIES)
+SIGMOID_THRESHOLD = 0.5
 # The decision on a sample whose scores are not finite. It equals no label, not even NO_LABEL.
 _NO_DECISION = -2
 
@@ -34,7 +39,7 @@ def probabilities(values: Array, kind: str) -> Array:
 def kinds_of(
     signature: Signature, outputs: Arrays, class_count: int, given: Mapping[str, str]
 ) -> dict[str, str]:
-    """Work out each output's kind from the first batch, unless the user has `given` it."""
+    """Guess each output's kind from one batch. `layout` refines this, from more samples."""
     # Configs often write -1 for a fixed number of classes. With fixed inputs, assume that they did.
     inputs_vary = any(-1 in spec.shape for spec in signature.inputs)
     varying = {spec.name for spec in signature.outputs if inputs_vary and -1 in spec.shape}
@@ -45,7 +50,7 @@ def kinds_of(
             kinds[name] = DISCRETE
         elif not is_vector:
             kinds[name] = VALUES
-        elif name in given:
+        elif given.get(name) in (*CLASSES, EMBEDDING, VALUES):
             kinds[name] = given[name]
         else:
             kinds[name] = _guess_vector_kind(name, values, class_count, is_first=not kinds)
@@ -63,19 +68,11 @@ def _guess_vector_kind(name: str, values: Array, class_count: int, *, is_first: 
     return LOGITS if is_first and not class_count and not is_named_as_regression else VALUES
 
 
-def deciding_output(outputs: Arrays, kinds: Mapping[str, str]) -> str | None:
-    """Return the output to compare with the labels: class scores, or else a class index."""
-    for name, kind in kinds.items():
-        if kind in CLASSES:
-            return name
-    for name, values in outputs.items():
-        if values.dtype.kind in "iu" and values.shape[1:] in ((), (1,)):
-            return name
-    return None
-
-
 def decisions(values: Array) -> Array:
-    """Return the class that each sample's scores, or its index, stand for."""
+    """Return the class that each sample's scores, its one sigmoid, or its index stand for."""
     if values.dtype.kind != "f":
         return values.reshape(-1)
-    return np.asarray(np.where(np.isfinite(values).all(1), values.argmax(1), _NO_DECISION))
+    scores = values.reshape(len(values), -1)
+    decided = scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > SIGMOID_THRESHOLD
+    # Minus infinity is a mask, and leaves the other classes to decide between.
+    return np.asarray(np.where(np.isfinite(scores.max(1)), decided, _NO_DECISION))

@@ -10,17 +10,21 @@ from enum import StrEnum
 
 import numpy as np
 
-from triton_parity.core import output_diff
 from triton_parity.core.datasets import batches
 from triton_parity.core.errors import ModelError, RequestTooLargeError
-from triton_parity.core.signature import Array
+from triton_parity.core.signature import Arrays
 from triton_parity.runtime.runner import Runner, rows
 from triton_parity.serve.clients.request_pool import request_pools
 from triton_parity.validate.measure import metrics, send_batches
+from triton_parity.validate.measure.output_stats import OutputStats
 from triton_parity.validate.reports.report import SampleResult
 
 _CLIENTS = 4
+# A batch's answer may be this many times as large as those of the pass over the data.
+_LARGEST_ANSWER = 8
 Request = list[int]  # Rows of the kept samples.
+# By output, each row's change and where it was seen.
+RowChanges = dict[str, list[tuple[float, str]]]
 
 
 class Pattern(StrEnum):
@@ -51,12 +55,13 @@ class Resent:
     changes: tuple[Change, ...]
     batch_limit: int  # The largest batch that the model declares.
     largest_tried: int
-    refusal: str | None = None  # The server's reason, if it kept `largest_tried` lower.
+    refusal: str | None = None  # The reason, if `largest_tried` is lower.
 
 
 def resend(
     candidate: Runner,
     first_samples: Sequence[SampleResult],
+    stats: OutputStats,
     *,
     sample_count: int,
     sizes_covered: frozenset[int],
@@ -65,9 +70,10 @@ def resend(
 
     `sizes_covered` are skipped, since the candidate has agreed with the reference at those.
     """
-    sender = _Resender(candidate, first_samples)
-    declared = limit = candidate.signature.batch_limit
-    refusal = None
+    sender = _Resender(candidate, stats.ordinary(first_samples), stats)
+    declared = candidate.signature.batch_limit
+    limit = min(declared, _LARGEST_ANSWER * sender.samples_at_a_time)
+    refusal = "Their answers would take too much memory." if limit < declared else None
     while True:
         try:
             sizes = _sizes_to_try(limit, sample_count, sizes_covered)
@@ -107,7 +113,7 @@ def _send_patterns(sender: "_Resender", sizes: list[int], limit: int) -> Iterato
 class _Resender:
     """Holds the kept samples of the commonest shape, which can be batched in any way."""
 
-    def __init__(self, candidate: Runner, first_samples: Sequence[SampleResult]) -> None:
+    def __init__(self, candidate: Runner, first_samples: Sequence[SampleResult], stats: OutputStats) -> None:
         shapes = [
             (each.sample.form, [array.shape for array in each.actual.values()])
             for each in first_samples
@@ -118,7 +124,10 @@ class _Resender:
         self._samples = batches.join([each.sample for each in pool])
         self._first_answer = batches.join_arrays([each.actual for each in pool])
         self._rng = np.random.default_rng(0)
+        self._stats = stats
         self.sample_count = len(pool)
+        answer_bytes = sum(array.nbytes for array in pool[0].actual.values())
+        self.samples_at_a_time = send_batches.samples_within_budget(answer_bytes)
 
     def pick(self, size: int) -> Request:
         """Choose rows at random, repeating them if there are too few."""
@@ -138,32 +147,34 @@ class _Resender:
 
     def send(self, pattern: Pattern, requests: Sequence[Request], clients: int = 1) -> list[Change]:
         with request_pools(clients) as (pool,):
-            answers = list(pool.map(self._run, requests))
-        return [self._change(pattern, name, requests, answers) for name in self._first_answer]
+            changes = list(pool.map(self._run, requests))
+        return [self._change(pattern, name, requests, changes) for name in self._stats.names]
 
-    def _run(self, request: Request) -> dict[str, Array] | ModelError:
+    def _run(self, request: Request) -> RowChanges:
+        """Send a request, and keep only how far each row changed, since answers can be large."""
         try:
-            return self._candidate.run(rows(self._samples.inputs, request))
+            answer = self._candidate.run(rows(self._samples.inputs, request))
         except ModelError as error:
-            return error
+            return dict.fromkeys(self._stats.names, _all_rows(request, error.message))
+        return {name: self._row_changes(name, request, answer) for name in self._stats.names}
 
     def _change(
         self,
         pattern: Pattern,
         output: str,
         requests: Sequence[Request],
-        answers: Sequence[dict[str, Array] | ModelError],
+        changes: Sequence[RowChanges],
     ) -> Change:
         # By sample: its largest change, and where that was seen.
         largest: dict[int, tuple[float, str]] = {}
-        for request, answer in zip(requests, answers, strict=True):
-            changes = self._row_changes(output, request, answer)
-            for sample, change in zip(request, changes, strict=True):
+        for request, by_output in zip(requests, changes, strict=True):
+            for sample, change in zip(request, by_output[output], strict=True):
                 largest[sample] = max(largest.get(sample, change), change)
         ranked = sorted(largest, key=largest.__getitem__, reverse=True)
         value, where = largest[ranked[0]]
-        first = self._first_answer[output]
-        is_float = first.dtype.kind == "f"
+        is_float = output in self._stats.values
+        is_elementwise = is_float or output in self._stats.discrete
+        values_per_sample = self._first_answer[output][0].size if is_elementwise else 1
         if not is_float:
             # A near-tie flips the same sample each time, while a fault reaches many samples.
             value = float(np.mean([change for change, _ in largest.values()]))
@@ -173,19 +184,23 @@ class _Resender:
             output,
             is_float,
             value,
-            value_count=max(first[0].size * len(largest), 1),
+            value_count=max(values_per_sample * len(largest), 1),
             where=where,
             worst_samples=tuple(self._samples.names[sample] for sample in changed),
         )
 
-    def _row_changes(
-        self, output: str, request: Request, answer: dict[str, Array] | ModelError
-    ) -> list[tuple[float, str]]:
-        expected, size = self._first_answer[output][request], len(request)
-        if isinstance(answer, ModelError):
-            return [(np.inf, f"in a batch of {size}, {answer.message}")] * size
-        if output not in answer or answer[output].shape != expected.shape:
-            return [(np.inf, f"in a batch of {size}, the answer has another shape")] * size
-        per_sample = metrics.largest if expected.dtype.kind == "f" else metrics.mean_square
-        changes = per_sample(output_diff.errors(expected, answer[output])).tolist()
+    def _row_changes(self, output: str, request: Request, answer: Arrays) -> list[tuple[float, str]]:
+        size, changes = len(request), []
+        if not self._stats.is_comparable(output, self._first_answer, answer, size):
+            return _all_rows(request, "the answer has another shape")
+        for start in range(0, size, self.samples_at_a_time):
+            part = slice(start, start + self.samples_at_a_time)
+            inputs = rows(self._samples.inputs, request[part])
+            first = rows(self._first_answer, request[part])
+            again = {name: answer[name][part] for name in self._stats.outputs_of(output)}
+            changes += self._stats.changes(output, inputs, first, again).tolist()
         return [(change, f"row {row} of a batch of {size}") for row, change in enumerate(changes)]
+
+
+def _all_rows(request: Request, fault: str) -> list[tuple[float, str]]:
+    return [(np.inf, f"in a batch of {len(request)}, {fault}")] * len(request)

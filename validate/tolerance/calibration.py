@@ -1,42 +1,82 @@
 """Working out each candidate's tolerances, by simulating FP16 on the reference where possible."""
 
-from triton_parity.core.precision import FP16
+from dataclasses import replace
+
+from triton_parity.core.precision import BF16, FP16, Precision, coarsest
+from triton_parity.runtime.runner import Identity, Runner
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.measure.data_pass import CandidateRun, ReferenceRun
-from triton_parity.validate.tolerance.defaults import default_noise
+from triton_parity.validate.tolerance import (
+    detection_noise,
+    own_noise,
+    rate_noise,
+    value_trials,
+)
 from triton_parity.validate.tolerance.estimate import estimate
 from triton_parity.validate.tolerance.judged_precision import judged_precision
-from triton_parity.validate.tolerance.limits import OutputLimits, Tolerances
-from triton_parity.validate.tolerance.noise import Noise, NoSimulationError
+from triton_parity.validate.tolerance.limits import Tolerances, ValueNoise
 from triton_parity.validate.tolerance.simulator import Simulator
+from triton_parity.validate.tolerance.trials import Trials, run_trials
+
+_DECLARED_PRECISIONS = {"FP16": FP16, "BF16": BF16}
 
 
 def calibrate(
-    simulator: Simulator, reference: ReferenceRun, candidate: CandidateRun, policy: Policy
+    reference: Runner,
+    simulator: Simulator,
+    reference_run: ReferenceRun,
+    candidate: CandidateRun,
+    policy: Policy,
 ) -> Tolerances:
     precision = judged_precision(policy.precision, reference.identity, candidate.identity)
-    outputs = {}
-    for name, noise in _fp16_noise(simulator, reference, candidate).items():
-        factor = precision.noise_factor
-        # An output that is stored in FP16 has that rounding, whatever computed it.
-        if reference.first_answers[0][name].dtype == FP16.dtype:
-            factor = max(factor, FP16.noise_factor)
-        is_discrete = candidate.stats[name].is_discrete
-        outputs[name] = OutputLimits(name, is_discrete, noise.scaled(factor), policy)
-    return Tolerances(precision, outputs)
+    stats = candidate.stats
+    if not stats.names and not stats.row_counts:
+        return Tolerances(precision)
+    trials = run_trials(reference, simulator, reference_run, candidate)
+    if not _may_sum_in_fp16(candidate.identity, precision):
+        trials = replace(trials, trials=[each for each in trials.trials if not each.has_fp16_sums])
+
+    # An output that is stored in a coarse type has that rounding, whatever computed it.
+    factors = {
+        spec.name: coarsest(precision, _DECLARED_PRECISIONS.get(spec.dtype, precision)).noise_factor
+        for spec in reference.signature.outputs
+    }
+    discrete = {name: rate_noise.discrete(name, stats.layout, trials) for name in stats.discrete}
+    return Tolerances(
+        precision,
+        trials.no_simulation,
+        values={name: _value_noise(name, candidate, trials, factors[name]) for name in stats.values},
+        discrete={
+            name: replace(each, noise=each.noise.scaled(factors[name]))
+            for name, each in discrete.items()
+        },
+        detections={
+            name: detection_noise.estimate(each, trials, factors[name])
+            for name, each in stats.detections.items()
+        },
+        row_counts={name: rate_noise.row_counts(name, trials) for name in stats.row_counts},
+    )
 
 
-def _fp16_noise(
-    simulator: Simulator, reference: ReferenceRun, candidate: CandidateRun
-) -> dict[str, Noise]:
-    if not candidate.stats:
-        return {}
-    keep, worst_samples = candidate.identity.provenance.keep_fp32, candidate.worst_samples
-    try:
-        on_first = simulator.on_first_batches(keep)
-        on_worst = simulator.run(keep, [each.sample for each in worst_samples])
-    except NoSimulationError as error:
-        return {name: default_noise(stats, error.reason) for name, stats in candidate.stats.items()}
-    first = list(zip(reference.first_answers, on_first, strict=True))
-    worst = list(zip((each.expected for each in worst_samples), on_worst, strict=True))
-    return {name: estimate(name, stats, first, worst) for name, stats in candidate.stats.items()}
+def _may_sum_in_fp16(candidate: Identity, precision: Precision) -> bool:
+    """An FP16 engine may, and so may a model of unknown origin. Our other variants never do."""
+    manifest = candidate.manifest
+    return precision is FP16 and (manifest is None or manifest.kind in ("tensorrt", "imported"))
+
+
+def _value_noise(output: str, candidate: CandidateRun, trials: Trials, factor: float) -> ValueNoise:
+    stats = candidate.stats.values[output]
+    rows_vary = output in candidate.stats.layout.rows_vary
+    lined = value_trials.line_up(output, stats, trials.trials, rows_vary=rows_vary)
+    groups = estimate(stats, trials, lined)
+    is_simulated = groups[stats.ordinary_group].is_simulated
+    own = own_noise.measure(
+        output,
+        stats,
+        candidate.first_samples,
+        candidate.worst_samples,
+        lined if is_simulated or trials.no_simulation else [],
+        is_simulated=is_simulated,
+        factor=factor,
+    )
+    return ValueNoise({number: each.scaled(factor) for number, each in groups.items()}, own, factor)

@@ -1,154 +1,131 @@
-"""Estimating an output's FP16 noise from the errors of the simulated FP16 models."""
+"""Estimating the noise of a floating-point output, for each group of samples of similar size."""
 
+import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from triton_parity.core import output_diff
 from triton_parity.core.precision import FP16
-from triton_parity.core.signature import Array, Arrays
-from triton_parity.runtime.runner import SimulatedErrors
-from triton_parity.validate.measure import metrics
-from triton_parity.validate.measure.metrics import ErrorStats
+from triton_parity.validate.kinds.values import GroupStats, Scale, ValueStats
+from triton_parity.validate.measure import metrics, output_kinds
+from triton_parity.validate.tolerance import defaults
 from triton_parity.validate.tolerance.defaults import default_noise
 from triton_parity.validate.tolerance.noise import (
     MAX_RELATIVE_GAP,
     MAX_RELATIVE_RMS,
+    STALE,
     Noise,
     NoSimulationError,
 )
+from triton_parity.validate.tolerance.trials import Trials
+from triton_parity.validate.tolerance.value_trials import Sample, ValueTrial
 
 # On fewer samples, a simulation's errors can be small by chance, so the defaults are a floor.
 _FEW_SAMPLES = 16
+_MANY_VALUES = 100_000  # Samples this large are simulated in smaller numbers, and need no floor.
 # The local file may differ from the reference by this many times the noise.
 _MAX_DRIFT = 3
-_STALE = "the reference's local file gives other answers than the reference did"
-
-# The reference's answer to a batch, and the simulation of that batch.
-SimulatedBatch = tuple[Arrays, SimulatedErrors]
 
 
-@dataclass(frozen=True)
-class _Sample:
-    """One output of one sample: from the reference, from its local file, and the FP16 error."""
+def estimate(stats: ValueStats, trials: Trials, lined: Sequence[ValueTrial]) -> dict[int, Noise]:
+    """Return each group's noise: the largest among the trials, or the default if none is usable."""
+    noises: dict[int, Noise] = {}
+    bulk = stats.bulk_scale
+    for number in sorted(stats.groups):
+        group = stats.groups[number]
+        # Small values may be differences of large ones, so no scale is below the whole output's.
+        scale = Scale(max(group.scale.rms, bulk.rms), max(group.scale.peak, bulk.peak))
+        noise = _group_noise(number, group, scale, trials, lined)
+        if _has_few_samples(number, group, lined):
+            noise = noise.at_least(default_noise(group, scale))
+            if noises:
+                ordinary = stats.groups[stats.ordinary_group]
+                growth = group.scale.rms / max(ordinary.scale.rms, metrics.TINY)
+                grown = noises[stats.ordinary_group].scaled(max(growth, 1))
+                noise = noise.at_least(replace(grown, cosine=noises[stats.ordinary_group].cosine))
+        noises[number] = noise
+    return noises
 
-    expected: Array
-    fp32: Array
-    error: Array
 
-    @property
-    def largest_error(self) -> float:
-        return float(metrics.largest(self.error)[0])
+def _has_few_samples(number: int, group: GroupStats, lined: Sequence[ValueTrial]) -> bool:
+    tried = [each for trial in lined[:1] for each in trial.first if each.group == number]
+    has_many_values = sum(each.error.size for each in tried) >= _MANY_VALUES
+    return group.count < _FEW_SAMPLES or (len(tried) < _FEW_SAMPLES and not has_many_values)
 
 
-def estimate(
-    output: str, stats: ErrorStats, first: Sequence[SimulatedBatch], worst: Sequence[SimulatedBatch]
+def _group_noise(
+    number: int, group: GroupStats, scale: Scale, trials: Trials, lined: Sequence[ValueTrial]
 ) -> Noise:
-    """Return the largest noise among the simulations, or the default if none can be used.
-
-    `first` are the data's first samples, and `worst` those on which the candidate did worst.
-    """
-    noises: list[Noise] = []
-    failures: list[NoSimulationError] = []
-    for index in range(len(first[0][1].errors)):
+    noises, used, failures = [], [], []
+    for trial in lined:
+        first = [each for each in trial.first if each.group == number]
+        worst = [each for each in trial.worst if each.group == number]
         try:
-            samples = _samples(first, output, index), _samples(worst, output, index)
-            noises.append(_noise_of_simulation(stats, *samples))
+            noises.append(_trial_noise(group, scale, first, worst, trial.weight))
+            used.append(trial.trial)
         except NoSimulationError as failure:
             failures.append(failure)
     if not noises:
-        noise = default_noise(stats, failures[0].reason)
-        return replace(noise, simulation_broke=failures[0].broke)
-
-    has_few_samples = stats.count < _FEW_SAMPLES
-    if has_few_samples or stats.is_discrete:
-        noises.append(default_noise(stats, reason=""))
-    columns = [each.columns for each in noises if each.columns is not None]
-    return Noise(
-        noises[0].source,
-        typical=max(each.typical for each in noises),
-        worst=max(each.worst for each in noises),
-        per_class=max(each.per_class for each in noises),
-        cosine=max(each.cosine for each in noises),
-        columns=np.max(columns, 0) if columns and not has_few_samples else None,
-        simulation_broke=any(each.simulation_broke for each in noises),
-    )
+        noise = default_noise(group, scale, trials.no_simulation or failures[0].reason)
+        return replace(noise, simulation_broke=not trials.no_simulation and failures[0].broke)
+    noise = functools.reduce(Noise.at_least, noises)
+    if trials.no_simulation:
+        noise = replace(noise.at_least(default_noise(group, scale)), simulation_broke=False)
+    return replace(noise, source=defaults.source_of(trials, used), is_simulated=not trials.no_simulation)
 
 
-def _samples(batches: Sequence[SimulatedBatch], output: str, simulation: int) -> list[_Sample]:
-    samples = []
-    for answer, simulated in batches:
-        fp32, errors = simulated.fp32_outputs[output], simulated.errors[simulation][output]
-        for index in range(len(errors)):
-            row = slice(index, index + 1)
-            samples.append(_Sample(answer[output][row], fp32[row], errors[row]))
-    return samples
+def _mean_square(samples: Sequence[Sample]) -> float:
+    return float(np.mean([each.mean_square for each in samples])) if samples else 0
 
 
-def _mean_square(arrays: Sequence[Array]) -> float:
-    return float(np.mean([metrics.mean_square(each)[0] for each in arrays])) if arrays else 0
-
-
-def _noise_of_simulation(stats: ErrorStats, first: list[_Sample], worst: list[_Sample]) -> Noise:
-    """Raises NoSimulationError if FP16 breaks the model, or the local file is another model."""
-    source = f"simulating FP16 on {len(first)} sample(s)"
-    if worst:
-        source += f" and on the candidate's {len(worst)} worst sample(s)"
-    if any(each.fp32.shape != each.expected.shape for each in first):
-        raise NoSimulationError(_STALE)
-    drift = _mean_square([output_diff.errors(each.expected, each.fp32) for each in first])
-
-    if stats.is_discrete:
-        changed = _mean_square([each.error for each in first])
-        if changed > MAX_RELATIVE_RMS:
-            raise NoSimulationError("FP16 changes too many values", broke=True)
-        if drift > MAX_RELATIVE_RMS:
-            raise NoSimulationError(_STALE)
-        return Noise(source, typical=changed)
-
-    noise = _float_noise(source, stats, first, worst)
-    if math.isnan(drift) or math.sqrt(drift) > _MAX_DRIFT * noise.typical:
-        raise NoSimulationError(_STALE)
-    return noise
-
-
-def _float_noise(
-    source: str, stats: ErrorStats, first: list[_Sample], worst: list[_Sample]
+def _trial_noise(
+    group: GroupStats, scale: Scale, first: list[Sample], worst: list[Sample], weight: float
 ) -> Noise:
+    """Raises NoSimulationError if FP16 breaks the model, or the local file is another model."""
+    is_whole = group.count <= len(first) or not first
+    first = first or worst
+    if not first:
+        raise NoSimulationError("no sample of this size was simulated")
+    drift = float(np.mean([each.drift for each in first]))
+    if math.isinf(drift):
+        raise NoSimulationError(STALE)
+
     # A sample that FP16 breaks must not widen the tolerances.
-    ceiling = MAX_RELATIVE_GAP * stats.peak
+    ceiling = MAX_RELATIVE_GAP * scale.peak
     usual = [each for each in first if each.largest_error <= ceiling]
     hard = [each for each in worst if each.largest_error <= ceiling]
     sound = usual + hard
 
     # The hard samples add the rare, large errors that the first may lack.
-    hard_weight = min(len(hard) / stats.count, 1) if stats.count > len(first) else 0
-    usual_square = _mean_square([each.error for each in usual])
-    hard_square = _mean_square([each.error for each in hard])
-    typical = math.sqrt(usual_square + hard_weight * hard_square)
-    scale = max(stats.rms_expected, metrics.TINY)
-    if 2 * len(usual) <= len(first) or typical > MAX_RELATIVE_RMS * scale:
+    hard_weight = 0 if is_whole else min(len(hard) / group.count, 1)
+    typical = math.sqrt(_mean_square(usual) + hard_weight * _mean_square(hard))
+    if 2 * len(usual) <= len(first) or typical > MAX_RELATIVE_RMS * scale.rms:
         raise NoSimulationError("the reference itself breaks in FP16", broke=True)
 
-    # No figure goes below what rounding the output once would give.
-    typical = max(typical, FP16.rounding_error / 2 * scale)
-    columns = _column_errors(stats, usual)
-    cosines = [float(metrics.cosine_distance(each.fp32, each.error)[0]) for each in sound]
-    return Noise(
-        source,
+    cosine = 0.0
+    if group.kind == output_kinds.EMBEDDING:
+        cosine = max(metrics.cosine_distance(each.expected, each.error)[0] for each in sound)
+    measured = Noise(
+        "",
         typical=typical,
-        worst=max(FP16.rounding_error * stats.peak, *(each.largest_error for each in sound)),
-        per_class=typical if columns is None else max(typical, float(columns.max())),
-        cosine=max(FP16.rounding_error**2 / 2, *cosines),
-        columns=columns,
+        worst=float(max(each.largest_error for each in sound)),
+        per_class=max(typical, _noisiest_class(group, usual)),
+        cosine=float(cosine),
         simulation_broke=len(sound) < len(first) + len(worst),
     )
+    # No figure goes below what rounding the output once would give.
+    once = FP16.rounding_error / 2 * group.scale.rms
+    peak = FP16.rounding_error * group.scale.peak
+    noise = measured.scaled(weight).at_least(Noise("", once, peak, once, FP16.rounding_error**2 / 2))
+    if math.isnan(drift) or math.sqrt(drift) > _MAX_DRIFT * noise.typical:
+        raise NoSimulationError(STALE)
+    return noise
 
 
-def _column_errors(stats: ErrorStats, samples: list[_Sample]) -> Array | None:
-    if stats.class_bias.mean() is None or not all(each.error.size for each in samples):
-        return None
+def _noisiest_class(group: GroupStats, samples: list[Sample]) -> float:
+    if group.class_bias.mean() is None or not all(each.error.size for each in samples):
+        return 0
     squares = [metrics.by_class(each.error)[0] ** 2 for each in samples]
-    return np.asarray(np.sqrt(np.mean(squares, 0)))
+    return float(np.sqrt(np.mean(squares, 0)).max())

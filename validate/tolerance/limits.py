@@ -1,12 +1,16 @@
-"""From an output's noise to the tolerance of each check on it."""
+"""What calibration found for each output, and the tolerances that follow from it."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from triton_parity.core.precision import Precision
 from triton_parity.validate.checks.policy import Policy
+from triton_parity.validate.kinds.row_counts import RowCounts
+from triton_parity.validate.tolerance.detection_noise import DetectionNoise
 from triton_parity.validate.tolerance.noise import Noise
+from triton_parity.validate.tolerance.own_noise import OwnNoiseErrors
+from triton_parity.validate.tolerance.rate_noise import DiscreteNoise
 
 # A tolerance is this many times the noise. Sound conversions measure about 1.
 MULTIPLE = 3.0
@@ -15,33 +19,38 @@ Z = 3.29
 
 
 @dataclass(frozen=True)
-class OutputLimits:
-    """One output's tolerances: the user's where given, and otherwise a multiple of the noise."""
-
-    output: str
-    is_discrete: bool
-    noise: Noise
-    policy: Policy
-
-    def given_or(self, check: str, measured: float) -> float:
-        return self.policy.limit(self.output, check, measured)
+class ValueNoise:
+    groups: dict[int, Noise]  # For each group of samples of similar size.
+    own: OwnNoiseErrors | None
+    factor: float  # The output's rounding error, as a multiple of FP16's.
 
     @property
-    def per_sample(self) -> float:
-        """The most that a value may be off; for a discrete output, the fraction that may change."""
-        if self.is_discrete:
-            return self.given_or("changed-values", MULTIPLE * self.noise.typical)
-        return self.given_or("worst-error", MULTIPLE * self.noise.worst)
-
-    @property
-    def typical_error(self) -> float:
-        return self.given_or("typical-error", MULTIPLE * self.noise.typical)
+    def noise(self) -> Noise:
+        """That of the ordinary samples."""
+        return self.groups[min(self.groups)]
 
 
 @dataclass(frozen=True)
 class Tolerances:
     precision: Precision
-    outputs: Mapping[str, OutputLimits]
+    no_simulation: str | None = None  # Why FP16 could not be simulated at all.
+    values: Mapping[str, ValueNoise] = field(default_factory=dict)
+    discrete: Mapping[str, DiscreteNoise] = field(default_factory=dict)
+    detections: Mapping[str, DetectionNoise] = field(default_factory=dict)
+    row_counts: Mapping[str, list[tuple[RowCounts, float]]] = field(default_factory=dict)
+
+    @property
+    def noises(self) -> dict[str, Noise]:
+        kinds = (self.values, self.discrete, self.detections)
+        return {name: each.noise for kind in kinds for name, each in kind.items()}
+
+    def per_sample(self, output: str, policy: Policy) -> float:
+        """The most that a value may be off; for other kinds, the fraction that may change."""
+        noise = self.noises[output]
+        if output in self.values:
+            return policy.limit(output, "worst-error", MULTIPLE * noise.worst)
+        check = "changed-boxes" if output in self.detections else "changed-values"
+        return policy.limit(output, check, MULTIPLE * noise.typical)
 
 
 def allow_for_chance(fraction: float, value_count: float) -> float:

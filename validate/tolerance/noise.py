@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from triton_parity.core.signature import Array
-
 # Beyond these, FP16 has broken the model and not merely rounded it. The first is the rms error as
 # a fraction of the outputs' rms; the second is one value's error as a fraction of their peak.
 MAX_RELATIVE_RMS = 0.01
 MAX_RELATIVE_GAP = 0.025
+STALE = "the reference's local file gives other answers than the reference did"
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Noise:
     worst: float = 0  # The largest error of one value.
     per_class: float = 0  # The largest mean error of one class.
     cosine: float = 0  # The largest cosine distance of one sample.
-    columns: Array | None = None  # The rms error of each column, if it was measured.
+    is_simulated: bool = False  # If not, the figures rest on defaults.
     simulation_broke: bool = False  # Whether simulated FP16 broke the reference on some samples.
 
     def scaled(self, factor: float) -> "Noise":
@@ -30,7 +29,16 @@ class Noise:
             worst=self.worst * factor,
             per_class=self.per_class * factor,
             cosine=self.cosine * factor**2,
-            columns=None if self.columns is None else self.columns * factor,
+        )
+
+    def at_least(self, other: "Noise") -> "Noise":
+        return replace(
+            self,
+            typical=max(self.typical, other.typical),
+            worst=max(self.worst, other.worst),
+            per_class=max(self.per_class, other.per_class),
+            cosine=max(self.cosine, other.cosine),
+            simulation_broke=self.simulation_broke or other.simulation_broke,
         )
 
 

@@ -1,0 +1,40 @@
+"""What a comparison covered, what it excused, and what it could not see."""
+
+from collections.abc import Iterator
+
+from triton_parity.core.errors import listing
+from triton_parity.core.signature import Signature
+from triton_parity.validate.checks.verdict import Observations
+from triton_parity.validate.measure import edge_inputs
+
+
+def notes(seen: Observations, signature: Signature) -> Iterator[str]:
+    stats = seen.candidate.stats
+    by_kind: dict[str, list[str]] = {}
+    for name, kind in stats.layout.kinds.items():
+        by_kind.setdefault(kind, []).append(name)
+    judged = "; ".join(f"{listing(names)} as {kind}" for kind, names in by_kind.items())
+    yield f"Judged {judged}. If that is wrong, pass --output-kind."
+
+    for name, values in stats.values.items():
+        if values.masked:
+            yield f"{values.masked:,} masked values of {name} agree, and were left out."
+    padded = {name: each.padded for name, each in stats.values.items()}
+    padded |= {name: each.padded for name, each in stats.discrete.items()}
+    for name, count in padded.items():
+        if count:
+            yield f"{count:,} values of {name} are at padded positions, and were left out."
+
+    if tried := [edge.title for edge in seen.edges if edge.measured]:
+        yield f"Beyond the data, it was tried with {'; '.join(tried)}."
+    for edge in seen.edges:
+        if edge.skipped:
+            yield f"It was not tried with {edge.title}: {edge.skipped}."
+    if unknown := edge_inputs.unknown_bounds(signature):
+        yield f"Only the data's sizes of {listing(unknown)} were tried, since the reference states no bounds."
+    if seen.tolerances.no_simulation:
+        yield (
+            "Without simulating the reference, this run can miss a fault of under about 0.5% of an "
+            "output, and can fail a sound model that amplifies rounding. A golden file mends both: "
+            "run `validate record` where the model's file is, and compare with that."
+        )

@@ -1,0 +1,118 @@
+"""Inputs that the signature allows and the data may lack: the ends of each size, and padding.
+
+They are made from the data's first samples, by cutting them short or repeating them.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from triton_parity.core.datasets import batches, synthetic
+from triton_parity.core.datasets.batches import Batch, Dataset
+from triton_parity.core.signature import Array, Signature, TensorSpec
+from triton_parity.validate.kinds import padding
+
+Shapes = dict[str, tuple[int, ...]]
+
+_MAX_SAMPLES = 16
+_MIN_SAMPLES = 2
+_TARGET_VALUES = 1 << 19  # Of all samples of one size together.
+_MAX_VALUES = 1 << 26  # A sample with more than this is not made.
+# Where each input's first and second variable sizes lie between their bounds.
+_ENDS = {
+    "the smallest size": (0.0,),
+    "the largest size": (1.0,),
+    "the first size smallest and the next largest": (0.0, 1.0),
+    "the first size largest and the next smallest": (1.0, 0.0),
+}
+_PADDING = "padding"
+
+
+@dataclass(frozen=True)
+class Edge:
+    title: str  # Such as "the largest size, [3, 256, 256]".
+    batch: Batch | None  # None if the samples would be too large.
+
+    @property
+    def dataset(self) -> Dataset:
+        made = [self.batch] if self.batch else []
+        return Dataset(self.title, sum(map(len, made)), lambda: iter(made))
+
+
+def unknown_bounds(signature: Signature) -> list[str]:
+    """Return the inputs that have a variable size, and do not say how far it may vary."""
+    return [spec.name for spec in signature.inputs if -1 in spec.shape and not spec.bounds]
+
+
+def edges(signature: Signature, first_batches: Sequence[Batch]) -> Iterator[Edge]:
+    """Yield each edge that the first batches do not already cover."""
+    form = first_batches[0].form
+    alike = [batch for batch in first_batches if batch.form == form]
+    source = batches.join([batch.take(range(min(len(batch), _MAX_SAMPLES))) for batch in alike[:_MAX_SAMPLES]])
+    source = source.take(range(min(len(source), _MAX_SAMPLES)))
+    if not all(array.size for array in source.inputs.values()):
+        return
+    masks = padding.mask_inputs(signature, source.inputs)
+    seen = [{name: array.shape[1:] for name, array in batch.inputs.items()} for batch in first_batches]
+    # A size beyond an unknown bound can crash a server, so none is guessed.
+    if any(spec.bounds for spec in signature.inputs) and not unknown_bounds(signature):
+        for words, fractions in _ENDS.items():
+            shapes = synthetic.shapes_between(signature.inputs, *fractions)
+            if shapes not in seen:
+                seen.append(shapes)
+                yield _resized(words, signature, source, shapes, masks)
+    has_padding = any(
+        not padding.real_tokens(spec, batch.inputs[spec.name]).all()
+        for spec in masks
+        for batch in first_batches
+    )
+    if masks and not has_padding and source.inputs[masks[0].name].shape[1] > 1:
+        yield Edge(_PADDING, _padded(source, masks))
+
+
+def _resized(
+    words: str, signature: Signature, source: Batch, shapes: Shapes, masks: Sequence[TensorSpec]
+) -> Edge:
+    varying = dict.fromkeys(str(list(shapes[spec.name])) for spec in signature.inputs if spec.bounds)
+    title = f"{words}, {' and '.join(varying)}"
+    values = sum(map(math.prod, shapes.values()))
+    if values > _MAX_VALUES:
+        return Edge(title, None)
+    count = min(len(source), max(_MIN_SAMPLES, _TARGET_VALUES // max(values, 1)))
+    source = source.take(range(count))
+    inputs = {}
+    for spec in signature.inputs:
+        array = source.inputs[spec.name]
+        for axis, size in enumerate(shapes[spec.name], 1):
+            if spec.shape[axis - 1] == -1:
+                array = _repeat_along(array, axis, size, _real_positions(source, masks, array, axis))
+        inputs[spec.name] = array
+    return Edge(title, Batch.unlabelled(inputs, (f"{name} at {words}" for name in source.names)))
+
+
+def _real_positions(source: Batch, masks: Sequence[TensorSpec], array: Array, axis: int) -> Array:
+    """Return, for each sample, which positions along this axis are not padding."""
+    for spec in masks:
+        real = padding.real_tokens(spec, source.inputs[spec.name])
+        if axis == 1 and real.shape[1] == array.shape[1]:
+            return np.asarray(real | ~real.any(1, keepdims=True))
+    return np.ones((len(array), array.shape[axis]), bool)
+
+
+def _repeat_along(array: Array, axis: int, size: int, real: Array) -> Array:
+    rows = zip(array, real, strict=True)
+    return np.stack([row.take(np.resize(np.flatnonzero(own), size), axis - 1) for row, own in rows])
+
+
+def _padded(source: Batch, masks: Sequence[TensorSpec]) -> Batch:
+    """Mark the end of each sample as padding, by a different amount for each."""
+    inputs = dict(source.inputs)
+    for spec in masks:
+        count, length = inputs[spec.name].shape
+        lengths = np.linspace(max(length // 4, 1), length - 1, count).astype(int)
+        real = np.arange(length) < lengths[:, None]
+        mask = ~real if synthetic.marks_padding(spec) else real
+        inputs[spec.name] = mask.astype(inputs[spec.name].dtype)
+    return Batch.unlabelled(inputs, (f"{name} with padding" for name in source.names))
