@@ -15,6 +15,7 @@ from triton_parity.core.repository import manifest as manifests
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.signature import Signature
 from triton_parity.core.triton import config as configs
+from triton_parity.core.triton import input_bounds
 from triton_parity.core.triton.config import Config
 
 DEFAULT = "model_repository"
@@ -171,6 +172,8 @@ class Repository:
             config = configs.read(folder / LAST_CONFIG)
         elif version not in served and manifest:
             configs.set_signature(config, manifest.signature)
+        elif version not in served:  # The bounds are those of the served version.
+            config.parameters.pop(input_bounds.KEY, None)
         return Artifact(name, version, folder, config, manifest)
 
     def find(self, reference: str) -> Artifact | None:

@@ -14,6 +14,7 @@ from tritonclient.grpc import model_config_pb2
 from triton_parity.core import files
 from triton_parity.core.errors import InputError
 from triton_parity.core.signature import Signature, TensorSpec
+from triton_parity.core.triton import input_bounds
 
 Config = Any  # schema.ModelConfig, whose generated module has no annotations.
 
@@ -124,6 +125,8 @@ def pin(config: Config, versions: Sequence[int], digests: Sequence[str] = ()) ->
     config.parameters.pop(HASH_KEY, None)
     if digests:
         config.parameters[HASH_KEY].string_value = ",".join(digests)
+    else:  # The bounds came from a manifest, and these versions have none.
+        config.parameters.pop(input_bounds.KEY, None)
 
 
 def type_name(tensor: Any) -> str:
@@ -156,16 +159,20 @@ def set_signature(config: Config, signature: Signature) -> None:
     for tensor, spec in zip(config.input, signature.inputs, strict=True):
         if not signature.max_batch_size and len(spec.shape) == 3 and spec.shape[0] in (1, 3):
             tensor.format = schema.ModelInput.FORMAT_NCHW
+    config.parameters.pop(input_bounds.KEY, None)
+    if bounds := input_bounds.to_text(signature.inputs):
+        config.parameters[input_bounds.KEY].string_value = bounds
 
 
 def signature_of(config: Config, known: Signature | None = None) -> Signature:
-    """Return a config's signature. `known`, if it agrees, adds what configs lack, like bounds."""
+    """Return a config's signature. If `known` agrees with the config, its details are used."""
     if known is not None:
         expected = new()
         set_signature(expected, known)
         if _tensor_summary(expected) == _tensor_summary(config):
             return replace(known, max_batch_size=config.max_batch_size)
     inputs = tuple(_spec_of(tensor, config) for tensor in config.input if not tensor.optional)
+    inputs = input_bounds.applied(parameters(config).get(input_bounds.KEY, ""), inputs)
     outputs = tuple(_spec_of(tensor, config) for tensor in config.output)
     return Signature(inputs, outputs, config.max_batch_size)
 
