@@ -54,6 +54,14 @@ class Provenance:
 
 
 @dataclass(frozen=True)
+class Meaning:
+    """The class names and the preprocessing that a model itself states."""
+
+    labels: tuple[str, ...] = ()
+    preprocessing: Preprocessing | None = None
+
+
+@dataclass(frozen=True)
 class SimulatedErrors:
     """A model's FP32 outputs on some inputs, and the errors of each FP16 simulation of it."""
 
@@ -85,6 +93,9 @@ class Identity:
         fixed_data: For a runner that can answer only certain samples, opens those, up to a limit.
         stored_simulation: Gives simulated FP16 errors that were computed earlier.
         confirm: Called after a run. Raises if the model was replaced while it ran.
+        stated_meaning: The model's own class names and preprocessing, if the provenance has
+            those of the data instead, as a golden file's can.
+        served_labels: Given one sample, returns the class names that a server gives, by output.
     """
 
     name: str
@@ -101,6 +112,15 @@ class Identity:
     )
     stored_simulation: Simulation | None = field(default=None, compare=False, repr=False)
     confirm: Callable[[], None] | None = field(default=None, compare=False, repr=False)
+    stated_meaning: Meaning | None = field(default=None, compare=False, repr=False)
+    served_labels: Callable[[Arrays], Mapping[str, tuple[str, ...]]] | None = field(
+        default=None, compare=False, repr=False
+    )
+
+    @property
+    def meaning(self) -> Meaning:
+        provenance = self.provenance
+        return self.stated_meaning or Meaning(provenance.labels, provenance.preprocessing)
 
     @property
     def manifest(self) -> Manifest | None:
@@ -186,16 +206,20 @@ def exchange(
     count = count_samples(inputs)
     if count > signature.batch_limit:
         raise InputError(f"The model takes {signature.batch_limit} samples at most, not {count}.")
-    tensors = {tensor.name: tensor for tensor in config.input}
-    request = {
-        spec.name: _to_request(inputs[spec.name], spec, tensors[spec.name], config)
-        for spec in signature.inputs
-    }
-    reply = send(request)
+    reply = send(to_request(config, signature, inputs))
     return {
         spec.name: _from_reply(reply[spec.name], spec, tensor, config)
         for spec, tensor in zip(signature.outputs, config.output, strict=True)
         if spec.name in reply
+    }
+
+
+def to_request(config: Config, signature: Signature, inputs: Arrays) -> dict[str, Array]:
+    """Return a Runner's inputs in the shapes that the config declares."""
+    tensors = {tensor.name: tensor for tensor in config.input}
+    return {
+        spec.name: _to_request(inputs[spec.name], spec, tensors[spec.name], config)
+        for spec in signature.inputs
     }
 
 

@@ -16,7 +16,13 @@ from triton_parity.validate.checks import preconditions, warnings
 from triton_parity.validate.checks.policy import Policy, require_known_outputs
 from triton_parity.validate.checks.verdict import Observations, judge
 from triton_parity.validate.explain import causes, failing_stage, would_pass
-from triton_parity.validate.measure import constant_reference, data_pass, match_tensors, speedup
+from triton_parity.validate.measure import (
+    constant_reference,
+    data_pass,
+    match_tensors,
+    speedup,
+    statements,
+)
 from triton_parity.validate.measure.data_pass import CandidateRun, Progress, ReferenceRun
 from triton_parity.validate.measure.resend import Resent, resend
 from triton_parity.validate.model_data import DataOptions
@@ -139,9 +145,10 @@ def _run_steps(
     if policy.min_top1 is not None and reference_run.accuracy.top1 is None:
         raise InputError("--min-top1 needs labelled data, and a model that classifies.")
     weights = runners.weights_digest(reference.identity)
+    stated, *candidates_stated = statements.collect(models, reference_run.first_batches[0])
 
     observations, results = [], []
-    for candidate, run in zip(candidates, candidate_runs, strict=True):
+    for candidate, run, own in zip(candidates, candidate_runs, candidates_stated, strict=True):
         # 2. Calibrate.
         tolerances = calibrate(simulator, reference_run, run, policy)
         # 3. Resend.
@@ -157,6 +164,7 @@ def _run_steps(
             tolerances=tolerances,
             resent=resent,
             classes=data_spec.classes,
+            statements=(stated, own),
         )
         checks = judge(seen, policy)
         # 5. Explain.

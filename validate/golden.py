@@ -27,7 +27,14 @@ from triton_parity.core.repository.manifest import library_versions, now
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.signature import Array, Arrays, Signature
 from triton_parity.core.triton import wire
-from triton_parity.runtime.runner import Identity, Provenance, SimulatedErrors, count_samples, rows
+from triton_parity.runtime.runner import (
+    Identity,
+    Meaning,
+    Provenance,
+    SimulatedErrors,
+    count_samples,
+    rows,
+)
 from triton_parity.validate.tolerance.noise import NoSimulationError
 
 FORMAT_VERSION = 1
@@ -48,6 +55,7 @@ class Header:
     signature: Signature
     preprocessing: Preprocessing | None = None
     classes: tuple[str, ...] = ()
+    meaning: Meaning | None = None  # The model's own. Options can change the two fields above.
     data: str = "recorded data"
     generated: bool
 
@@ -159,6 +167,8 @@ class Recording:
             contents = self._contents = stored_json.convert(fields, _Contents)
             stored_json.check_signature(header.signature)
             stored_json.check_preprocessing(header.preprocessing)
+            if header.meaning:
+                stored_json.check_preprocessing(header.meaning.preprocessing)
             if min(contents.batches, default=0) < 1 or contents.twins < 0:
                 raise stored_json.DamageError("`batches` or `twins` is out of range")
         self.signature = header.signature
@@ -176,6 +186,7 @@ class Recording:
                 weights_sha256=header.weights_sha256,
                 libraries=contents.libraries,
             ),
+            stated_meaning=header.meaning,
             fixed_data=self.dataset,
             stored_simulation=self.simulated_errors,
         )

@@ -105,6 +105,7 @@ def _header(reference: Runner, data_spec: DataSpec, dataset: Dataset) -> golden.
         signature=reference.signature,
         preprocessing=data_spec.preprocessing,
         classes=data_spec.classes,
+        meaning=identity.meaning,
         data=dataset.description,
         generated=dataset.generated,
     )

@@ -38,9 +38,15 @@ def as_buffer(array: Array) -> bytes | memoryview:
 
 
 def encode_request(
-    inputs: Arrays, outputs: Sequence[str] = (), parameters: Mapping[str, object] | None = None
+    inputs: Arrays,
+    outputs: Sequence[str] = (),
+    parameters: Mapping[str, object] | None = None,
+    class_counts: Mapping[str, int] | None = None,
 ) -> tuple[bytes, int]:
-    """Return a request's body and its header's size. With no `outputs`, it asks for all of them."""
+    """Return a request's body and its header's size. With no `outputs`, it asks for all of them.
+
+    `class_counts` asks for outputs as classifications, each with that many of its top classes.
+    """
     blobs = [as_buffer(array) for array in inputs.values()]
     header: dict[str, Any] = {
         "parameters": {"binary_data_output": True, **(parameters or {})},
@@ -54,8 +60,11 @@ def encode_request(
             for (name, array), blob in zip(inputs.items(), blobs, strict=True)
         ],
     }
-    if outputs:
-        header["outputs"] = [{"name": n, "parameters": {"binary_data": True}} for n in outputs]
+    asked: dict[str, dict[str, object]] = {name: {"binary_data": True} for name in outputs}
+    for name, count in (class_counts or {}).items():
+        asked[name] = {"binary_data": True, "classification": count}
+    if asked:
+        header["outputs"] = [{"name": name, "parameters": each} for name, each in asked.items()]
     text = json.dumps(header).encode()
     return b"".join([text, *blobs]), len(text)
 

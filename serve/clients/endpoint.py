@@ -112,7 +112,12 @@ class Transport(Protocol):
 
     def statistics(self, name: str, version: str) -> dict[str, Any]: ...
 
-    def infer(self, name: str, version: str, inputs: Arrays) -> tuple[str, dict[str, Array]]:
-        """Return the version that answered, and its outputs."""
+    def infer(
+        self, name: str, version: str, inputs: Arrays, class_counts: Mapping[str, int] | None = None
+    ) -> tuple[str, dict[str, Array]]:
+        """Return the version that answered, and its outputs.
+
+        With `class_counts`, only those outputs are asked for, each as that many of its top classes.
+        """
 
     def close(self) -> None: ...

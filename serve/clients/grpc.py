@@ -1,5 +1,6 @@
 """Triton's gRPC API, through tritonclient's generated stubs."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -90,11 +91,15 @@ class GrpcTransport:
         (counters,) = self._call(self._stub.ModelStatistics, request).model_stats
         return json_format.MessageToDict(counters, preserving_proto_field_name=True)
 
-    def infer(self, name: str, version: str, inputs: Arrays) -> tuple[str, dict[str, Array]]:
+    def infer(
+        self, name: str, version: str, inputs: Arrays, class_counts: Mapping[str, int] | None = None
+    ) -> tuple[str, dict[str, Array]]:
         request = messages.ModelInferRequest(model_name=name, model_version=version)
         for key, array in inputs.items():
             request.inputs.add(name=key, datatype=triton_type(array.dtype), shape=array.shape)
             request.raw_input_contents.append(wire.encode_tensor(array))
+        for key, count in (class_counts or {}).items():
+            request.outputs.add(name=key).parameters["classification"].int64_param = count
         reply = self._call(self._stub.ModelInfer, request)
         try:
             return reply.model_version or version, {

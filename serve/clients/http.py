@@ -3,6 +3,7 @@
 import json
 import time
 import urllib.request
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -143,8 +144,10 @@ class HttpTransport:
     def statistics(self, name: str, version: str) -> dict[str, Any]:
         return dict(self._json(f"{_model_path(name, version)}/stats", dict)["model_stats"][0])
 
-    def infer(self, name: str, version: str, inputs: Arrays) -> tuple[str, dict[str, Array]]:
-        body, size = wire.encode_request(inputs)
+    def infer(
+        self, name: str, version: str, inputs: Arrays, class_counts: Mapping[str, int] | None = None
+    ) -> tuple[str, dict[str, Array]]:
+        body, size = wire.encode_request(inputs, class_counts=class_counts)
         path = f"{_model_path(name, version)}/infer"
         content, header_size = self._call(path, body, {HEADER_SIZE: str(size)})
         try:

@@ -8,9 +8,10 @@ from triton_parity.core import files
 from triton_parity.core.errors import ModelError, UnavailableError, last_line
 from triton_parity.core.repository.store import DEFAULT, Artifact, Repository
 from triton_parity.core.signature import Array, Arrays
+from triton_parity.core.triton import classification
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
-from triton_parity.runtime.runner import Identity, exchange
+from triton_parity.runtime.runner import Identity, exchange, to_request
 from triton_parity.serve.clients import model_states, request_errors
 from triton_parity.serve.clients.endpoint import Address, Endpoint, Transport
 from triton_parity.serve.clients.find_version import VersionSearch, matches_hash
@@ -52,6 +53,7 @@ class ServedModel:
             artifact=local,
             concurrency=2 if config.max_batch_size > 1 else 4,
             confirm=self.confirm,
+            served_labels=self._labels,
         )
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
@@ -75,6 +77,25 @@ class ServedModel:
         if actual != version:
             raise self._replaced(f"version {actual} answered")
         return outputs
+
+    def _labels(self, sample: Arrays) -> dict[str, tuple[str, ...]]:
+        """Ask for the class names of each output that has a label file, in one request."""
+        counts = {
+            output.name: count
+            for output in self.config.output
+            if output.label_filename and (count := classification.count_to_request(output))
+        }
+        if not counts:
+            return {}
+        name, version = self.identity.name, str(self.identity.version)
+        request = to_request(self.config, self.signature, sample)
+        _, reply = self._transport.infer(name, version, request, counts)
+        try:
+            return {each: classification.names_by_index(reply[each]) for each in counts}
+        except KeyError as error:
+            raise UnavailableError(f"the reply lacks {error}") from None
+        except ValueError as error:
+            raise UnavailableError(str(error)) from None
 
     def _explain(self, error: RequestError) -> UnavailableError:
         if error.cause is Cause.OUT_OF_MEMORY:

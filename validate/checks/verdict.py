@@ -3,10 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from triton_parity.validate.checks import accuracy, batch_invariance, numeric, preconditions
+from triton_parity.validate.checks import (
+    accuracy,
+    batch_invariance,
+    meaning,
+    numeric,
+    preconditions,
+)
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.measure.data_pass import CandidateRun, ReferenceRun
 from triton_parity.validate.measure.resend import Resent
+from triton_parity.validate.measure.statements import Statements
 from triton_parity.validate.reports.report import Check
 from triton_parity.validate.tolerance.limits import Tolerances
 
@@ -22,6 +29,7 @@ class Observations:
     tolerances: Tolerances
     resent: Resent | None  # None if the candidate broke its contract, and so was not sent more.
     classes: Sequence[str]
+    statements: tuple[Statements, Statements]  # The reference's, and the candidate's.
 
 
 def judge(seen: Observations, policy: Policy) -> tuple[Check, ...]:
@@ -36,6 +44,7 @@ def judge(seen: Observations, policy: Policy) -> tuple[Check, ...]:
     checks.append(
         preconditions.lineage(reference.identity, seen.reference_weights, candidate.identity)
     )
+    checks += meaning.checks(*seen.statements)
     checks.append(preconditions.reference_varies(seen.reference_varies))
     checks += accuracy.reference_checks(reference.accuracy, policy)
     return tuple(checks)
