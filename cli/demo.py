@@ -78,7 +78,7 @@ def demo(
             location=location,
             policy=Policy(precision="fp16"),
         )
-    show.report(report, brief=True)
+    show.report(report)
     if [each.verdict for each in report.candidates] != ["pass", "fail"]:
         console.say("\nError:", f"'{variant}' should have passed, and 'broken' should have failed.")
         raise typer.Exit(1)

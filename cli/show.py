@@ -12,7 +12,7 @@ from triton_parity.validate import Diagnosis, Finding, Report
 from triton_parity.validate.diagnosis import CAVEAT
 from triton_parity.validate.profiling import ModelProfile
 from triton_parity.validate.reports.render import percent
-from triton_parity.validate.reports.report import CandidateResult
+from triton_parity.validate.reports.report import CandidateResult, Check
 from triton_parity.validate.selection import Selection
 
 # How many of the worst modules `diagnose` shows, for each measure.
@@ -63,13 +63,13 @@ def dry_run(network: Network, options: EngineOptions) -> None:
     console.say("This was a dry run: no engine was run, and nothing was published.")
 
 
-def report(result: Report, *, brief: bool = False) -> None:
-    """Print the result of `compare`. With `brief`, leave out the checks that passed."""
-    for candidate in result.candidates:
-        _candidate(candidate, result.reference.title, brief)
+def report(result: Report, *, all_checks: bool = False) -> None:
+    """Print the result of `compare`. Without `all_checks`, passing checks are only counted."""
+    for candidate in result.failures_first:
+        _candidate(candidate, result.reference.title, all_checks)
     reference = result.reference
     rows = [(reference.title, reference.description, percent(reference.top1), "", "reference")]
-    for each in result.candidates:
+    for each in result.failures_first:
         speedup = f"{each.speedup:.2f}x" if each.speedup else "-"
         verdict = each.verdict.upper()
         rows.append((each.title, each.description, percent(each.top1), speedup, verdict))
@@ -85,31 +85,49 @@ def report(result: Report, *, brief: bool = False) -> None:
     )
 
 
-def _candidate(candidate: CandidateResult, reference: str, brief: bool) -> None:
+def _candidate(candidate: CandidateResult, reference: str, all_checks: bool) -> None:
     heading = f"{candidate.title} against {reference}, at {candidate.precision.upper()} tolerances:"
     console.say(heading, candidate.verdict.upper())
-    several_outputs = len({check.output for check in candidate.checks if check.output}) > 1
-    rows = []
-    for check in candidate.checks:
-        if check.failed or not brief:
-            output = check.output if several_outputs else None
-            figures = (check.value_text, check.limit_text, check.remark)
-            rows.append((check.name, output or "", _STATUS_TEXT[check.status], *figures))
-    if rows:
-        console.table(("Check", "Output", "Result", "Value", "Tolerance", "Detail"), rows)
-    for output, source in candidate.limits.items():
-        subject = f"Tolerances for {output}" if several_outputs else "Tolerances"
-        console.say(f"{subject} come from {source}.")
+    if candidate.summary:
+        console.say(candidate.summary)
     for cause in candidate.causes:
         console.say("Likely cause:", cause)
     for stage in candidate.hops:
         detail = [f"({stage.detail})"] if stage.detail else []
         console.say(f"  {stage.step}:", stage.status, *detail)
+    several_outputs = len({check.output for check in candidate.checks if check.output}) > 1
+    shown = candidate.failed_checks + (candidate.other_checks if all_checks else ())
+    if shown:
+        _checks(shown, several_outputs)
+    if candidate.other_checks and not all_checks:
+        console.say(f"{candidate.other_checks_text}; `compare --all-checks` lists them.")
+    for output, source in candidate.limits.items():
+        subject = f"Tolerances for {output}" if several_outputs else "Tolerances"
+        console.say(f"{subject} come from {source}.")
     if candidate.would_pass:
         console.say("It would pass with:", candidate.would_pass_flags)
+    for note in candidate.notes:
+        console.say("Note:", note)
     for warning in candidate.warnings:
         console.say("Warning:", warning)
     console.say()
+
+
+def _checks(checks: Sequence[Check], several_outputs: bool) -> None:
+    """Print a table of checks, and below it what each of them looks at."""
+    rows = []
+    for check in checks:
+        output = check.output if several_outputs else None
+        figures = (check.value_text, check.limit_text, check.remark)
+        rows.append((check.name, output or "", _STATUS_TEXT[check.status], *figures))
+    console.say()
+    console.table(("Check", "Output", "Result", "Value", "Tolerance", "Detail"), rows)
+    console.say()
+    explained = {check.name: check.explanation for check in checks if check.explanation}
+    for name, explanation in explained.items():
+        console.say(f"  {name}: {explanation}")
+    if explained:
+        console.say()
 
 
 def findings(results: Sequence[Finding]) -> None:

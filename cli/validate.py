@@ -21,7 +21,6 @@ from triton_parity.validate.reports.render import ReportFormat
 from triton_parity.validate.reports.report import plain
 
 app = commands.group("Check models' outputs, configs and speed.")
-_MAX_FULL_TABLES = 2  # With more candidates, `compare` prints only the failed checks.
 Model = Annotated[str, Argument(help="The model: NAME or NAME:VERSION.")]
 
 
@@ -89,6 +88,9 @@ def compare(
     save_worst: Annotated[
         Path | None, Option(metavar="FILE", help="On failure, save the worst samples for replay.")
     ] = None,
+    all_checks: Annotated[
+        bool, Option("--all-checks", help="Also print the checks that passed.")
+    ] = False,
 ) -> None:
     """Check that candidate models match a reference model.
 
@@ -122,16 +124,28 @@ def compare(
             save_worst=save_worst,
             progress=progress,
         )
-    show.report(report, brief=len(report.candidates) > _MAX_FULL_TABLES)
-    formats: dict[ReportFormat, Path | None]
-    formats = {"json": json, "junit": junit, "markdown": markdown, "html": html}
-    for format, path in formats.items():
-        if path:
-            files.write_text(path, validate.render(report, format))
+    show.report(report, all_checks=all_checks)
+    _write_reports(report, {"json": json, "junit": junit, "markdown": markdown, "html": html})
     if not report.passed:
         if save_worst:
             console.say("Replay the worst samples:", _replay(report, save_worst, where, precision))
         raise typer.Exit(1)
+
+
+def _write_reports(report: Report, paths: dict[ReportFormat, Path | None]) -> None:
+    """Write every format that can be written, and only then raise the first failure."""
+    failures: list[Exception] = []
+    for format, path in paths.items():
+        if path is None:
+            continue
+        try:
+            files.write_text(path, validate.render(report, format))
+        except Exception as error:  # Whatever went wrong, the other formats are still wanted.
+            if failures:
+                console.say("Warning:", f"{path} was not written: {error}", to=console.err)
+            failures.append(error)
+    if failures:
+        raise failures[0]
 
 
 def _replay(report: Report, samples: Path, where: LocationFlags, precision: str | None) -> str:

@@ -59,6 +59,7 @@ def _fill_template(
         facts=_provenance(report),
         figures=html_figures.figures,
         pictures=html_figures.pictures,
+        data_url=html_figures.data_url,
         percent=percent,
     )
 
@@ -110,6 +111,8 @@ def _junit(report: Report) -> str:
             suite.add_property(printable(name), printable(value))
         for warning in (*report.warnings, *candidate.warnings):
             suite.add_property("warning", printable(warning))
+        for note in candidate.notes:
+            suite.add_property("note", printable(note))
         for check in candidate.checks:
             suite.add_testcase(_junit_case(candidate, check))
         document.add_testsuite(suite)
@@ -128,7 +131,8 @@ def _junit_case(candidate: CandidateResult, check: Check) -> Any:
     if check.failed:
         failure = junit.Failure(summary)
         stages = (f"{stage.step}: {stage.status}. {stage.detail}" for stage in candidate.hops)
-        failure.text = printable("\n".join([*candidate.causes, *stages]))
+        lines = [check.explanation, candidate.summary, *candidate.causes, *stages]
+        failure.text = printable("\n".join(filter(None, lines)))
         case.result = [failure]
     elif check.status != "pass":
         case.result = [junit.Skipped(printable(check.detail))]

@@ -9,9 +9,11 @@ from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.repository.manifest import library_versions, now
 from triton_parity.core.signature import Array
+from triton_parity.validate.reports import explanations
 
 FORMAT_VERSION = 1
 Status = Literal["pass", "fail", "not applicable"]
+_SHOWN_AS_PERCENT = ("accuracy-drop",)  # As is every check with `at_least`.
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,13 @@ class Check:
     def figure(self, value: float | None) -> str:
         if value is None:
             return ""
-        return f"{value:.2%}" if self.at_least else f"{value:.3g}"
+        is_percent = self.at_least or self.name in _SHOWN_AS_PERCENT
+        return f"{value:.2%}" if is_percent else f"{value:.3g}"
+
+    @property
+    def explanation(self) -> str:
+        """What this check looks at, in one sentence."""
+        return explanations.of(self.name).meaning
 
     @property
     def value_text(self) -> str:
@@ -92,6 +100,24 @@ class SampleResult:
 
 
 @dataclass(frozen=True)
+class Drawing:
+    """What one model found in one sample, to be drawn on its image."""
+
+    # [N, 4] as x1, y1, x2, y2: in pixels of the input, pixels of a larger frame, or 0..1.
+    boxes: Array | None = None
+    captions: tuple[str, ...] = ()  # One for each box.
+    class_map: Array | None = None  # [H, W] integers.
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """The reference's and the candidate's drawings for one sample."""
+
+    expected: Drawing
+    actual: Drawing
+
+
+@dataclass(frozen=True)
 class Evidence:
     """The arrays behind a result, for plots. They are left out of the JSON."""
 
@@ -99,6 +125,7 @@ class Evidence:
     errors: Mapping[str, Array] = field(default_factory=dict)  # Each sample's largest, by output.
     kinds: Mapping[str, str] = field(default_factory=dict)  # Each output's kind, such as logits.
     most_changed: tuple[SampleResult, ...] = ()  # Those whose class probabilities changed most.
+    overlays: Mapping[str, Overlay] = field(default_factory=dict)  # By the sample's name.
 
 
 @dataclass(frozen=True)
@@ -132,10 +159,47 @@ class CandidateResult(ModelInfo):
     hops: tuple[Stage, ...] = ()  # For a failure, the stages from eager model to served one.
     would_pass: Mapping[str, float] = field(default_factory=dict)  # Tolerances, if any would do.
     evidence: Evidence = field(default_factory=Evidence, repr=False, compare=False)
+    notes: tuple[str, ...] = ()  # What was covered, what was excused, and what the run cannot see.
 
     @property
     def verdict(self) -> str:
         return "fail" if any(check.failed for check in self.checks) else "pass"
+
+    @property
+    def failed_checks(self) -> tuple[Check, ...]:
+        """The checks that failed, with the most telling first."""
+        failed = (check for check in self.checks if check.failed)
+        return tuple(sorted(failed, key=lambda check: explanations.rank(check.name)))
+
+    @property
+    def other_checks(self) -> tuple[Check, ...]:
+        """The checks that passed or did not apply."""
+        return tuple(check for check in self.checks if not check.failed)
+
+    @property
+    def other_checks_text(self) -> str:
+        passed = sum(check.status == "pass" for check in self.checks)
+        text = f"{passed} {'check' if passed == 1 else 'checks'} passed"
+        skipped = len(self.other_checks) - passed
+        return f"{text}, and {skipped} did not apply" if skipped else text
+
+    @property
+    def summary(self) -> str:
+        """One sentence on what differs and what to do. It is empty if the candidate passed."""
+        if not self.failed_checks:
+            return ""
+        check = self.failed_checks[0]
+        return explanations.summary(check.name, check.output, self._cause_of(check.output))
+
+    def _cause_of(self, output: str | None) -> str | None:
+        """Return an output's first cause. With several outputs, a cause begins with its name."""
+        if output is None:
+            return None
+        prefixes = tuple(f"{check.output}: " for check in self.checks if check.output)
+        for cause in self.causes:
+            if cause.startswith(f"{output}: ") or not cause.startswith(prefixes):
+                return cause.removeprefix(f"{output}: ")
+        return None
 
     @property
     def would_pass_flags(self) -> str:
@@ -188,11 +252,17 @@ class Report:
     def verdict(self) -> str:
         return "pass" if self.passed else "fail"
 
+    @property
+    def failures_first(self) -> tuple[CandidateResult, ...]:
+        """The candidates in the order that a reader needs: those that failed, then the rest."""
+        return tuple(sorted(self.candidates, key=lambda each: each.verdict == "pass"))
+
     def to_json(self) -> dict[str, Any]:
         """Return the report as `--json` writes it. NaN and infinity become null."""
         fields = {name: value for name, value in vars(self).items() if name != "classes"}
         fields["candidates"] = [
-            {"verdict": each.verdict, **{k: v for k, v in vars(each).items() if k != "evidence"}}
+            {"verdict": each.verdict, "summary": each.summary}
+            | {name: value for name, value in vars(each).items() if name != "evidence"}
             for each in self.candidates
         ]
         return {"format_version": FORMAT_VERSION, "verdict": self.verdict, **plain(fields)}

@@ -1,0 +1,275 @@
+"""Each check in plain words: what it looks at, what its failure means, and what to do then."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`failure` and `advice` are clauses of one sentence. `{output}` stands for the output."""
+
+    meaning: str
+    failure: str
+    advice: str
+
+
+_CONVERT_AGAIN = "check that it has the reference's weights and operations, and convert it again"
+_MORE_PRECISION = (
+    "convert it at a higher precision, or find the modules to keep in FP32 with `validate diagnose`"
+)
+_FIX_BATCHING = (
+    "look for layers left in training mode, operations across the batch, or a fixed batch size, "
+    "and convert it again"
+)
+_FIX_STATE = "look for state or randomness in forward(), and convert it again"
+_FIX_DETECTIONS = "check its box decoding, score threshold and NMS, and convert it again"
+
+# In the order of how much a failure tells. A summary is built from the first check that failed.
+EXPLANATIONS = {
+    "contract": Explanation(
+        "Both models take and return the same shapes and types, as their configs declare.",
+        "The shapes or types differ between the two models, or from a config",
+        "run `validate lint`, and correct the config or convert the model again",
+    ),
+    "answers": Explanation(
+        "The candidate answers every request without an error.",
+        "The candidate returned an error for inputs that the reference accepts",
+        "fix the error that the `answers` check quotes, and convert it again",
+    ),
+    "reference-varies": Explanation(
+        "The reference's output depends on its input, so that agreeing with it proves something.",
+        "The reference gives every input the same output",
+        "check that its weights were loaded, and that the preprocessing is its own",
+    ),
+    "lineage": Explanation(
+        "The candidate was made from the weights that the reference has now.",
+        "The candidate was made from other weights than the reference has",
+        "convert it again with the command that the `lineage` check gives",
+    ),
+    "labels": Explanation(
+        "Both models give each class the same name, in their manifests, label files and servers.",
+        "The class names conflict, so the same output would be read as another class",
+        "correct the list that is wrong, of the two that the `labels` check names",
+    ),
+    "preprocessing": Explanation(
+        "Both models state the same mean, std, resize, crop and interpolation.",
+        "The models state different preprocessing, so one image would become two different inputs",
+        "publish the one that is wrong again, with the other's settings",
+    ),
+    "finite": Explanation(
+        "The number of samples for which a model returns NaN or an unexpected infinity.",
+        "There is NaN or infinity in {output}",
+        "check the data for such values, and look for an overflow with `validate diagnose`",
+    ),
+    "repeated": Explanation(
+        "How much an answer changes when the same request is sent again.",
+        "The same request gets different values of {output}",
+        _FIX_STATE,
+    ),
+    "positions": Explanation(
+        "How much a sample's answer changes with its position in the batch.",
+        "A sample's values of {output} depend on its position in the batch",
+        _FIX_BATCHING,
+    ),
+    "alone": Explanation(
+        "How much a sample's answer changes when it is sent on its own.",
+        "A sample gets other values of {output} alone than in a batch",
+        _FIX_BATCHING,
+    ),
+    "batch-sizes": Explanation(
+        "How much a sample's answer changes with the size of its batch.",
+        "A sample's values of {output} depend on the size of its batch",
+        _FIX_BATCHING,
+    ),
+    "concurrent": Explanation(
+        "How much an answer changes when several clients send requests at once.",
+        "The values of {output} change when several clients send requests at once",
+        "look for state that requests share, or operations across the batch, and convert it again",
+    ),
+    "precision-range": Explanation(
+        "The model's values fit into the range of numbers that the precision can hold.",
+        "The model's values do not fit into the range of the candidate's precision",
+        _MORE_PRECISION,
+    ),
+    "resolution": Explanation(
+        "The outputs are not all numbers of a coarser precision, such as BF16.",
+        "Every value of {output} is a number of a coarser precision than the one it is judged at",
+        "convert it at the intended precision, or name the real one with --precision",
+    ),
+    "masks": Explanation(
+        "Both models mask the same places, with -inf or another repeated constant.",
+        "The masked places in {output} differ from the reference's",
+        "check how the mask is built and applied, and convert it again",
+    ),
+    "lost-boxes": Explanation(
+        "Detections that only one model has, and that no score threshold or tie explains.",
+        "Some detections in {output} have no counterpart in the other model",
+        _FIX_DETECTIONS,
+    ),
+    "changed-boxes": Explanation(
+        "The fraction of detections that are moved, relabelled, rescored or unmatched.",
+        "Too many detections in {output} are moved, relabelled, rescored or unmatched",
+        _FIX_DETECTIONS,
+    ),
+    "box-error": Explanation(
+        "The typical error in the coordinates of matched detections.",
+        "The boxes in {output} have moved by more than rounding explains",
+        _FIX_DETECTIONS,
+    ),
+    "score-error": Explanation(
+        "The typical error in the scores of matched detections.",
+        "The detections' scores in {output} differ by more than rounding explains",
+        _CONVERT_AGAIN,
+    ),
+    "attribute-error": Explanation(
+        "The typical error in the other values of matched detections, such as keypoints.",
+        "The values that {output} gives for each detection differ by more than rounding explains",
+        _CONVERT_AGAIN,
+    ),
+    "row-count": Explanation(
+        "Both models return the same number of rows for a sample.",
+        "The number of rows in {output} differs from the reference's",
+        "check any threshold, filter or size that tracing fixed, and convert it again",
+    ),
+    "ranking-overlap": Explanation(
+        "Both rankings hold the same items, apart from near ties at the end.",
+        "The ranking in {output} holds other items than the reference's",
+        _CONVERT_AGAIN,
+    ),
+    "ranking-order": Explanation(
+        "Both rankings put their items in the same order, apart from near ties.",
+        "The ranking in {output} is in another order than the reference's",
+        _CONVERT_AGAIN,
+    ),
+    "changed-classes": Explanation(
+        "How much of any one class is lost or gained, in a class map, a tag sequence or flags.",
+        "A class in {output} is lost or gained more often than near ties explain",
+        _CONVERT_AGAIN,
+    ),
+    "flip-margin": Explanation(
+        "Where the top class changed, how far ahead it was in the reference. A near tie may flip.",
+        "The top class in {output} changed for samples that were not close to a tie",
+        _CONVERT_AGAIN,
+    ),
+    "decision-margin": Explanation(
+        "Where a yes-or-no decision changed, how far the reference was from the threshold.",
+        "A yes-or-no decision in {output} changed although it was not close",
+        _CONVERT_AGAIN,
+    ),
+    "typical-error": Explanation(
+        "The typical (rms) difference from the reference, over all values.",
+        "The values of {output} differ from the reference's by more than rounding explains",
+        _CONVERT_AGAIN,
+    ),
+    "worst-error": Explanation(
+        "The largest difference from the reference in any one value.",
+        "Some values of {output} are further from the reference's than rounding explains",
+        _CONVERT_AGAIN,
+    ),
+    "column-error": Explanation(
+        "The error of the worst channel, on any axis, as a multiple of its own rounding noise.",
+        "One channel of {output} is off by more than its own rounding explains",
+        _CONVERT_AGAIN,
+    ),
+    "magnitude-error": Explanation(
+        "The error among values of one order of magnitude, so that large ones hide no small ones.",
+        "The values of one order of magnitude in {output} are off by more than rounding explains",
+        _CONVERT_AGAIN,
+    ),
+    "value-error": Explanation(
+        "The error of the worst single value, as a multiple of its own rounding noise.",
+        "A value of {output} is off by many times its own rounding noise",
+        _CONVERT_AGAIN,
+    ),
+    "signal-gain": Explanation(
+        "How much the output's variation around its offset is scaled up or down.",
+        "The variation of {output} around its offset is scaled",
+        _CONVERT_AGAIN,
+    ),
+    "signal-error": Explanation(
+        "The error as a fraction of how much the output varies between inputs.",
+        "The error in {output} is so large a part of its variation that the signal is lost",
+        _MORE_PRECISION,
+    ),
+    "class-bias": Explanation(
+        "The largest mean error of any one class, which shows a small but steady shift.",
+        "One class in {output} is steadily shifted",
+        _CONVERT_AGAIN,
+    ),
+    "cosine-distance": Explanation(
+        "The largest change in the direction of an embedding.",
+        "The embeddings in {output} point in other directions than the reference's",
+        _CONVERT_AGAIN,
+    ),
+    "softmax-distance": Explanation(
+        "The largest change in any class's probability.",
+        "The probabilities from {output} differ by more than rounding explains",
+        _CONVERT_AGAIN,
+    ),
+    "top1-agreement": Explanation(
+        "The share of samples with the same top class. Only near ties may differ.",
+        "Too many samples get another top class in {output}",
+        _CONVERT_AGAIN,
+    ),
+    "top5-agreement": Explanation(
+        "The share of samples with the same five top classes. Only near ties may differ.",
+        "Too many samples get other top five classes in {output}",
+        _CONVERT_AGAIN,
+    ),
+    "changed-values": Explanation(
+        "The fraction of integers, booleans or strings that changed.",
+        "More values of {output} changed than near ties explain",
+        _CONVERT_AGAIN,
+    ),
+    "changed-in-one-sample": Explanation(
+        "The largest fraction of integers, booleans or strings that changed in any one sample.",
+        "Too many values of {output} changed in one sample",
+        _CONVERT_AGAIN,
+    ),
+    "sizes": Explanation(
+        "The models also agree at another input size, or with padding, that the data lack.",
+        "The models differ at an input size or a padding that the data lack",
+        "look for a size that tracing fixed or a mask that is ignored, and convert it again",
+    ),
+    "accuracy-drop": Explanation(
+        "How much accuracy on the labelled data is lost at least, with 99.9% confidence.",
+        "The candidate is less accurate than the reference, by more than chance explains",
+        _CONVERT_AGAIN,
+    ),
+    "reference-top1": Explanation(
+        "The reference's accuracy on the labelled data, against --min-top1.",
+        "The reference's own accuracy is below --min-top1",
+        "check its weights, the preprocessing and the data's labels",
+    ),
+    "min-top1": Explanation(
+        "The candidate's accuracy on the labelled data, against --min-top1.",
+        "The candidate's accuracy is below --min-top1",
+        _CONVERT_AGAIN,
+    ),
+}
+
+
+def of(name: str) -> Explanation:
+    """Return a check's explanation, or a general one if it has none."""
+    return EXPLANATIONS.get(name) or Explanation(
+        "", f"The check '{name}' failed", "see its value and detail"
+    )
+
+
+def rank(name: str) -> int:
+    """Return a check's place among those that failed. The most telling comes first."""
+    return list(EXPLANATIONS).index(name) if name in EXPLANATIONS else len(EXPLANATIONS)
+
+
+def summary(name: str, output: str | None, cause: str | None) -> str:
+    """Return one sentence on what differs and what to do, from a failed check and its cause."""
+    explanation = of(name)
+    failure = explanation.failure.replace("{output}", f"'{output}'" if output else "the output")
+    if not cause:
+        return f"{failure}; {explanation.advice}."
+    # A cause opens with a headline, before a colon or a full stop, and may end with a command.
+    headline = cause.partition(": ")[0].partition(". ")[0].rstrip(".")
+    if headline.partition(" ")[0][1:].islower():  # An ordinary word, unlike NaN or BF16.
+        headline = headline[0].lower() + headline[1:]
+    command = cause.partition("Run: ")[2]
+    advice = f"run `{command}`" if command else explanation.advice
+    return f"{failure} (apparently, {headline}); {advice}."
