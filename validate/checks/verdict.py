@@ -41,10 +41,10 @@ def judge(seen: Observations, policy: Policy) -> tuple[Check, ...]:
     checks += accuracy.candidate_checks(candidate.accuracy, policy)
     if seen.resent:
         checks += batch_invariance.checks(seen.resent, seen.tolerances)
+    checks += meaning.checks(*seen.statements)
     checks.append(
         preconditions.lineage(reference.identity, seen.reference_weights, candidate.identity)
     )
-    checks += meaning.checks(*seen.statements)
     checks.append(preconditions.reference_varies(seen.reference_varies))
     checks += accuracy.reference_checks(reference.accuracy, policy)
     return tuple(checks)

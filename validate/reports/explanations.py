@@ -12,7 +12,7 @@ class Explanation:
     advice: str
 
 
-_CONVERT_AGAIN = "check that it has the reference's weights and operations, and convert it again"
+_CONVERT_AGAIN = "check the candidate's weights and operations, and convert it again"
 _MORE_PRECISION = (
     "convert it at a higher precision, or find the modules to keep in FP32 with `validate diagnose`"
 )
@@ -26,32 +26,32 @@ _FIX_DETECTIONS = "check its box decoding, score threshold and NMS, and convert 
 # In the order of how much a failure tells. A summary is built from the first check that failed.
 EXPLANATIONS = {
     "contract": Explanation(
-        "Both models take and return the same shapes and types, as their configs declare.",
+        "Whether both models take and return the same shapes and types, as their configs declare.",
         "The shapes or types differ between the two models, or from a config",
         "run `validate lint`, and correct the config or convert the model again",
     ),
     "answers": Explanation(
-        "The candidate answers every request without an error.",
+        "Whether the candidate answers every request without an error.",
         "The candidate returned an error for inputs that the reference accepts",
-        "fix the error that the `answers` check quotes, and convert it again",
+        "fix that error, and convert it again",
     ),
     "reference-varies": Explanation(
-        "The reference's output depends on its input, so that agreeing with it proves something.",
+        "Whether the reference's output depends on its input. If not, agreement proves nothing.",
         "The reference gives every input the same output",
         "check that its weights were loaded, and that the preprocessing is its own",
     ),
     "lineage": Explanation(
-        "The candidate was made from the weights that the reference has now.",
+        "Whether the candidate was made from the weights that the reference has now.",
         "The candidate was made from other weights than the reference has",
-        "convert it again with the command that the `lineage` check gives",
+        "convert it again from the reference",
     ),
     "labels": Explanation(
-        "Both models give each class the same name, in their manifests, label files and servers.",
+        "Whether each class has the same name in both models' manifests, label files and servers.",
         "The class names conflict, so the same output would be read as another class",
-        "correct the list that is wrong, of the two that the `labels` check names",
+        "correct whichever list is wrong",
     ),
     "preprocessing": Explanation(
-        "Both models state the same mean, std, resize, crop and interpolation.",
+        "Whether both models state the same mean, std, resize, crop and interpolation.",
         "The models state different preprocessing, so one image would become two different inputs",
         "publish the one that is wrong again, with the other's settings",
     ),
@@ -86,17 +86,17 @@ EXPLANATIONS = {
         "look for state that requests share, or operations across the batch, and convert it again",
     ),
     "precision-range": Explanation(
-        "The model's values fit into the range of numbers that the precision can hold.",
+        "Whether the model's values fit into the range of numbers that the precision can hold.",
         "The model's values do not fit into the range of the candidate's precision",
         _MORE_PRECISION,
     ),
     "resolution": Explanation(
-        "The outputs are not all numbers of a coarser precision, such as BF16.",
+        "Whether every output is a number of a coarser precision, such as BF16.",
         "Every value of {output} is a number of a coarser precision than the one it is judged at",
         "convert it at the intended precision, or name the real one with --precision",
     ),
     "masks": Explanation(
-        "Both models mask the same places, with -inf or another repeated constant.",
+        "Whether both models mask the same places, with -inf or another repeated constant.",
         "The masked places in {output} differ from the reference's",
         "check how the mask is built and applied, and convert it again",
     ),
@@ -126,17 +126,17 @@ EXPLANATIONS = {
         _CONVERT_AGAIN,
     ),
     "row-count": Explanation(
-        "Both models return the same number of rows for a sample.",
+        "Whether both models return the same number of rows for a sample.",
         "The number of rows in {output} differs from the reference's",
         "check any threshold, filter or size that tracing fixed, and convert it again",
     ),
     "ranking-overlap": Explanation(
-        "Both rankings hold the same items, apart from near ties at the end.",
+        "Whether both rankings hold the same items, apart from near ties at the end.",
         "The ranking in {output} holds other items than the reference's",
         _CONVERT_AGAIN,
     ),
     "ranking-order": Explanation(
-        "Both rankings put their items in the same order, apart from near ties.",
+        "Whether both rankings put their items in the same order, apart from near ties.",
         "The ranking in {output} is in another order than the reference's",
         _CONVERT_AGAIN,
     ),
@@ -157,12 +157,12 @@ EXPLANATIONS = {
     ),
     "typical-error": Explanation(
         "The typical (rms) difference from the reference, over all values.",
-        "The values of {output} differ from the reference's by more than rounding explains",
+        "The values of {output} differ too much from the reference's",
         _CONVERT_AGAIN,
     ),
     "worst-error": Explanation(
         "The largest difference from the reference in any one value.",
-        "Some values of {output} are further from the reference's than rounding explains",
+        "Some values of {output} are too far from the reference's",
         _CONVERT_AGAIN,
     ),
     "column-error": Explanation(
@@ -226,7 +226,7 @@ EXPLANATIONS = {
         _CONVERT_AGAIN,
     ),
     "sizes": Explanation(
-        "The models also agree at another input size, or with padding, that the data lack.",
+        "Whether the models also agree at another input size, or with padding, that the data lack.",
         "The models differ at an input size or a padding that the data lack",
         "look for a size that tracing fixed or a mask that is ignored, and convert it again",
     ),

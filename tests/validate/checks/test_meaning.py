@@ -140,7 +140,8 @@ def labelled(tmp_path_factory):
     (repo / "emptied/1/labels.txt").write_text("")
     (repo / "windows/1/labels.txt").write_bytes("\r\n".join([*NAMES, "", ""]).encode("utf-8-sig"))
     for name, names in (("by-hand", NAMES), ("short", NAMES[:3])):
-        text = config(batch=4).replace('name: "y"', 'name: "y" label_filename: "names.txt"')
+        text = config(outputs="y:FP32:-1", batch=4)
+        text = text.replace('name: "y"', 'name: "y" label_filename: "names.txt"')
         (put(repo, name, constant_model(1), text) / "names.txt").write_text("\n".join(names))
     return repo
 
@@ -153,7 +154,7 @@ VERDICTS = {
     "edited": "fail",
     "short": "fail",
 }
-SERVED = ("windows", "plain", "edited")
+SERVED = ("windows", "plain", "edited", "short")
 
 
 @pytest.mark.parametrize(("name", "status"), [*VERDICTS.items(), ("emptied", "fail")])
@@ -168,6 +169,16 @@ def test_an_edited_file_is_named_even_if_the_other_model_has_no_labels(labelled)
     _, check = compared("plain", "edited", Location(labelled, "local"))
     assert check.failed and str(labelled / "edited/1/labels.txt") in check.detail
     assert "the manifest of edited:1" in check.detail and "Restore the file" in check.detail
+
+
+@pytest.mark.parametrize("content", [None, bytes(range(256))], ids=["missing", "binary"])
+def test_a_label_file_that_cannot_be_read_is_mentioned(labelled, tmp_path, content):
+    file = shutil.copytree(labelled / "pt", tmp_path / "pt") / "1" / "labels.txt"
+    file.unlink()
+    if content:
+        file.write_bytes(content)
+    _, check = compared("pt", "pt", Location(tmp_path, "local"))
+    assert check.status == "pass" and f"{file} could not be read" in check.detail
 
 
 def test_a_golden_file_states_what_the_model_did_and_not_the_options(repo, shapes, tmp_path):
