@@ -4,14 +4,13 @@ A zip of `golden.json` and, for each batch, a folder of `.npy` arrays. Nothing i
 In the file, `twin` is the word for a simulated FP16 model.
 """
 
-import functools
 import hashlib
 import io
 import json
 import os
 import threading
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -33,6 +32,8 @@ from triton_parity.validate.tolerance.noise import NoSimulationError
 FORMAT_VERSION = 1
 HEADER = "golden.json"
 SUFFIX = ".golden"
+_MAX_CACHED_BATCHES = 16
+_MAX_CACHED_BYTES = 128 * files.MIB
 _RECORD_AGAIN = "Make one with: validate record MODEL --data DATA --output FILE"
 
 
@@ -54,10 +55,12 @@ class Header:
 
 @dataclass(frozen=True)
 class _Contents:
-    """The rest of `golden.json`: the size of each batch, and the number of simulations."""
+    """The rest of `golden.json`: the size of each batch, and which simulations every batch has."""
 
     batches: tuple[int, ...]
-    twins: int = 0
+    twins: int = 0  # The number of ordinary simulations. Earlier releases read only these.
+    fp16_sums: bool = False  # Whether there is one more, with FP16 sums.
+    twin_answers: bool = False  # Whether `SimulatedErrors.answers` were stored.
     libraries: dict[str, str] = field(default_factory=dict)
 
 
@@ -73,7 +76,26 @@ class _Samples:
 class RecordedBatch:
     batch: Batch
     outputs: dict[str, Array]
-    simulated_errors: list[dict[str, Array]]
+    simulated: SimulatedErrors | None = None
+
+    @property
+    def nbytes(self) -> int:
+        groups = [self.batch.inputs, self.outputs]
+        if self.simulated:
+            groups += [*self.simulated.errors, *self.simulated.answers]
+        return sum(array.nbytes for group in groups for array in group.values())
+
+
+def _ordinary_count(simulated: SimulatedErrors | None) -> int:
+    if simulated is None:
+        return 0
+    return len(simulated.errors) - 1 if simulated.last_has_fp16_sums else len(simulated.errors)
+
+
+def _simulation_groups(twins: int, *, fp16_sums: bool) -> list[str]:
+    """Return the name under which each simulation's arrays are stored."""
+    groups = [f"twin{index}" for index in range(twins)]
+    return [*groups, "sums"] if fp16_sums else groups
 
 
 def names_golden_file(model: object, repo: Repository) -> bool:
@@ -89,7 +111,7 @@ def names_golden_file(model: object, repo: Repository) -> bool:
 
 def write(path: files.StrPath, header: Header, batches: Iterable[RecordedBatch]) -> int:
     """Write a golden file, and return its number of samples. A failure keeps an earlier file."""
-    sizes, simulation_counts = [], []
+    sizes, twins, has_fp16_sums, has_answers = [], [], [], []
     with (
         files.replacing(path) as temporary,
         zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
@@ -97,14 +119,19 @@ def write(path: files.StrPath, header: Header, batches: Iterable[RecordedBatch])
         for number, recorded in enumerate(batches):
             _write_batch(archive, number, recorded, header.signature)
             sizes.append(len(recorded.batch))
-            simulation_counts.append(len(recorded.simulated_errors))
+            simulated = recorded.simulated
+            twins.append(_ordinary_count(simulated))
+            has_fp16_sums.append(bool(simulated and simulated.last_has_fp16_sums))
+            has_answers.append(bool(simulated and simulated.answers))
         if not sizes:
             raise InputError("The data hold no samples.")
         fields = {
             "format_version": FORMAT_VERSION,
             **asdict(header),
             "batches": sizes,
-            "twins": min(simulation_counts),
+            "twins": min(twins),
+            "fp16_sums": all(has_fp16_sums),
+            "twin_answers": all(has_answers),
             "libraries": library_versions(),
             "created": now(),
         }
@@ -116,12 +143,16 @@ def _write_batch(
     archive: zipfile.ZipFile, number: int, recorded: RecordedBatch, signature: Signature
 ) -> None:
     groups = {"input": recorded.batch.inputs, "output": recorded.outputs}
-    for index, errors in enumerate(recorded.simulated_errors):
-        groups[f"twin{index}"] = errors
+    if simulated := recorded.simulated:
+        count = _ordinary_count(simulated)
+        names = _simulation_groups(count, fp16_sums=simulated.last_has_fp16_sums)
+        groups.update(zip(names, simulated.errors, strict=True))
+        groups.update(zip((f"{name}-answer" for name in names), simulated.answers, strict=False))
     for group, arrays in groups.items():
         specs = signature.inputs if group == "input" else signature.outputs
         for index, spec in enumerate(specs):
-            _write_array(archive, f"{number}/{group}-{index}", arrays[spec.name])
+            if spec.name in arrays:
+                _write_array(archive, f"{number}/{group}-{index}", arrays[spec.name])
     samples = {"names": recorded.batch.names, "labels": recorded.batch.labels.tolist()}
     archive.writestr(f"{number}/samples.json", json.dumps(samples))
 
@@ -143,6 +174,15 @@ def _sample_hashes(inputs: Arrays) -> list[bytes]:
     return [digest.digest() for digest in digests]
 
 
+def _join_answers(parts: Sequence[Arrays]) -> dict[str, Array]:
+    """Join samples' simulated answers. Leave out an output that they do not have in one shape."""
+    return {
+        name: np.concatenate([part[name] for part in parts])
+        for name, first in parts[0].items()
+        if all(name in part and part[name].shape == first.shape for part in parts)
+    }
+
+
 class Recording:
     """A golden file as a Runner. It answers only for samples that `dataset` has already read."""
 
@@ -152,14 +192,15 @@ class Recording:
         self._lock = threading.Lock()
         # By a sample's hash, the number of its batch and its row.
         self._index: dict[bytes, tuple[int, int]] = {}
-        self._batch = functools.lru_cache(8)(self._read_batch)
+        self._cached: dict[int, RecordedBatch] = {}  # By number, the most recently used last.
         fields = files.parse_versioned(archive.read(HEADER), path, FORMAT_VERSION)
         with stored_json.reading(path, _RECORD_AGAIN):
             header = self.header = stored_json.convert(fields, Header)
             contents = self._contents = stored_json.convert(fields, _Contents)
             stored_json.check_signature(header.signature)
             stored_json.check_preprocessing(header.preprocessing)
-            if min(contents.batches, default=0) < 1 or contents.twins < 0:
+            has_room_for_twins = 0 <= contents.twins <= len(archive.filelist)
+            if min(contents.batches, default=0) < 1 or not has_room_for_twins:
                 raise stored_json.DamageError("`batches` or `twins` is out of range")
         self.signature = header.signature
         self.identity = Identity(
@@ -199,47 +240,85 @@ class Recording:
         return Dataset(f"{self.header.data}, from {self._path}", size, read, self.header.generated)
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
-        return join_arrays([rows(each.outputs, [row]) for each, row in self._look_up(inputs)])
+        return join_arrays([rows(each.outputs, row) for each, row in self._look_up(inputs)])
 
     def simulated_errors(self, inputs: Arrays) -> SimulatedErrors:
         if not self._contents.twins:
             raise NoSimulationError("the golden file holds no simulated FP16 errors")
-        places = list(self._look_up(inputs))
-        errors = [
-            join_arrays([rows(each.simulated_errors[index], [row]) for each, row in places])
-            for index in range(self._contents.twins)
-        ]
-        return SimulatedErrors(self.run(inputs), errors)
+        outputs, errors, answers = [], [], []  # Each has an item for each sample.
+        for recorded, row in self._look_up(inputs):
+            assert recorded.simulated
+            outputs.append(rows(recorded.outputs, row))
+            errors.append([rows(each, row) for each in recorded.simulated.errors])
+            answers.append([rows(each, row) for each in recorded.simulated.answers])
+        return SimulatedErrors(
+            join_arrays(outputs),
+            [join_arrays(samples) for samples in zip(*errors, strict=True)],
+            [_join_answers(samples) for samples in zip(*answers, strict=True)],
+            self._contents.fp16_sums,
+        )
 
-    def _look_up(self, inputs: Arrays) -> Iterator[tuple[RecordedBatch, int]]:
+    def _look_up(self, inputs: Arrays) -> Iterator[tuple[RecordedBatch, list[int]]]:
+        """Yield each sample's batch and row. The row is a list, so that taking it makes a copy."""
         for key in _sample_hashes(inputs):
             if key not in self._index:
                 raise UnavailableError(f"{self._path} holds no answer for that input.")
             number, row = self._index[key]
-            yield self._batch(number), row
+            yield self._batch(number), [row]
+
+    def _batch(self, number: int) -> RecordedBatch:
+        """Return a batch, through a cache of bounded size that always holds the latest."""
+        with self._lock:
+            cached = self._cached
+            if number in cached:
+                cached[number] = cached.pop(number)
+                return cached[number]
+            recorded = cached[number] = self._read_batch(number)
+            while len(cached) > 1 and self._cache_is_full():
+                del cached[next(iter(cached))]
+            return recorded
+
+    def _cache_is_full(self) -> bool:
+        size = sum(each.nbytes for each in self._cached.values())
+        return size > _MAX_CACHED_BYTES or len(self._cached) > _MAX_CACHED_BATCHES
 
     def _read_batch(self, number: int) -> RecordedBatch:
-        with self._lock, _reading(self._path):
+        with _reading(self._path):
             raw = self._archive.read(f"{number}/samples.json")
             samples = stored_json.convert(json.loads(raw), _Samples)
             if not len(samples.names) == len(samples.labels) == self._contents.batches[number]:
                 raise ValueError(f"batch {number} lacks a name or a label for each sample")
-            inputs = self._read_group(number, "input")
+            inputs, outputs = self._read_group(number, "input"), self._read_group(number, "output")
             return RecordedBatch(
                 Batch(inputs, samples.names, np.array(samples.labels, np.int64)),
-                self._read_group(number, "output"),
-                [self._read_group(number, f"twin{index}") for index in range(self._contents.twins)],
+                outputs,
+                self._read_simulated(number, outputs) if self._contents.twins else None,
             )
 
-    def _read_group(self, number: int, group: str) -> dict[str, Array]:
+    def _read_simulated(self, number: int, outputs: dict[str, Array]) -> SimulatedErrors:
+        contents = self._contents
+        groups = _simulation_groups(contents.twins, fp16_sums=contents.fp16_sums)
+        errors = [self._read_group(number, group) for group in groups]
+        answers = []
+        if contents.twin_answers:
+            answers = [self._read_group(number, f"{each}-answer", partial=True) for each in groups]
+        return SimulatedErrors(outputs, errors, answers, contents.fp16_sums)
+
+    def _read_group(self, number: int, group: str, *, partial: bool = False) -> dict[str, Array]:
+        """Read an array for each input or output. With `partial`, some may be absent."""
         specs = self.signature.inputs if group == "input" else self.signature.outputs
+        members = {spec.name: f"{number}/{group}-{index}" for index, spec in enumerate(specs)}
         arrays = {
-            spec.name: self._read_array(f"{number}/{group}-{index}")
-            for index, spec in enumerate(specs)
+            name: self._read_array(member)
+            for name, member in members.items()
+            if not partial or self._has_array(member)
         }
         if any(len(array) != self._contents.batches[number] for array in arrays.values()):
             raise ValueError(f"batch {number} has another size than the header says")
         return arrays
+
+    def _has_array(self, name: str) -> bool:
+        return any(name + suffix in self._archive.NameToInfo for suffix in (".npy", ".strings"))
 
     def _read_array(self, name: str) -> Array:
         if f"{name}.strings" in self._archive.NameToInfo:

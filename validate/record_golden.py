@@ -114,14 +114,17 @@ def _with_errors(
     answered: Sequence[tuple[Batch, dict[str, Array]]], simulator: Simulator, keep: Keep
 ) -> list[golden.RecordedBatch]:
     """Add the simulated errors, if the local file can be simulated and gives the same answers."""
-    plain = [golden.RecordedBatch(batch, answer, simulated_errors=[]) for batch, answer in answered]
+    plain = [golden.RecordedBatch(batch, answer) for batch, answer in answered]
     try:
         simulated = simulator.run(keep, [each.batch for each in plain])
     except NoSimulationError:
         return plain
     pairs = list(zip(plain, simulated, strict=True))
     if all(_same_answer(each.outputs, result.fp32_outputs) for each, result in pairs):
-        return [replace(each, simulated_errors=result.errors) for each, result in pairs]
+        return [
+            replace(each, simulated=replace(result, fp32_outputs=each.outputs))
+            for each, result in pairs
+        ]
     return plain
 
 

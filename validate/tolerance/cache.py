@@ -67,27 +67,40 @@ class CachedSimulation:
 def _read(path: Path) -> SimulatedErrors:
     with path.open("rb") as file, np.load(file) as stored:
         names = stored["names"].tolist()
-        groups = [
-            {name: stored[f"{group}-{index}"] for index, name in enumerate(names)}
+        fp32_outputs, *groups = (
+            {
+                name: stored[key]
+                for index, name in enumerate(names)
+                if (key := f"{group}-{index}") in stored
+            }
             for group in range(int(stored["groups"]))
-        ]
-    return SimulatedErrors(groups[0], groups[1:])
+        )
+        count, has_fp16_sums = int(stored["simulations"]), bool(stored["fp16_sums"])
+    return SimulatedErrors(fp32_outputs, groups[:count], groups[count:], has_fp16_sums)
 
 
 def _write(path: Path, simulated: SimulatedErrors) -> None:
     """Store an entry, unless it is large or holds strings. A full cache loses its older half."""
     names = list(simulated.fp32_outputs)
-    groups = [simulated.fp32_outputs, *simulated.errors]
+    groups = [simulated.fp32_outputs, *simulated.errors, *simulated.answers]
     arrays: dict[str, Any] = {
         f"{number}-{index}": group[name]
         for number, group in enumerate(groups)
         for index, name in enumerate(names)
+        if name in group
     }
     is_large = sum(array.nbytes for array in arrays.values()) > _MAX_ENTRY_BYTES
     if is_large or any(array.dtype.hasobject for array in arrays.values()):
         return
     with files.replacing(path) as temporary, temporary.open("wb") as file:
-        np.savez(file, names=names, groups=len(groups), **arrays)
+        np.savez(
+            file,
+            names=names,
+            groups=len(groups),
+            simulations=len(simulated.errors),
+            fp16_sums=simulated.last_has_fp16_sums,
+            **arrays,
+        )
     entries = list(path.parent.glob("*.npz"))
     if len(entries) > _MAX_ENTRIES:
         entries.sort(key=lambda entry: entry.stat().st_mtime)

@@ -33,19 +33,32 @@ def build_simulation(artifact: Artifact, keep: Sequence[str], *, beside_server: 
         simulated = [open_runner(artifact, "cpu", instead=each, optimize=False) for each in modules]
 
     def run(inputs: Arrays) -> SimulatedErrors:
+        errors, answers = [], []
         with limiting_threads():
             expected = run_all(fp32, inputs)
-            answers = [run_all(runner, inputs) for runner in simulated]
-        return SimulatedErrors(expected, [_errors(expected, answer) for answer in answers])
+            for runner in simulated:
+                actual = run_all(runner, inputs)
+                errors.append({name: _errors(expected[name], actual[name]) for name in expected})
+                answers.append(_undetermined(expected, actual))
+        return SimulatedErrors(expected, errors, answers)
 
     return run
 
 
-def _errors(expected: Arrays, actual: Arrays) -> dict[str, Array]:
-    errors = {}
-    for name, values in expected.items():
-        if actual[name].shape == values.shape:
-            errors[name] = output_diff.errors(values, actual[name])
-        else:
-            errors[name] = np.full(values.shape, np.inf, np.float32)
+def _errors(expected: Array, actual: Array) -> Array:
+    if actual.shape != expected.shape:
+        return np.full(expected.shape, np.inf, np.float32)
+    errors = output_diff.errors(expected, actual)
+    if not np.isfinite(errors).all():
+        errors[expected == actual] = 0  # An infinity that both models give is no error.
     return errors
+
+
+def _undetermined(expected: Arrays, actual: Arrays) -> dict[str, Array]:
+    """Return the outputs that cannot be rebuilt from their errors, if they have every sample."""
+    return {
+        name: actual[name]
+        for name, values in expected.items()
+        if values.dtype.kind != "f" or actual[name].shape != values.shape
+        if actual[name].shape[:1] == values.shape[:1]
+    }
