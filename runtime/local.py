@@ -1,6 +1,7 @@
 """Runners in this process: `open_runner` for a published model, ModuleRunner for a module."""
 
 import math
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -105,6 +106,8 @@ class FileRunner:
             device="cpu" if executor.device == "cpu" else "gpu",
             sha256=sha256,
             artifact=artifact,
+            # The reference is weak, so that dropping the runner frees its weights at once.
+            loaded_file=weakref.ref(self) if sha256 else lambda: None,
         )
 
     def run(self, inputs: Arrays) -> dict[str, Array]:

@@ -85,6 +85,7 @@ class Identity:
         fixed_data: For a runner that can answer only certain samples, opens those, up to a limit.
         stored_simulation: Gives simulated FP16 errors that were computed earlier.
         confirm: Called after a run. Raises if the model was replaced while it ran.
+        loaded_file: Returns a runner of the artifact's file, if this process has one open.
     """
 
     name: str
@@ -101,6 +102,9 @@ class Identity:
     )
     stored_simulation: Simulation | None = field(default=None, compare=False, repr=False)
     confirm: Callable[[], None] | None = field(default=None, compare=False, repr=False)
+    loaded_file: Callable[[], "Runner | None"] = field(
+        default=lambda: None, compare=False, repr=False
+    )
 
     @property
     def manifest(self) -> Manifest | None:

@@ -1,5 +1,6 @@
 """Reading and editing TorchScript graphs. This uses torch's private IR bindings."""
 
+import copy
 import functools
 import os
 import re
@@ -19,6 +20,7 @@ Value = Any
 _OWN_FOLDERS = tuple(Path(__file__).parents[2] / name for name in ("runtime", "convert"))
 _LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (*torch.__path__, *_OWN_FOLDERS))
 TENSOR = torch._C.TensorType.get()
+TENSOR_LIST = torch._C.ListType.ofTensors()
 CONTROL_FLOW = ("prim::If", "prim::Loop")
 WRAPPED = "wrapped_model"
 _PATH = "module_path"
@@ -51,6 +53,10 @@ def is_in_place(node: Node) -> bool:
     return "!" in node.schema()  # As in `Tensor(a!) self`.
 
 
+def writes_first_input(node: Node) -> bool:
+    return "!" in node.schema().partition(",")[0]
+
+
 def computes(node: Node) -> bool:
     """Return whether an operator computes new tensor values, as opposed to a view or a copy."""
     name = operator(node)
@@ -78,6 +84,39 @@ def insert(graph: Graph, kind: str, inputs: list[Value], result_type: Any = TENS
 @functools.cache
 def compiled(source: str) -> Any:
     return torch.jit.CompilationUnit(source)
+
+
+@functools.cache
+def compiled_inline(source: str, function: str) -> Graph:
+    """Return the graph of one function in `source`, with its calls to the others inlined."""
+    return getattr(compiled(source), function).inlined_graph
+
+
+def destroy(node: Node) -> None:
+    """Remove a node, and the constants that only it used, which frees their memory."""
+    producers = dict.fromkeys(value.node() for value in node.inputs())
+    node.destroy()
+    for producer in producers:
+        _destroy_if_unused_constant(producer)
+
+
+def replace_input(node: Node, index: int, value: Value) -> None:
+    """Replace a node's input, and free the old one if it is a constant with no other use."""
+    producer = node.inputsAt(index).node()
+    node.replaceInput(index, value)
+    _destroy_if_unused_constant(producer)
+
+
+def _destroy_if_unused_constant(node: Node) -> None:
+    if node.kind() == "prim::Constant" and not node.hasUses():
+        node.destroy()
+
+
+def list_items(graph: Graph, value: Value) -> list[Value] | None:
+    """Return the items of a list, or None if they are known only when the graph runs."""
+    if isinstance(known := constant(value), list):
+        return [graph.insertConstant(item) for item in known]
+    return list(value.node().inputs()) if value.node().kind() == "prim::ListConstruct" else None
 
 
 def constant(value: Value) -> Any:
@@ -219,6 +258,16 @@ def freeze(module: Script) -> Script:
     frozen = torch.jit._recursive.wrap_cpp_module(torch._C._freeze_module(module.eval()._c))
     follow_input_device(frozen)  # Constant folding can make a device constant again.
     return frozen
+
+
+def copy_frozen(module: Script) -> Script:
+    """Return a module with its own graph and state. Its constants share the original's memory."""
+    return torch.jit._recursive.wrap_cpp_module(torch._C._freeze_module(copy.deepcopy(module._c)))
+
+
+def has_state(frozen_graph: Graph) -> bool:
+    """Return whether freezing left attributes, as it does those that forward() changes."""
+    return bool(next(frozen_graph.inputs()).uses())
 
 
 def optimize_frozen(graph: Graph) -> None:

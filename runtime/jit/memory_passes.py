@@ -58,27 +58,28 @@ def use_channels_last(graph: Graph) -> bool:
     """
     nodes = list(graphs.walk(graph))
     views = [node for node in nodes if graphs.operator(node) == "view"]
-    convolutions = [
-        (node, weight)
-        for node in nodes
-        if graphs.operator(node) in _CONVOLUTIONS
-        if isinstance(weight := graphs.constant(node.inputsAt(1)), torch.Tensor)
-        if weight.dim() == 4
-    ]
+    convolutions = list(filter(_has_constant_2d_kernels, nodes))
     strided = any(graphs.operator(node) in ("view_as", "as_strided") for node in nodes)
     by_shape = all(view.inputsAt(1).type().kind() == "ListType" for view in views)
     if not convolutions or strided or not by_shape or not all(map(_is_read_only, views)):
         return False
-    for node, weight in convolutions:
-        with graph.insert_point_guard(node):
-            moved = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight)
-            node.replaceInput(1, graph.insertConstant(moved))
+    for node in convolutions:
+        weight = graphs.constant(node.inputsAt(1))
+        moved = torch.empty_like(weight, memory_format=torch.channels_last)
+        if moved.stride() != weight.stride():
+            with graph.insert_point_guard(node):
+                graphs.replace_input(node, 1, graph.insertConstant(moved.copy_(weight)))
     for view in views:
         with graph.insert_point_guard(view):
             reshape = graph.insertNode(graph.create("aten::reshape", list(view.inputs())))
         view.output().replaceAllUsesWith(reshape.output())
         view.destroy()
     return True
+
+
+def _has_constant_2d_kernels(node: Node) -> bool:
+    weight = graphs.constant(node.inputsAt(1)) if graphs.operator(node) in _CONVOLUTIONS else None
+    return isinstance(weight, torch.Tensor) and weight.dim() == 4
 
 
 def _is_read_only(alias: Node) -> bool:

@@ -77,10 +77,30 @@ def load_planned(
             )
     graph = frozen.forward.graph
     _fill_gaps(graph, precision)
-    if fold and _can_fold(graph):
-        torch._C._jit_pass_fold_frozen_conv_bn(graph)
+    if fold:
+        fold_batch_norm(graph)
     _clamp_masks(graph)
     return frozen
+
+
+def copy_planned(module: Script) -> Script:
+    """Return a copy of a module from `load_planned` that shares its weights."""
+    with script_io.quiet():
+        copied = graphs.copy_frozen(module)
+    _fill_gaps(copied.forward.graph, FP16)
+    return copied
+
+
+def fold_batch_norm(graph: Graph) -> bool:
+    """Fold BatchNorm into convolutions where TensorRT would. Return whether the graph changed."""
+    before = len(_batch_norms(graph))
+    if before and _can_fold(graph):
+        torch._C._jit_pass_fold_frozen_conv_bn(graph)
+    return len(_batch_norms(graph)) < before
+
+
+def _batch_norms(graph: Graph) -> list[Node]:
+    return [node for node in graphs.walk(graph) if graphs.operator(node) == "batch_norm"]
 
 
 def _assign(graph: Graph, keep: Sequence[str], precision: Precision) -> None:
@@ -147,8 +167,7 @@ def _can_fold(graph: Graph) -> bool:
     """Return whether each BatchNorm has its input's precision. Only then does TensorRT fuse it."""
     return all(
         precision_of(node.inputsAt(0).node()) in (None, precision_of(node))
-        for node in graphs.walk(graph)
-        if graphs.operator(node) == "batch_norm"
+        for node in _batch_norms(graph)
     )
 
 
@@ -167,6 +186,8 @@ def _clamp_masks(graph: Graph) -> None:
 def _clamped_constant(value: Value) -> torch.Tensor | float | None:
     known = graphs.constant(value)
     if isinstance(known, torch.Tensor) and known.is_floating_point():
+        if not known.numel() or known.min() >= -FP16.max:  # This test takes no memory.
+            return None
         overflows = known.isfinite() & (known < -FP16.max)
         return known.masked_fill(overflows, MASK_VALUE) if overflows.any() else None
     return MASK_VALUE if isinstance(known, float) and -float("inf") < known < -FP16.max else None

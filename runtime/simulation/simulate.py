@@ -4,15 +4,14 @@ It shows what FP16 does to a model's numbers, on any machine. It is not a Tensor
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-
-import torch
 
 from triton_parity.core.precision import FP16
 from triton_parity.runtime.jit import graphs, memory_passes
 from triton_parity.runtime.jit.graphs import Graph, Node, Value
 from triton_parity.runtime.jit.script_io import Script
-from triton_parity.runtime.simulation import cast_plan
+from triton_parity.runtime.simulation import cast_plan, fp16_sums, recurrence, round_weights
 
 # Given FP16 values, these operators return FP16 values, so their results need no rounding.
 _EXACT = {"relu", "relu_", "max_pool2d", "max_pool1d", "neg", "abs", "flip", "embedding"}
@@ -36,29 +35,79 @@ def round_in_place(x: Tensor) -> Tensor:
 def build(path: Path, keep: Sequence[str] = (), *, fold: bool = True) -> Script:
     """Return the simulated FP16 model of a file. See `load_planned` for the arguments."""
     module = cast_plan.load_planned(path, keep, fold=fold)
-    graph = module.forward.graph
-    # These two optimisations offset the time that rounding adds.
-    memory_passes.use_channels_last(graph)
-    memory_passes.reuse_memory(graph)
-    insert_rounding(graph)
+    _speed_up(module.forward.graph)
+    insert_rounding(module.forward.graph)
     return module
 
 
+@dataclass(frozen=True)
+class SimulatedModels:
+    """The simulated FP16 models whose errors set the tolerances. They share their weights."""
+
+    modules: tuple[Script, ...]
+    last_has_fp16_sums: bool
+    has_state: bool  # Whether a call can change the model's later answers.
+
+
+def build_for_calibration(path: Path, keep: Sequence[str] = ()) -> SimulatedModels:
+    """Return up to three simulated FP16 models of a file.
+
+    The first has BatchNorm as a layer of its own, as `.half()` runs it. The next has it folded into
+    the convolutions, as TensorRT does: rounding the weights shifts all samples alike, so the errors
+    of a single model can be small by chance. The last also keeps long sums in FP16.
+    """
+    separate = cast_plan.load_planned(path, keep, fold=False)
+    memory_passes.use_channels_last(separate.forward.graph)  # Before the weights are shared.
+    modules = [separate]
+    folded = cast_plan.copy_planned(separate)
+    if cast_plan.fold_batch_norm(folded.forward.graph):
+        modules.append(folded)
+    has_long_sums = fp16_sums.has_long_sums(separate.forward.graph)
+    if has_long_sums:
+        modules.append(cast_plan.copy_planned(folded))
+
+    all_graphs = [module.forward.graph for module in modules]
+    for graph in all_graphs:
+        _speed_up(graph)
+        recurrence.rewrite_as_loops(graph)
+    round_weights.round_in(all_graphs)
+    for graph in all_graphs:
+        _round_values(graph, with_fp16_sums=has_long_sums and graph is all_graphs[-1])
+    return SimulatedModels(tuple(modules), has_long_sums, graphs.has_state(all_graphs[0]))
+
+
+def _speed_up(graph: Graph) -> None:
+    """Apply two optimisations, which offset the time that rounding adds."""
+    memory_passes.use_channels_last(graph)
+    memory_passes.reuse_memory(graph)
+
+
 def insert_rounding(graph: Graph) -> None:
-    """Round what each FP16 operator reads and writes. Rounding less would hide overflows."""
+    """Round what each FP16 operator reads and writes. Rounding less would hide overflows.
+
+    This may overwrite the weights, so the graph must not share them with another model.
+    """
+    recurrence.rewrite_as_loops(graph)
+    round_weights.round_in([graph])
+    _round_values(graph)
+
+
+def _round_values(graph: Graph, *, with_fp16_sums: bool = False) -> None:
     rounded: set[int] = set()  # The values that are known to hold only FP16 numbers.
     for node in graphs.walk(graph):
         rounded.update(v.unique() for v in node.inputs() if _rounded_in_each_branch(v, rounded))
         if graphs.computes(node):
             if cast_plan.precision_of(node) == FP16:
                 _round_operator(graph, node, rounded)
+                if with_fp16_sums:
+                    fp16_sums.add_error(graph, node)  # This comes before the result's rounding.
         elif graphs.operator(node) and node.inputsSize() and node.inputsAt(0).unique() in rounded:
             rounded.update(value.unique() for value in node.outputs())  # A view or a copy.
 
 
 def _round_operator(graph: Graph, node: Node, rounded: set[int]) -> None:
     name = graphs.operator(node)
-    writes_first_input = "!" in node.schema().partition(",")[0]
+    writes_first_input = graphs.writes_first_input(node)
     is_exact = name in _EXACT and (not writes_first_input or node.inputsAt(0).unique() in rounded)
     with graph.insert_point_guard(node):
         for index, value in enumerate(list(node.inputs())):
@@ -79,16 +128,8 @@ def _rounded_in_each_branch(value: Value, rounded: set[int]) -> bool:
 
 
 def _rounded_input(graph: Graph, value: Value, rounded: set[int]) -> Value:
-    known = graphs.constant(value)
-    if isinstance(known, torch.Tensor):
-        # A traced Python number has no dimensions, and FP16 kernels do not round it.
-        if not known.is_floating_point() or not known.dim():
-            return value
-        return graph.insertConstant(known.half().to(known.dtype))
-    if str(value.type()) == "List[Tensor]" and isinstance(known, list):
-        items = [_rounded_input(graph, graph.insertConstant(item), rounded) for item in known]
-        return graphs.insert(graph, "prim::ListConstruct", items, value.type())
-    if not graphs.is_tensor(value) or value.unique() in rounded:
+    is_weight = value.node().kind() == "prim::Constant"  # `round_weights` has dealt with those.
+    if is_weight or not graphs.is_tensor(value) or value.unique() in rounded:
         return value
     return graph.insertGraph(graphs.compiled(_ROUNDING).rounded.graph, [value])[0]
 

@@ -34,8 +34,8 @@ def locate(
         return []
     samples = seen.candidate.worst_samples[:4] + seen.candidate.first_samples[:2]
     expected = [each.expected for each in samples]
-    traced = _run_locally(traced_file, reference_signature, samples)
-    variant = _run_locally(variant_file, reference_signature, samples)
+    traced = _run_locally(traced_file, reference, reference_signature, samples)
+    variant = _run_locally(variant_file, candidate, reference_signature, samples)
     is_unsteady = any(check.failed and check.name in _UNSTEADY_CHECKS for check in checks)
 
     def stage(step: str, before: Answers | None, after: Answers | None, detail: str) -> Stage:
@@ -82,7 +82,10 @@ def _traced_file(
 
 
 def _run_locally(
-    artifact: Artifact | None, signature: Signature, samples: Sequence[SampleResult]
+    artifact: Artifact | None,
+    model: Identity,
+    signature: Signature,
+    samples: Sequence[SampleResult],
 ) -> Answers | None:
     """Return the file's answers, or None if it is missing or cannot run here."""
     if artifact is None or not samples:
@@ -90,7 +93,8 @@ def _run_locally(
     from triton_parity.runtime.local import open_runner
 
     with suppress(ParityError):
-        runner = match_tensors.match(signature, open_runner(artifact))
+        loaded = model.loaded_file() if model.artifact is artifact else None
+        runner = match_tensors.match(signature, loaded or open_runner(artifact))
         if runner.runnable:
             return [runner.run(each.sample.inputs) for each in samples]
     return None

@@ -8,29 +8,32 @@ import numpy as np
 from triton_parity.core import output_diff
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Array, Arrays
-from triton_parity.runtime.runner import SimulatedErrors, Simulation, run_all
+from triton_parity.runtime.runner import Runner, SimulatedErrors, Simulation, run_all
 
 
-def build_simulation(artifact: Artifact, keep: Sequence[str], *, beside_server: bool) -> Simulation:
+def build_simulation(
+    artifact: Artifact, keep: Sequence[str], *, beside_server: bool, loaded: Runner | None = None
+) -> Simulation:
     """Build simulated FP16 models, with `keep` in FP32, and return a function that runs them.
 
-    A model with BatchNorm gets two: one with BatchNorm as a layer of its own, as `.half()` runs it,
-    and one with it folded into the convolutions, as TensorRT does. Rounding the weights shifts all
-    samples alike, so the errors of a single one can be small by chance.
+    `loaded` is the artifact's file, if it is already open. Using it saves a copy of the weights.
     """
-    from triton_parity.runtime.jit import graphs, script_io
+    from triton_parity.runtime.jit import script_io
     from triton_parity.runtime.local import open_runner
     from triton_parity.runtime.simulation import simulate
 
     # A server on this machine needs its share of the cores.
     limiting_threads = script_io.sharing_cores if beside_server else nullcontext
     with limiting_threads():
-        modules = [simulate.build(artifact.path, keep, fold=False)]
-        operators = map(graphs.operator, graphs.walk(modules[0].forward.graph))
-        if "batch_norm" in operators:
-            modules.append(simulate.build(artifact.path, keep, fold=True))
-        fp32 = open_runner(artifact, "cpu", optimize=False)
-        simulated = [open_runner(artifact, "cpu", instead=each, optimize=False) for each in modules]
+        models = simulate.build_for_calibration(artifact.path, keep)
+        simulated = [
+            open_runner(artifact, "cpu", instead=each, optimize=False) for each in models.modules
+        ]
+        # A GPU may compute in TF32, and our calls must not change the state of the caller's model.
+        if loaded and loaded.identity.device == "cpu" and not models.has_state:
+            fp32 = loaded
+        else:
+            fp32 = open_runner(artifact, "cpu", instead=artifact.path, optimize=False)
 
     def run(inputs: Arrays) -> SimulatedErrors:
         errors, answers = [], []
@@ -38,9 +41,12 @@ def build_simulation(artifact: Artifact, keep: Sequence[str], *, beside_server: 
             expected = run_all(fp32, inputs)
             for runner in simulated:
                 actual = run_all(runner, inputs)
-                errors.append({name: _errors(expected[name], actual[name]) for name in expected})
                 answers.append(_undetermined(expected, actual))
-        return SimulatedErrors(expected, errors, answers)
+                # Each output is dropped as soon as its errors are known.
+                errors.append(
+                    {name: _errors(expected[name], actual.pop(name)) for name in expected}
+                )
+        return SimulatedErrors(expected, errors, answers, models.last_has_fp16_sums)
 
     return run
 

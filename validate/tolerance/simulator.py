@@ -30,7 +30,9 @@ def simulation_of(reference: Runner, keep: Keep) -> Simulation:
 
     def build() -> Simulation:
         beside_server = identity.location != IN_PROCESS
-        return simulated_errors.build_simulation(artifact, keep, beside_server=beside_server)
+        return simulated_errors.build_simulation(
+            artifact, keep, beside_server=beside_server, loaded=identity.loaded_file()
+        )
 
     return CachedSimulation(artifact, keep, build)
 

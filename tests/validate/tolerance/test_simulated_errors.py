@@ -2,6 +2,7 @@ import json
 import zipfile
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,10 +14,13 @@ from triton_parity import convert, validate
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.signature import Signature, TensorSpec
+from triton_parity.runtime.jit import script_io
+from triton_parity.runtime.local import open_runner
 from triton_parity.runtime.runner import SimulatedErrors, rows
 from triton_parity.validate import Location, golden
 from triton_parity.validate.tolerance.cache import CachedSimulation
 from triton_parity.validate.tolerance.simulated_errors import build_simulation
+from triton_parity.validate.tolerance.simulator import simulation_of
 
 RELEASED_GOLDEN = Path(__file__).parents[2] / "stored/format-1/pt.golden"
 INPUTS = {"x": np.arange(6, dtype="f4").reshape(3, 2)}
@@ -103,3 +107,15 @@ def test_a_released_golden_file_has_no_answers_and_can_be_recorded_again(tmp_pat
         with golden.opened(path) as recording:
             stored = recording.simulated_errors(next(recording.dataset(None).read()).inputs)
         assert (len(stored.errors), stored.answers, stored.last_has_fp16_sums) == (1, [], False)
+
+
+def test_a_file_that_is_already_open_is_loaded_only_once_more(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_PARITY_CACHE", str(tmp_path / "cache"))
+    artifact = convert.trace(nn.Linear(256, 2), input_shape="256", repo=tmp_path / "repo")
+    reference, load = open_runner(artifact, "cpu"), Mock(wraps=script_io.load)
+    monkeypatch.setattr(script_io, "load", load)
+    simulated = simulation_of(reference, ())({"input__0": np.ones((1, 256), "f4")})
+    assert (load.call_count, len(simulated.errors), simulated.last_has_fp16_sums) == (1, 2, True)
+    identity = reference.identity
+    del reference
+    assert identity.loaded_file() is None
