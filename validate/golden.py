@@ -33,7 +33,7 @@ FORMAT_VERSION = 1
 HEADER = "golden.json"
 SUFFIX = ".golden"
 _MAX_CACHED_BATCHES = 16
-_MAX_CACHED_BYTES = 128 * files.MIB
+_MAX_CACHED_BYTES = 256 * files.MIB
 _RECORD_AGAIN = "Make one with: validate record MODEL --data DATA --output FILE"
 
 

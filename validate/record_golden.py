@@ -1,7 +1,7 @@
 """`validate record`, and `compare --save-worst`: writing a model's answers to a golden file."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from triton_parity.core import files, output_diff
@@ -66,7 +66,7 @@ def _run_and_record(
             for spec in runner.signature.outputs:
                 if fault := data_pass.contract_fault(spec, answer.get(spec.name), len(batch)):
                     raise ModelError(f"{identity} cannot be recorded: {fault}.")
-            yield from _with_errors([(batch, answer)], simulator, identity.provenance.keep_fp32)
+            yield _with_errors(batch, answer, simulator, identity.provenance.keep_fp32)
             done += len(batch)
             progress(done, dataset.size)
     if identity.confirm:
@@ -88,10 +88,11 @@ def save_worst(
     for batch, answer in zip(run.first_batches, run.first_answers, strict=True):
         for row in range(len(batch)):
             if len(kept) < len(worst) + _ORDINARY_SAMPLES:
-                kept.setdefault((batch.names[row],), (batch.take([row]), rows(answer, [row])))
+                view = rows(answer, slice(row, row + 1))
+                kept.setdefault((batch.names[row],), (batch.take([row]), view))
     header = _header(reference, data_spec, replace(dataset, description="the worst samples"))
     keep = failed[0].candidate.identity.provenance.keep_fp32
-    golden.write(path, header, _with_errors(list(kept.values()), simulator, keep))
+    golden.write(path, header, (_with_errors(*each, simulator, keep) for each in kept.values()))
 
 
 def _header(reference: Runner, data_spec: DataSpec, dataset: Dataset) -> golden.Header:
@@ -111,21 +112,14 @@ def _header(reference: Runner, data_spec: DataSpec, dataset: Dataset) -> golden.
 
 
 def _with_errors(
-    answered: Sequence[tuple[Batch, dict[str, Array]]], simulator: Simulator, keep: Keep
-) -> list[golden.RecordedBatch]:
+    batch: Batch, answer: dict[str, Array], simulator: Simulator, keep: Keep
+) -> golden.RecordedBatch:
     """Add the simulated errors, if the local file can be simulated and gives the same answers."""
-    plain = [golden.RecordedBatch(batch, answer) for batch, answer in answered]
-    try:
-        simulated = simulator.run(keep, [each.batch for each in plain])
-    except NoSimulationError:
-        return plain
-    pairs = list(zip(plain, simulated, strict=True))
-    if all(_same_answer(each.outputs, result.fp32_outputs) for each, result in pairs):
-        return [
-            replace(each, simulated=replace(result, fp32_outputs=each.outputs))
-            for each, result in pairs
-        ]
-    return plain
+    with suppress(NoSimulationError):
+        (simulated,) = simulator.run(keep, [batch])
+        if _same_answer(answer, simulated.fp32_outputs):
+            return golden.RecordedBatch(batch, answer, replace(simulated, fp32_outputs=answer))
+    return golden.RecordedBatch(batch, answer)
 
 
 def _same_answer(recorded: Arrays, local: Arrays) -> bool:

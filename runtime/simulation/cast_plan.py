@@ -18,9 +18,12 @@ from triton_parity.runtime.jit.script_io import Script
 # Masks hold values such as -1e9. Half of FP16's range still masks, and adding a score to it
 # cannot overflow.
 MASK_VALUE = -32768.0
-MATH = {
+CONVOLUTIONS = {
     *("_convolution", "convolution", "_convolution_mode", "conv1d", "conv2d", "conv3d"),
     *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+}
+MATH = {
+    *CONVOLUTIONS,
     *("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"),
     "scaled_dot_product_attention",
 }
@@ -97,6 +100,14 @@ def fold_batch_norm(graph: Graph) -> bool:
     if before and _can_fold(graph):
         torch._C._jit_pass_fold_frozen_conv_bn(graph)
     return len(_batch_norms(graph)) < before
+
+
+def bytes_to_fold(graph: Graph) -> int:
+    """Return the size of the weights that folding BatchNorm would copy."""
+    layers = (node.inputsAt(0).node() for node in _batch_norms(graph))
+    convolutions = (layer for layer in layers if graphs.operator(layer) in CONVOLUTIONS)
+    weights = (graphs.constant(layer.inputsAt(1)) for layer in convolutions)
+    return sum(weight.nbytes for weight in weights if weight is not None)
 
 
 def _batch_norms(graph: Graph) -> list[Node]:

@@ -19,7 +19,6 @@ _Operand = tuple[Value, list[int]]  # A tensor, and its axes that a product sums
 # BatchNorm adds errors of its own, so the sums before it must be longer to matter as much.
 _LONG_SUM = 256
 _LONG_SUM_BEFORE_BATCH_NORM = 768
-_CONVOLUTIONS = {name for name in cast_plan.MATH if "conv" in name}
 # For each product, the operands that hold its terms, and the axis of each that is summed.
 _SUMMED_AXES = {
     "linear": {1: -1},
@@ -85,7 +84,7 @@ def _operands(node: Node) -> list[_Operand]:
         return []
     if graphs.operator(node) == "einsum":
         return _einsum_operands(node)
-    if graphs.operator(node) in _CONVOLUTIONS:
+    if graphs.operator(node) in cast_plan.CONVOLUTIONS:
         return _convolution_operands(node)
     axes = _SUMMED_AXES.get(graphs.operator(node), {})
     return [(node.inputsAt(index), [axis]) for index, axis in axes.items()]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from triton_parity.core import files
 from triton_parity.core.precision import FP16
 from triton_parity.runtime.jit import graphs, memory_passes
 from triton_parity.runtime.jit.graphs import Graph, Node, Value
@@ -17,6 +18,9 @@ from triton_parity.runtime.simulation import cast_plan, fp16_sums, recurrence, r
 _EXACT = {"relu", "relu_", "max_pool2d", "max_pool1d", "neg", "abs", "flip", "embedding"}
 # These operators return new memory, which can be rounded in place.
 _ALLOCATING = {*cast_plan.MATH, "add", "sub", "mul", "div", "batch_norm", "layer_norm"} - {"einsum"}
+
+# Folding BatchNorm copies the convolutions' weights, so a larger model goes without it.
+_MAX_FOLDED_BYTES = 256 * files.MIB
 
 # The copy keeps the JIT's fusers from dropping the round trip.
 _ROUNDING = """
@@ -59,12 +63,13 @@ def build_for_calibration(path: Path, keep: Sequence[str] = ()) -> SimulatedMode
     separate = cast_plan.load_planned(path, keep, fold=False)
     memory_passes.use_channels_last(separate.forward.graph)  # Before the weights are shared.
     modules = [separate]
-    folded = cast_plan.copy_planned(separate)
-    if cast_plan.fold_batch_norm(folded.forward.graph):
-        modules.append(folded)
+    if 0 < cast_plan.bytes_to_fold(separate.forward.graph) <= _MAX_FOLDED_BYTES:
+        folded = cast_plan.copy_planned(separate)
+        if cast_plan.fold_batch_norm(folded.forward.graph):
+            modules.append(folded)
     has_long_sums = fp16_sums.has_long_sums(separate.forward.graph)
     if has_long_sums:
-        modules.append(cast_plan.copy_planned(folded))
+        modules.append(cast_plan.copy_planned(modules[-1]))
 
     all_graphs = [module.forward.graph for module in modules]
     for graph in all_graphs:

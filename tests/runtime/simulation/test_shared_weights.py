@@ -26,6 +26,14 @@ def test_folding_starts_from_the_unrounded_weights(tmp_path):
     assert torch.equal(folded(x), simulate.build(tmp_path / "model.pt", fold=True)(x))
 
 
+def test_a_model_too_large_to_copy_is_not_folded(tmp_path, monkeypatch):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8)).eval()
+    torch.jit.trace(model, torch.randn(4, 3, 5, 5)).save(tmp_path / "model.pt")
+    for budget, count in ((model[0].weight.nbytes, 2), (model[0].weight.nbytes - 1, 1)):
+        monkeypatch.setattr(simulate, "_MAX_FOLDED_BYTES", budget)
+        assert len(simulate.build_for_calibration(tmp_path / "model.pt").modules) == count
+
+
 def test_a_weight_that_a_kept_module_shares_stays_exact_there(tmp_path):
     class Tied(nn.Module):
         def __init__(self):

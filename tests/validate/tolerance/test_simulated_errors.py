@@ -100,6 +100,14 @@ def test_samples_from_batches_with_other_answers_can_be_asked_together(tmp_path,
         assert list(recording.simulated_errors({"x": inputs}).answers[1]) == ["ids"]
 
 
+def test_a_recording_keeps_only_the_batches_that_fit_its_budget(tmp_path, monkeypatch, simulated):
+    monkeypatch.setattr(golden, "_MAX_CACHED_BYTES", 1)
+    with golden.opened(write_golden(tmp_path / "pt.golden", *[simulated] * 3)) as recording:
+        list(recording.dataset(None).read())
+        assert_same(recording.simulated_errors(INPUTS), simulated)
+        assert list(recording._cached) == [0]
+
+
 def test_a_released_golden_file_has_no_answers_and_can_be_recorded_again(tmp_path):
     again = tmp_path / "again.golden"
     validate.record(RELEASED_GOLDEN, output=again, location=Location(tmp_path))
