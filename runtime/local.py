@@ -107,7 +107,7 @@ class FileRunner:
             sha256=sha256,
             artifact=artifact,
             # The reference is weak, so that dropping the runner frees its weights at once.
-            loaded_file=weakref.ref(self) if sha256 else lambda: None,
+            loaded_file=weakref.ref(self) if sha256 else None,
         )
 
     def run(self, inputs: Arrays) -> dict[str, Array]:

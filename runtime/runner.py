@@ -102,9 +102,12 @@ class Identity:
     )
     stored_simulation: Simulation | None = field(default=None, compare=False, repr=False)
     confirm: Callable[[], None] | None = field(default=None, compare=False, repr=False)
-    loaded_file: Callable[[], "Runner | None"] = field(
-        default=lambda: None, compare=False, repr=False
+    loaded_file: Callable[[], "Runner | None"] | None = field(
+        default=None, compare=False, repr=False
     )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"loaded_file": None}  # The file is open only in this process.
 
     @property
     def manifest(self) -> Manifest | None:

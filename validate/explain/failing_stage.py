@@ -93,7 +93,7 @@ def _run_locally(
     from triton_parity.runtime.local import open_runner
 
     with suppress(ParityError):
-        loaded = model.loaded_file() if model.artifact is artifact else None
+        loaded = model.loaded_file() if model.loaded_file and model.artifact is artifact else None
         runner = match_tensors.match(signature, loaded or open_runner(artifact))
         if runner.runnable:
             return [runner.run(each.sample.inputs) for each in samples]

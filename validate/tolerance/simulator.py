@@ -30,8 +30,9 @@ def simulation_of(reference: Runner, keep: Keep) -> Simulation:
 
     def build() -> Simulation:
         beside_server = identity.location != IN_PROCESS
+        loaded = identity.loaded_file() if identity.loaded_file else None
         return simulated_errors.build_simulation(
-            artifact, keep, beside_server=beside_server, loaded=identity.loaded_file()
+            artifact, keep, beside_server=beside_server, loaded=loaded
         )
 
     return CachedSimulation(artifact, keep, build)
