@@ -106,9 +106,6 @@ class Identity:
         default=None, compare=False, repr=False
     )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"loaded_file": None}  # The file is open only in this process.
-
     @property
     def manifest(self) -> Manifest | None:
         return self.artifact.manifest if self.artifact else None

@@ -1,5 +1,4 @@
 import json
-import pickle
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -126,6 +125,5 @@ def test_a_file_that_is_already_open_is_loaded_only_once_more(tmp_path, monkeypa
     simulated = simulation_of(reference, ())({"input__0": np.ones((1, 256), "f4")})
     assert (load.call_count, len(simulated.errors), simulated.last_has_fp16_sums) == (1, 2, True)
     identity = reference.identity
-    assert pickle.loads(pickle.dumps(identity)).loaded_file is None
     del reference
     assert identity.loaded_file() is None
