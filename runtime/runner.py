@@ -96,6 +96,7 @@ class Identity:
         stated_meaning: The model's own class names and preprocessing, if the provenance has
             those of the data instead, as a golden file's can.
         served_labels: Given one sample, returns the class names that a server gives, by output.
+        loaded_file: Returns a runner of the artifact's file, if this process has one open.
     """
 
     name: str
@@ -114,6 +115,9 @@ class Identity:
     confirm: Callable[[], None] | None = field(default=None, compare=False, repr=False)
     stated_meaning: Meaning | None = field(default=None, compare=False, repr=False)
     served_labels: Callable[[Arrays], Mapping[str, tuple[str, ...]]] | None = field(
+        default=None, compare=False, repr=False
+    )
+    loaded_file: Callable[[], "Runner | None"] | None = field(
         default=None, compare=False, repr=False
     )
 
