@@ -48,6 +48,22 @@ def tool(*words: object) -> str:
     return done.stdout
 
 
+def time_and_peak(*words: object) -> tuple[float, int]:
+    """Seconds, and bytes. The peak is read from /proc: a child's rusage begins at its parent's."""
+    command = [TOOL, *map(str, words)]
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(command, env=user_variables(), stdout=output, stderr=output)
+        while process.poll() is None:
+            time.sleep(0.05)
+            status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
+            peak = int(status[0]) * 1024 if status else peak
+        if process.returncode:
+            output.seek(0)
+            sys.exit(f"{output.read()}{' '.join(command)} ended with {process.returncode}")
+    return time.perf_counter() - started, peak
+
+
 def publish(repo: Path, suffix: str, max_batch_size: int) -> None:
     tool(
         *("convert", "trace", f"{CIFAR}/cifar_resnet.py:resnet20", "--repo", repo),

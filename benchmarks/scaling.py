@@ -1,9 +1,7 @@
 """Time and the client's peak memory of `validate compare`, on 10,000 and on 100,000 samples."""
 
 import os
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import common
@@ -13,19 +11,10 @@ from triton_parity.serve import EmbeddedServer
 
 
 def measure(repo: Path, url: str, data: Path) -> tuple[float, float]:
-    """Seconds, and MiB. The peak is read from /proc: a child's rusage begins at its parent's."""
+    """Seconds, and MiB."""
     words = ["validate", "compare", "pt", "fp16", "--repo", repo, "--url", url, "--data", data]
-    started, peak = time.perf_counter(), 0
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    command = [common.TOOL, *map(os.fspath, words)]
-    with subprocess.Popen(command, env=common.user_variables(), **quiet) as process:
-        while process.poll() is None:
-            time.sleep(0.05)
-            status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
-            peak = int(status[0]) if status else peak
-    if process.returncode:
-        sys.exit(f"compare ended with {process.returncode} on {data}")
-    return time.perf_counter() - started, peak / 1024
+    seconds, peak = common.time_and_peak(*words)
+    return seconds, peak / 2**20
 
 
 def main() -> None:

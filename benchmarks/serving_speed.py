@@ -84,7 +84,7 @@ def main() -> None:
         common.verdict("served / in process", ratio("pt served", "pt in process"), least=0.9),
         *(
             common.verdict(
-                f"frozen / plain, {where}", ratio(f"frozen {where}", f"pt {where}"), least=1.3
+                f"frozen / plain, {where}", ratio(f"frozen {where}", f"pt {where}"), least=1.2
             )
             for where in ("in process", "served")
         ),

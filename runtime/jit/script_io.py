@@ -118,4 +118,5 @@ def to_torch(array: Array, device: str = "cpu") -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
-    return tensor.detach().contiguous().cpu().numpy().copy()
+    """Return a copy, since a model may reuse its output. It is made in one step from any device."""
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).numpy()

@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from itertools import chain, repeat
 
-from triton_parity.core.datasets.batches import Batch, Dataset, join_arrays
+from triton_parity.core.datasets.batches import Batch, Dataset, join_arrays, rebatch
 from triton_parity.core.errors import ModelError, RequestTooLargeError
-from triton_parity.core.signature import Array, Arrays
-from triton_parity.runtime.runner import IN_PROCESS, Runner, count_samples, rows
+from triton_parity.core.signature import NUMPY_TYPES, Array, Arrays, Signature
+from triton_parity.runtime.runner import IN_PROCESS, Runner, count_samples, require_arrays, rows
 from triton_parity.serve.clients.request_pool import request_pools
 
 Answer = dict[str, Array]
@@ -18,10 +19,63 @@ PendingAnswer = Callable[[], Answer]
 
 # Larger batches fall out of a CPU's cache. The batching checks try the model's largest.
 USUAL_BATCH_SIZE = 32
-_MAX_BYTES_IN_FLIGHT = 64 << 20
+# Comparing two answers takes several temporary arrays of their size.
+_MAX_ANSWER_BYTES = 32 << 20
+_MAX_BYTES_IN_FLIGHT = 64 << 20  # Of the inputs and all their answers.
 _BATCHES_AHEAD = 8
 # Every batch size is tried if that takes at most this many times the data's samples.
 _EVERY_SIZE_BUDGET = 2.5
+
+
+def samples_within_budget(bytes_per_sample: int) -> int:
+    """Return the most samples for one request, given the size of the answer to one. At least 1."""
+    return max(1, _MAX_ANSWER_BYTES // max(bytes_per_sample, 1))
+
+
+def _declared_bytes(signature: Signature) -> int:
+    """Return the least size of the answer to one sample: a variable dimension counts as 1."""
+    total = 0
+    for spec in signature.outputs:
+        dtype = NUMPY_TYPES.get(spec.dtype, NUMPY_TYPES["FP32"])  # BF16 arrives as FP32.
+        total += dtype.itemsize * math.prod(size for size in spec.shape if size != -1)
+    return total
+
+
+class AnswerSize:
+    """The bytes of the answer to one sample: as declared, or else the most that have been seen."""
+
+    def __init__(self, runners: Sequence[Runner]) -> None:
+        self._reference = runners[0]
+        self._varies = any(-1 in spec.shape for spec in self._reference.signature.outputs)
+        self._largest_input = -1  # The bytes of the largest sample that has been tried.
+        self.per_sample = max(_declared_bytes(runner.signature) for runner in runners)
+
+    def learn(self, batch: Batch) -> None:
+        """If the size is not declared, send one sample, unless one as large was sent before."""
+        input_bytes = batch.nbytes // len(batch)
+        if not self._varies or input_bytes <= self._largest_input:
+            return
+        self._largest_input = input_bytes
+        with suppress(ModelError):  # The batch's own request will report it.
+            self._note(self._reference.run(rows(batch.inputs, slice(1))), 1)
+
+    def noting(self, pending: PendingAnswer, sample_count: int) -> PendingAnswer:
+        """Wrap an answer of the reference, since its size may depend on the inputs' values too."""
+        return lambda: self._note(pending(), sample_count)
+
+    def _note(self, answer: Answer, sample_count: int) -> Answer:
+        if self._varies:
+            require_arrays(self._reference, answer)
+            names = (spec.name for spec in self._reference.signature.outputs)
+            total = sum(answer[name].nbytes for name in names if name in answer)
+            self.per_sample = max(self.per_sample, total // sample_count)
+        return answer
+
+    def split(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Split the batches whose answers would be too large."""
+        for batch in batches:
+            self.learn(batch)
+            yield from rebatch([batch], samples_within_budget(self.per_sample))
 
 
 def batch_size(runners: Sequence[Runner]) -> int:
@@ -32,7 +86,8 @@ def batch_size(runners: Sequence[Runner]) -> int:
     if any(-1 in spec.shape for signature in unbatched for spec in signature.outputs):
         return 1
     limit = max(signature.batch_limit for signature in signatures)
-    return min(limit, USUAL_BATCH_SIZE) if limit > 1 else USUAL_BATCH_SIZE
+    usual = min(limit, USUAL_BATCH_SIZE) if limit > 1 else USUAL_BATCH_SIZE
+    return min(usual, samples_within_budget(AnswerSize(runners).per_sample))
 
 
 def affords_every_size(limit: int, sample_count: int) -> bool:
@@ -60,7 +115,8 @@ class SizeSweep:
         specs = [spec for runner in runners for spec in runner.signature.outputs]
         # Integer outputs are judged by the fraction that changes, where one bad size would be lost.
         all_fixed_floats = all(spec.is_float and -1 not in spec.shape for spec in specs)
-        if all_fixed_floats and limit > 1 and affords_every_size(limit, count or 0):
+        largest = samples_within_budget(AnswerSize(runners).per_sample)
+        if all_fixed_floats and 1 < limit <= largest and affords_every_size(limit, count or 0):
             return cls(limit, start=math.ceil(after / batch_size(runners)))
         return cls()
 
@@ -159,6 +215,7 @@ def answers(
     """
     usual = batch_size(runners)
     sweep = sweep or SizeSweep()
+    answer_size = AnswerSize(runners)
     concurrency = [runner.identity.concurrency for runner in runners]
     with request_pools(1, *concurrency) as (in_process_pool, *own_pools):
         senders = []
@@ -169,13 +226,16 @@ def answers(
             senders.append(_Sender(index, runner, pool, usual, sweep))
 
         waiting: deque[tuple[Batch, list[PendingAnswer]]] = deque()
-        for number, batch in enumerate(dataset.batches(sweep.batch_sizes(usual))):
+        batches = answer_size.split(dataset.batches(sweep.batch_sizes(usual)))
+        for number, batch in enumerate(batches):
             pending = [
                 sender.submit(number, batch) if is_active(index) else lambda: {}
                 for index, sender in enumerate(senders)
             ]
+            pending[0] = answer_size.noting(pending[0], len(batch))
             waiting.append((batch, pending))
-            fit_in_memory = max(1, _MAX_BYTES_IN_FLIGHT // max(batch.nbytes, 1))
+            batch_bytes = batch.nbytes + len(runners) * len(batch) * answer_size.per_sample
+            fit_in_memory = max(1, _MAX_BYTES_IN_FLIGHT // max(batch_bytes, 1))
             while len(waiting) > min(_BATCHES_AHEAD + max(concurrency), fit_in_memory):
                 yield waiting.popleft()
         yield from waiting

@@ -2,13 +2,12 @@
 
 import statistics
 import time
-from itertools import repeat
 
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.errors import ModelError, RequestTooLargeError
-from triton_parity.runtime.runner import Runner
+from triton_parity.runtime.runner import Runner, rows
 from triton_parity.serve.clients.request_pool import request_pools
-from triton_parity.validate.measure.send_batches import USUAL_BATCH_SIZE
+from triton_parity.validate.measure import send_batches
 
 # Timing ends after this many rounds and the shorter time, or after the longer time regardless.
 _MIN_ROUNDS = 3
@@ -20,6 +19,10 @@ def estimate(reference: Runner, candidate: Runner, batch: Batch) -> float | None
     """Return the median ratio of the candidate's throughput to the reference's, if there is one."""
     if not (reference.identity.timed and candidate.identity.timed):
         return None
+    answer_size = send_batches.AnswerSize([reference, candidate])
+    answer_size.learn(batch)
+    within_budget = send_batches.samples_within_budget(answer_size.per_sample)
+    batch = batch.cycled(min(within_budget, send_batches.USUAL_BATCH_SIZE))
     ratios = []
     started = time.monotonic()
     while True:
@@ -34,10 +37,14 @@ def estimate(reference: Runner, candidate: Runner, batch: Batch) -> float | None
 
 
 def _throughput(runner: Runner, batch: Batch) -> float:
-    size = min(runner.signature.batch_limit, USUAL_BATCH_SIZE)
-    inputs = batch.cycled(size).inputs
-    calls = 1 if size > 1 else 2 * runner.identity.concurrency
+    size = min(runner.signature.batch_limit, len(batch))
+    inputs = rows(batch.inputs, slice(size))
+    calls = 1 if runner.signature.batch_limit > 1 else 2 * runner.identity.concurrency
+
+    def send(_number: int) -> None:
+        runner.run(inputs)  # The answer may be large, and is not kept.
+
     with request_pools(runner.identity.concurrency) as (pool,):
         started = time.perf_counter()
-        list(pool.map(runner.run, repeat(inputs, calls)))
+        list(pool.map(send, range(calls)))
         return size * calls / (time.perf_counter() - started)
