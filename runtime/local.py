@@ -105,6 +105,7 @@ class FileRunner:
             device="cpu" if executor.device == "cpu" else "gpu",
             sha256=sha256,
             artifact=artifact,
+            sharing_cores=script_io.sharing_cores if executor.device == "cpu" else None,
         )
 
     def run(self, inputs: Arrays) -> dict[str, Array]:

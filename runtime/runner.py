@@ -1,6 +1,7 @@
 """The Runner protocol: named arrays in, named arrays out. Nothing here imports torch."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -85,6 +86,8 @@ class Identity:
         fixed_data: For a runner that can answer only certain samples, opens those, up to a limit.
         stored_simulation: Gives simulated FP16 errors that were computed earlier.
         confirm: Called after a run. Raises if the model was replaced while it ran.
+        sharing_cores: For a model in this process that may run at the same time as others. Given
+            their number, it returns a context in which new threads use that share of the cores.
     """
 
     name: str
@@ -101,6 +104,9 @@ class Identity:
     )
     stored_simulation: Simulation | None = field(default=None, compare=False, repr=False)
     confirm: Callable[[], None] | None = field(default=None, compare=False, repr=False)
+    sharing_cores: Callable[[int], AbstractContextManager[None]] | None = field(
+        default=None, compare=False, repr=False
+    )
 
     @property
     def manifest(self) -> Manifest | None:

@@ -40,10 +40,13 @@ TYPE_NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
 
 
 @contextmanager
-def sharing_cores() -> Iterator[None]:
-    """Halve torch's threads for work beside a busy server. Too many would spin on each other."""
+def sharing_cores(shares: int = 2) -> Iterator[None]:
+    """Divide torch's threads, for work beside other work. Too many would spin on each other.
+
+    This applies to the calling thread, and to those that first use torch within the block.
+    """
     threads = torch.get_num_threads()
-    torch.set_num_threads(max(1, threads // 2))
+    torch.set_num_threads(max(1, threads // shares))
     try:
         yield
     finally:

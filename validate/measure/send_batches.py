@@ -4,7 +4,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import chain, repeat
 
 from triton_parity.core.datasets.batches import Batch, Dataset, join_arrays, rebatch
@@ -202,6 +202,26 @@ def _join(parts: Sequence[Answer]) -> Answer:
         raise ModelError("Its outputs differ in shape between requests of one shape.") from None
 
 
+@contextmanager
+def _pools_for(runners: Sequence[Runner]) -> Iterator[list[ThreadPoolExecutor]]:
+    """Yield each runner's pool.
+
+    Models in this process run at once on a share of the cores each, if all of them allow it, since
+    small operators do not keep every core busy. Otherwise they take turns on one thread.
+    """
+    identities = [runner.identity for runner in runners]
+    offers = [each.sharing_cores for each in identities if each.location == IN_PROCESS]
+    sharing_cores = offers[0] if len(offers) > 1 and all(offers) else None
+    with (
+        sharing_cores(len(offers)) if sharing_cores else nullcontext(),
+        request_pools(1, *(each.concurrency for each in identities)) as (common_pool, *own_pools),
+    ):
+        yield [
+            common_pool if identity.location == IN_PROCESS and not sharing_cores else own_pool
+            for identity, own_pool in zip(identities, own_pools, strict=True)
+        ]
+
+
 def answers(
     dataset: Dataset,
     runners: Sequence[Runner],
@@ -216,15 +236,12 @@ def answers(
     usual = batch_size(runners)
     sweep = sweep or SizeSweep()
     answer_size = AnswerSize(runners)
-    concurrency = [runner.identity.concurrency for runner in runners]
-    with request_pools(1, *concurrency) as (in_process_pool, *own_pools):
-        senders = []
-        for index, runner in enumerate(runners):
-            # Models in this process take turns on one thread, since each can use every core.
-            is_local = runner.identity.location == IN_PROCESS
-            pool = in_process_pool if is_local else own_pools[index]
-            senders.append(_Sender(index, runner, pool, usual, sweep))
-
+    most_ahead = _BATCHES_AHEAD + max(runner.identity.concurrency for runner in runners)
+    with _pools_for(runners) as pools:
+        senders = [
+            _Sender(index, runner, pools[index], usual, sweep)
+            for index, runner in enumerate(runners)
+        ]
         waiting: deque[tuple[Batch, list[PendingAnswer]]] = deque()
         batches = answer_size.split(dataset.batches(sweep.batch_sizes(usual)))
         for number, batch in enumerate(batches):
@@ -236,6 +253,6 @@ def answers(
             waiting.append((batch, pending))
             batch_bytes = batch.nbytes + len(runners) * len(batch) * answer_size.per_sample
             fit_in_memory = max(1, _MAX_BYTES_IN_FLIGHT // max(batch_bytes, 1))
-            while len(waiting) > min(_BATCHES_AHEAD + max(concurrency), fit_in_memory):
+            while len(waiting) > min(most_ahead, fit_in_memory):
                 yield waiting.popleft()
         yield from waiting
