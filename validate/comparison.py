@@ -79,7 +79,8 @@ def compare(
         if eager:
             source = runners.open_eager(repo.get(str(reference)), trust_pickle=trust_pickle)
             reference = stack.enter_context(source)
-        models = stack.enter_context(runners.open_models([reference, *candidates], location))
+        opened = runners.open_models([reference, *candidates], location, will_simulate=True)
+        models = stack.enter_context(opened)
         data_spec = model_data.data_spec_for(models, data_options or DataOptions())
         dataset = model_data.open_for_reference(models[0], data, data_spec)
         _require_usable(models, dataset, policy)

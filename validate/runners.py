@@ -21,6 +21,7 @@ from triton_parity.serve.clients.served_model import Server, open_server
 from triton_parity.serve.embedded.server import EmbeddedServer
 from triton_parity.validate import golden
 from triton_parity.validate.reports.report import ModelInfo
+from triton_parity.validate.tolerance import cache
 
 Model = str | os.PathLike[str] | Runner
 
@@ -46,8 +47,14 @@ class Location:
 
 
 @contextmanager
-def open_models(models: Sequence[Model], location: Location) -> Iterator[list[Runner]]:
-    """Yield a Runner for each model, in order. One that is already a Runner is passed through."""
+def open_models(
+    models: Sequence[Model], location: Location, *, will_simulate: bool = False
+) -> Iterator[list[Runner]]:
+    """Yield a Runner for each model, in order. One that is already a Runner is passed through.
+
+    `will_simulate` says that FP16 is to be simulated on the first model. Unless the cache may have
+    the result, torch is then imported while a server starts.
+    """
     repo = Repository(location.repo)
     given = [model for model in models if isinstance(model, str | os.PathLike)]
     golden_files = [model for model in given if golden.names_golden_file(model, repo)]
@@ -64,23 +71,32 @@ def open_models(models: Sequence[Model], location: Location) -> Iterator[list[Ru
 
             opened |= {name: open_runner(artifact) for name, artifact in artifacts.items()}
         elif names:
-            server = stack.enter_context(_connect(names, location, repo))
+            simulated = names[0] if will_simulate and str(models[0]) == names[0] else None
+            server = stack.enter_context(_connect(names, location, repo, simulated))
             opened |= {name: server.model(name, repo.path) for name in names}
         yield [opened[model] if isinstance(model, str | os.PathLike) else model for model in models]
 
 
 @contextmanager
-def _connect(names: Sequence[str], location: Location, repo: Repository) -> Iterator[Server]:
+def _connect(
+    names: Sequence[str], location: Location, repo: Repository, simulated: str | None
+) -> Iterator[Server]:
     endpoint = location.server or Endpoint()
     if location.mode == "server":
         with open_server(endpoint) as server:
             yield server
         return
     to_load = list(dict.fromkeys(repo.get(name).name for name in names))
-    with EmbeddedServer(repo.path, models=to_load) as embedded:
+    needs_torch = simulated is not None and not cache.may_hold(repo.get(simulated))
+    meanwhile = _import_torch if needs_torch else None
+    with EmbeddedServer(repo.path, models=to_load, while_starting=meanwhile) as embedded:
         endpoint = Endpoint(embedded.url, timeout=endpoint.timeout, wait=0)
         with open_server(endpoint, embedded.log) as server:
             yield server
+
+
+def _import_torch() -> None:
+    import torch  # noqa: F401
 
 
 @contextmanager

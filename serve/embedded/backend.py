@@ -1,8 +1,9 @@
 """The embedded server's backend, for any format. It runs inside Triton's Python stub.
 
-Triton imports it twice for each model, so torch is imported only once an instance starts.
+Triton may import it twice for each model, so torch is imported only once an instance starts.
 """
 
+import gc
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,15 @@ if TYPE_CHECKING:
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
+        # Scanning torch's objects for garbage takes a third of its import time.
+        gc.disable()
+        try:
+            self._load(args)
+        finally:
+            gc.freeze()
+            gc.enable()
+
+    def _load(self, args: dict[str, str]) -> None:
         from google.protobuf import json_format
 
         from triton_parity.core.errors import ParityError

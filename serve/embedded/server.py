@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +18,10 @@ from typing import Self
 
 from triton_parity.core.errors import InputError, UnavailableError
 from triton_parity.core.files import MIB, StrPath
-from triton_parity.core.repository.store import Repository
+from triton_parity.core.repository.store import Artifact, Repository
+from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import python_env
+from triton_parity.runtime import formats
 from triton_parity.serve import server_log
 from triton_parity.serve.embedded import install, listening_ports
 
@@ -58,6 +60,13 @@ def _shell_safe_path(path: Path, link: Path) -> Path:
     return link
 
 
+def _has_complete_config(artifact: Artifact) -> bool:
+    """Return whether our own backend runs the model, under a config that names its tensors."""
+    config = artifact.config
+    file_format = formats.for_config(config, configs.backend(config))
+    return bool(file_format and file_format.load and config.input and config.output)
+
+
 class EmbeddedServer:
     """NVIDIA's tritonserver on loopback, running for the length of a `with` block.
 
@@ -70,6 +79,7 @@ class EmbeddedServer:
         models: The only models to load. With these, the server does not poll.
         gpu: Whether to use a GPU, if there is one.
         log_file: Where to keep the server's log. By default it is deleted at the end.
+        while_starting: Called after each launch of the server, to use the time while models load.
     """
 
     def __init__(
@@ -83,6 +93,7 @@ class EmbeddedServer:
         models: Sequence[str] | None = None,
         gpu: bool = True,
         log_file: StrPath | None = None,
+        while_starting: Callable[[], object] | None = None,
     ) -> None:
         self._repository = Repository(repo).require()
         self._requested_ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
@@ -94,6 +105,7 @@ class EmbeddedServer:
         )
         self._models = models
         self._log_file = log_file
+        self._while_starting = while_starting
         self._variables = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
         self._cleanup = ExitStack()
 
@@ -131,6 +143,8 @@ class EmbeddedServer:
         while True:
             with ExitStack() as stack:
                 self._start(installation, stack)
+                if self._while_starting:
+                    self._while_starting()
                 try:
                     self._wait_for_ports()
                 except UnavailableError:
@@ -203,12 +217,21 @@ class EmbeddedServer:
             f"--backend-config=python,shm-region-prefix-name={shm_prefix}",
             f"--cache-config=local,size={64 * MIB}",
         ]
+        if not self._needs_auto_complete():
+            flags.append("--disable-auto-complete-config")
         for service in self._requested_ports:
             if service in self._ports:
                 flags += [f"--{service}-address={HOST}", f"--{service}-port={self._ports[service]}"]
             else:
                 flags.append(f"--allow-{service}=false")
         return flags
+
+    def _needs_auto_complete(self) -> bool:
+        """To complete a config, Triton starts Python a second time, which takes seconds."""
+        if self._models is None:
+            return True
+        complete = {each.name for each in self._repository.current() if _has_complete_config(each)}
+        return not complete.issuperset(self._models)
 
     def _wait_for_ports(self) -> None:
         """Wait until every port listens. Triton's log reports a start before the port is bound."""
@@ -218,7 +241,7 @@ class EmbeddedServer:
             if time.monotonic() > deadline:
                 tail = server_log.tail(self.log())
                 raise UnavailableError(f"Triton did not start in {START_SECONDS} s:\n{tail}")
-            time.sleep(0.05)
+            time.sleep(0.02)
 
     def _stop(self, shm_prefix: str) -> None:
         """Stop the server. One that polls may have other clients, so it gets time to finish."""

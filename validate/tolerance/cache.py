@@ -33,6 +33,13 @@ def source_files() -> list[Path]:
     return [path for folder in folders for path in sorted(folder.rglob("*.py"))]
 
 
+def may_hold(artifact: Artifact) -> bool:
+    """Return whether the cache was written to after the model's file, so may have its errors."""
+    with suppress(OSError):
+        return (files.cache_folder() / "twins").stat().st_mtime >= artifact.path.stat().st_mtime
+    return False
+
+
 class CachedSimulation:
     """A Simulation that calls `build` only once an input is missing from the cache."""
 

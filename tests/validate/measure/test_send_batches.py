@@ -1,10 +1,16 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
+import torch
+from helpers import config, constant_model, put
 
 from triton_parity.core import ModelError, Signature, TensorSpec
 from triton_parity.core.datasets.batches import Batch, Dataset
+from triton_parity.core.repository.store import Repository
+from triton_parity.runtime.local import open_runner
 from triton_parity.validate import Identity
 from triton_parity.validate.measure import send_batches, speedup
 
@@ -111,3 +117,52 @@ def test_the_speed_up_is_timed_on_answers_that_fit(declared):
     reference, candidate = Widener(declared), Widener(declared)
     assert speedup.estimate(reference, candidate, batch_of(2, 8)) > 0
     assert max(reference.sizes) == max(candidate.sizes) == 4
+
+
+@pytest.fixture
+def four_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(before)
+
+
+def watched_files(repo, count, watch):
+    """Open a model file several times. Each request first calls `watch` with its inputs."""
+    put(repo, "pt", constant_model(1), config())
+    runners = [open_runner(Repository(repo).get("pt"), "cpu") for _ in range(count)]
+    for runner in runners:
+        runner.run = lambda inputs, run=runner.run: watch(inputs) or run(inputs)
+    return runners
+
+
+def run_through(runners):
+    for batch, pending in send_batches.answers(dataset_of(batch_of(3, 1, 2, 3, 4)), runners):
+        for get_answer in pending:
+            assert get_answer()["y"].tolist() == [[2, 3, 4, 5]] * len(batch)
+
+
+@pytest.mark.parametrize(("count", "threads"), [(1, 4), (2, 2), (5, 1)])
+def test_local_files_run_at_once_on_their_share_of_the_cores(
+    tmp_path, four_threads, count, threads
+):
+    everyone, seen = threading.Barrier(count), []
+
+    def watch(inputs):
+        everyone.wait(timeout=30)
+        seen.append((len(inputs["x"]), torch.get_num_threads()))
+
+    run_through(watched_files(tmp_path, count, watch))
+    assert seen == [(1, threads)] * 3 * count
+    with ThreadPoolExecutor(1) as later:
+        assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 4
+
+
+def test_models_take_turns_if_one_does_not_offer_to_share(tmp_path, four_threads):
+    seen = set()
+    runners = watched_files(
+        tmp_path, 2, lambda _: seen.add((threading.get_ident(), torch.get_num_threads()))
+    )
+    runners[1].identity = Identity("a user's runner")
+    run_through(runners)
+    assert [threads for _, threads in seen] == [4]
