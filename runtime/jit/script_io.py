@@ -15,7 +15,7 @@ from triton_parity.core.errors import InputError, UnavailableError, first_line
 from triton_parity.core.precision import Precision
 from triton_parity.core.signature import Array
 from triton_parity.core.triton.libtorch_rules import Argument
-from triton_parity.runtime import user_without_account
+from triton_parity.runtime import free_memory, user_without_account
 from triton_parity.runtime.formats import archives, detect
 from triton_parity.runtime.formats.tensorrt_engine import HOLDS_AN_ENGINE
 
@@ -121,5 +121,9 @@ def to_torch(array: Array, device: str = "cpu") -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
-    """Return a copy, since a model may reuse its output. It is made in one step from any device."""
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).numpy()
+    """Return a contiguous copy, made in one step, since a model may reuse its output."""
+    if tensor.device.type != "cpu":
+        return tensor.detach().contiguous().cpu().numpy()
+    array: Array = tensor.detach().numpy().copy(order="C")
+    free_memory.release_if_large(array.nbytes)
+    return array
