@@ -16,6 +16,7 @@ from triton_parity.core.precision import PRECISIONS
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton import findings
 from triton_parity.validate import DataOptions, Policy, Report, Strategy, golden, profiling
+from triton_parity.validate.measure.output_kinds import KINDS
 from triton_parity.validate.reports import plots
 from triton_parity.validate.reports.render import ReportFormat
 from triton_parity.validate.reports.report import plain
@@ -67,7 +68,7 @@ def compare(
     ] = None,
     output_kind: Annotated[
         list[str] | None,
-        Option(metavar="OUTPUT=KIND", help="KIND is logits, probabilities, embedding or values."),
+        Option(metavar="OUTPUT=KIND", help=f"KIND is one of: {', '.join(KINDS)}."),
     ] = None,
     min_top1: Annotated[
         float | None, Option(metavar="FRACTION", help="Fail if top-1 accuracy is below this.")

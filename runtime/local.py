@@ -108,6 +108,7 @@ class FileRunner:
             artifact=artifact,
             # The reference is weak, so that dropping the runner frees its weights at once.
             loaded_file=weakref.ref(self) if sha256 else None,
+            sharing_cores=script_io.sharing_cores if executor.device == "cpu" else None,
         )
 
     def run(self, inputs: Arrays) -> dict[str, Array]:

@@ -1,13 +1,14 @@
 """The Runner protocol: named arrays in, named arrays out. Nothing here imports torch."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
-from triton_parity.core.datasets.batches import Dataset, join_arrays
+from triton_parity.core.datasets.batches import Batch, Dataset, join_arrays
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import InputError
 from triton_parity.core.repository.manifest import Manifest, Parent
@@ -97,6 +98,9 @@ class Identity:
             those of the data instead, as a golden file's can.
         served_labels: Given one sample, returns the class names that a server gives, by output.
         loaded_file: Returns a runner of the artifact's file, if this process has one open.
+        sharing_cores: For a model in this process that may run at the same time as others. Given
+            their number, it returns a context in which new threads use that share of the cores.
+        fixed_edges: With `fixed_data`, returns the samples of other sizes that it can answer too.
     """
 
     name: str
@@ -118,6 +122,12 @@ class Identity:
         default=None, compare=False, repr=False
     )
     loaded_file: Callable[[], "Runner | None"] | None = field(
+        default=None, compare=False, repr=False
+    )
+    sharing_cores: Callable[[int], AbstractContextManager[None]] | None = field(
+        default=None, compare=False, repr=False
+    )
+    fixed_edges: Callable[[], Mapping[str, Batch]] | None = field(
         default=None, compare=False, repr=False
     )
 

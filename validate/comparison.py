@@ -10,12 +10,16 @@ from triton_parity.core.datasets.batches import Dataset, DataSpec
 from triton_parity.core.datasets.readers import Data, require_data
 from triton_parity.core.errors import InputError
 from triton_parity.core.repository.store import Repository
+from triton_parity.core.signature import Signature
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate import model_data, record_golden, runners, save_verdicts
 from triton_parity.validate.checks import preconditions, warnings
 from triton_parity.validate.checks.policy import Policy, require_known_outputs
-from triton_parity.validate.checks.verdict import Observations, judge
-from triton_parity.validate.explain import causes, failing_stage, would_pass
+from triton_parity.validate.checks.verdict import Measured, Observations, judge
+from triton_parity.validate.edge_runs import try_edges
+from triton_parity.validate.explain import notes
+from triton_parity.validate.explain.explanation import Context, explain
+from triton_parity.validate.kinds import layout
 from triton_parity.validate.measure import (
     constant_reference,
     data_pass,
@@ -23,13 +27,12 @@ from triton_parity.validate.measure import (
     speedup,
     statements,
 )
-from triton_parity.validate.measure.data_pass import CandidateRun, Progress, ReferenceRun
+from triton_parity.validate.measure.data_pass import Progress
 from triton_parity.validate.measure.resend import Resent, resend
 from triton_parity.validate.model_data import DataOptions
-from triton_parity.validate.reports.report import CandidateResult, Check, DataInfo, Evidence, Report
+from triton_parity.validate.reports.report import CandidateResult, Check, DataInfo, Report
 from triton_parity.validate.runners import Location, Model
 from triton_parity.validate.tolerance.calibration import calibrate
-from triton_parity.validate.tolerance.limits import Tolerances
 from triton_parity.validate.tolerance.simulator import Simulator
 
 
@@ -85,7 +88,8 @@ def compare(
         if eager:
             source = runners.open_eager(repo.get(str(reference)), trust_pickle=trust_pickle)
             reference = stack.enter_context(source)
-        models = stack.enter_context(runners.open_models([reference, *candidates], location))
+        opened = runners.open_models([reference, *candidates], location, will_simulate=True)
+        models = stack.enter_context(opened)
         data_spec = model_data.data_spec_for(models, data_options or DataOptions())
         dataset = model_data.open_for_reference(models[0], data, data_spec)
         _require_usable(models, dataset, policy)
@@ -93,7 +97,7 @@ def compare(
         simulator = stack.enter_context(closing(Simulator(models[0], identities)))
 
         report, observations = _run_steps(
-            models, dataset, data_spec, policy, simulator, repo, progress
+            models, dataset, data_spec, policy, simulator, Context(repo, data), progress
         )
         for model in models:
             if model.identity.confirm:
@@ -125,7 +129,7 @@ def _run_steps(
     data_spec: DataSpec,
     policy: Policy,
     simulator: Simulator,
-    repo: Repository,
+    context: Context,
     progress: Progress,
 ) -> tuple[Report, list[Observations]]:
     reference = models[0]
@@ -136,8 +140,9 @@ def _run_steps(
         reference,
         candidates,
         dataset,
-        class_count=len(data_spec.classes),
-        kinds=policy.output_kinds,
+        recognise=lambda batches, answers: layout.recognise(
+            reference.signature, batches, answers, len(data_spec.classes), policy.output_kinds
+        ),
         progress=progress,
         on_first_batches=simulator.start,
     )
@@ -150,9 +155,10 @@ def _run_steps(
     observations, results = [], []
     for candidate, run, own in zip(candidates, candidate_runs, candidates_stated, strict=True):
         # 2. Calibrate.
-        tolerances = calibrate(simulator, reference_run, run, policy)
-        # 3. Resend.
-        resent = _resend(candidate, reference_run, run, tolerances)
+        tolerances = calibrate(reference, simulator, reference_run, run, policy)
+        # 3. Resend: in other batches, and at the sizes that the data lack.
+        resent = _resend(candidate, Measured(reference_run, run, tolerances), policy)
+        edges = try_edges(reference, candidate, (reference_run, run), simulator, policy)
         first_batch = reference_run.first_batches[0]
         ratio = speedup.estimate(reference, candidate, first_batch) if resent else None
         # 4. Judge.
@@ -163,12 +169,14 @@ def _run_steps(
             candidate=run,
             tolerances=tolerances,
             resent=resent,
+            edges=edges,
             classes=data_spec.classes,
             statements=(stated, own),
         )
         checks = judge(seen, policy)
         # 5. Explain.
-        results.append(_explain(reference, seen, checks, ratio, repo))
+        result = _result(seen, checks, ratio, policy, reference.signature)
+        results.append(explain(result, reference, seen, policy, context))
         observations.append(seen)
 
     report = Report(
@@ -189,54 +197,43 @@ def _run_steps(
     return report, observations
 
 
-def _resend(
-    candidate: Runner, reference: ReferenceRun, run: CandidateRun, tolerances: Tolerances
-) -> Resent | None:
+def _resend(candidate: Runner, measured: Measured, policy: Policy) -> Resent | None:
     """Send samples again, unless the candidate has already broken its contract."""
-    if any(check.failed for check in preconditions.contract(reference, run)):
+    run = measured.candidate
+    if any(check.failed for check in preconditions.contract(measured.reference, run)):
         return None
     # If some sample was too far off, any size could be the reason, so all are sent again.
-    agreed = all(
-        not stats.is_discrete and stats.largest_error.max() <= tolerances.outputs[name].per_sample
-        for name, stats in run.stats.items()
+    values = run.stats.values
+    agreed = len(values) == len(run.stats.names) and all(
+        stats.largest_error.max() <= measured.tolerances.per_sample(name, policy)
+        for name, stats in values.items()
     )
     return resend(
         candidate,
         run.first_samples,
-        sample_count=reference.sample_count,
+        run.stats,
+        sample_count=measured.reference.sample_count,
         sizes_covered=run.sizes_answered if agreed else frozenset(),
     )
 
 
-def _explain(
-    reference: Runner,
+def _result(
     seen: Observations,
     checks: tuple[Check, ...],
     speedup_ratio: float | None,
-    repo: Repository,
+    policy: Policy,
+    signature: Signature,
 ) -> CandidateResult:
-    """Put the checks into a result, with the causes and the stage of any failure."""
     run, tolerances = seen.candidate, seen.tolerances
-    likely_causes = tuple(causes.recognise(reference, seen, checks))
-    outputs_differ = any(check.failed and check.output for check in checks)
-    stages = failing_stage.locate(reference.signature, seen, checks, repo) if outputs_differ else []
-    floats = run.float_stats
     return CandidateResult(
         **vars(runners.describe(run.identity, run.accuracy.top1)),
         precision=tolerances.precision.name,
         checks=checks,
-        limits={name: limits.noise.source for name, limits in tolerances.outputs.items()},
+        limits={name: noise.source for name, noise in tolerances.noises.items()},
         speedup=speedup_ratio,
-        warnings=tuple(warnings.about_candidate(seen.reference, run, tolerances, seen.resent)),
-        causes=likely_causes,
-        hops=tuple(stages),
-        would_pass=would_pass.tolerances_that_pass(checks),
-        evidence=Evidence(
-            worst=tuple(run.worst_samples or run.first_samples[:1]),
-            errors={name: stats.largest_error.values for name, stats in floats.items()},
-            kinds=seen.reference.kinds,
-            most_changed=tuple(
-                each for stats in floats.values() for each in stats.most_changed.items[:1]
-            ),
+        warnings=(
+            *warnings.about_candidate(seen.reference, run, tolerances, seen.resent),
+            *warnings.about_tolerances(policy, checks),
         ),
+        notes=tuple(notes.notes(seen, signature)),
     )

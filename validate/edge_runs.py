@@ -1,6 +1,6 @@
 """Measuring and calibrating once more, on each size or padding that the data lack."""
 
-from triton_parity.core.errors import ModelError, NoAnswerError, RequestTooLargeError
+from triton_parity.core.errors import ModelError, RequestTooLargeError
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.checks.verdict import EdgeRun, Measured
@@ -22,8 +22,10 @@ def try_edges(
     reference_run, candidate_run = runs
     if candidate_run.error or not candidate.runnable:
         return ()
-    edges = edge_inputs.edges(reference.signature, reference_run.first_batches)
-    return tuple(_try(edge, reference, candidate, reference_run, simulator, policy) for edge in edges)
+    edges = edge_inputs.edges(reference, reference_run.first_batches)
+    return tuple(
+        _try(edge, reference, candidate, reference_run, simulator, policy) for edge in edges
+    )
 
 
 def _try(
@@ -35,7 +37,7 @@ def _try(
     policy: Policy,
 ) -> EdgeRun:
     if edge.batch is None:
-        return EdgeRun(edge.title, skipped="one sample would be too large")
+        return EdgeRun(edge.title, skipped=edge.skipped)
     specs = {spec.name: spec for spec in candidate.signature.inputs}
     for name, array in edge.batch.inputs.items():
         spec = specs[candidate.input_names[name]]
@@ -50,7 +52,7 @@ def _try(
             progress=data_pass.silent,
             on_first_batches=lambda _batches: None,
         )
-    except (ModelError, NoAnswerError, RequestTooLargeError) as error:
+    except (ModelError, RequestTooLargeError) as error:
         return EdgeRun(edge.title, skipped=error.message.rstrip("."))
     stats = [*run.stats.values.values(), *run.stats.detections.values()]
     if any(each.reference_not_finite.count() for each in stats):

@@ -69,7 +69,13 @@ class _Contents:
     twins: int = 0  # The number of ordinary simulations. Earlier releases read only these.
     fp16_sums: bool = False  # Whether there is one more, with FP16 sums.
     twin_answers: bool = False  # Whether `SimulatedErrors.answers` were stored.
+    # Batches that follow those of the data, made from them at other sizes: titles and sizes.
+    edges: dict[str, int] = field(default_factory=dict)
     libraries: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (*self.batches, *self.edges.values())
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,7 @@ class RecordedBatch:
     batch: Batch
     outputs: dict[str, Array]
     simulated: SimulatedErrors | None = None
+    edge: str | None = None  # The title of the edge that it is, if it is not of the data.
 
     @property
     def nbytes(self) -> int:
@@ -119,15 +126,22 @@ def names_golden_file(model: object, repo: Repository) -> bool:
 
 def write(path: files.StrPath, header: Header, batches: Iterable[RecordedBatch]) -> int:
     """Write a golden file, and return its number of samples. A failure keeps an earlier file."""
-    sizes, twins, has_fp16_sums, has_answers = [], [], [], []
+    sizes: list[int] = []
+    edges: dict[str, int] = {}
+    twins, has_fp16_sums, has_answers = [], [], []
     with (
         files.replacing(path) as temporary,
         zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
-        for number, recorded in enumerate(batches):
-            _write_batch(archive, number, recorded, header.signature)
-            sizes.append(len(recorded.batch))
+        for recorded in batches:
             simulated = recorded.simulated
+            if recorded.edge and simulated is None and all(twins):
+                continue  # It would cost the data their simulated errors.
+            _write_batch(archive, len(sizes) + len(edges), recorded, header.signature)
+            if recorded.edge:
+                edges[recorded.edge] = len(recorded.batch)
+            else:
+                sizes.append(len(recorded.batch))
             twins.append(_ordinary_count(simulated))
             has_fp16_sums.append(bool(simulated and simulated.last_has_fp16_sums))
             has_answers.append(bool(simulated and simulated.answers))
@@ -137,6 +151,7 @@ def write(path: files.StrPath, header: Header, batches: Iterable[RecordedBatch])
             "format_version": FORMAT_VERSION,
             **asdict(header),
             "batches": sizes,
+            "edges": edges,
             "twins": min(twins),
             "fp16_sums": all(has_fp16_sums),
             "twin_answers": all(has_answers),
@@ -210,7 +225,7 @@ class Recording:
             if header.meaning:
                 stored_json.check_preprocessing(header.meaning.preprocessing)
             has_room_for_twins = 0 <= contents.twins <= len(archive.filelist)
-            if min(contents.batches, default=0) < 1 or not has_room_for_twins:
+            if not contents.batches or min(contents.sizes) < 1 or not has_room_for_twins:
                 raise stored_json.DamageError("`batches` or `twins` is out of range")
         self.signature = header.signature
         self.identity = Identity(
@@ -229,6 +244,7 @@ class Recording:
             ),
             stated_meaning=header.meaning,
             fixed_data=self.dataset,
+            fixed_edges=self.edges,
             stored_simulation=self.simulated_errors,
         )
 
@@ -240,15 +256,23 @@ class Recording:
         def read() -> Iterator[Batch]:
             left = size
             for number in range(len(self._contents.batches)):
-                batch = self._batch(number).batch
-                for row, key in enumerate(_sample_hashes(batch.inputs)):
-                    self._index[key] = (number, row)
+                batch = self._indexed(number)
                 yield batch.take(range(min(left, len(batch))))
                 left -= len(batch)
                 if left <= 0:
                     return
 
         return Dataset(f"{self.header.data}, from {self._path}", size, read, self.header.generated)
+
+    def edges(self) -> dict[str, Batch]:
+        numbered = enumerate(self._contents.edges, len(self._contents.batches))
+        return {title: self._indexed(number) for number, title in numbered}
+
+    def _indexed(self, number: int) -> Batch:
+        batch = self._batch(number).batch
+        for row, key in enumerate(_sample_hashes(batch.inputs)):
+            self._index[key] = (number, row)
+        return batch
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
         return join_arrays([rows(each.outputs, row) for each, row in self._look_up(inputs)])
@@ -297,7 +321,7 @@ class Recording:
         with _reading(self._path):
             raw = self._archive.read(f"{number}/samples.json")
             samples = stored_json.convert(json.loads(raw), _Samples)
-            if not len(samples.names) == len(samples.labels) == self._contents.batches[number]:
+            if not len(samples.names) == len(samples.labels) == self._contents.sizes[number]:
                 raise ValueError(f"batch {number} lacks a name or a label for each sample")
             inputs, outputs = self._read_group(number, "input"), self._read_group(number, "output")
             return RecordedBatch(
@@ -324,7 +348,7 @@ class Recording:
             for name, member in members.items()
             if not partial or self._has_array(member)
         }
-        if any(len(array) != self._contents.batches[number] for array in arrays.values()):
+        if any(len(array) != self._contents.sizes[number] for array in arrays.values()):
             raise ValueError(f"batch {number} has another size than the header says")
         return arrays
 

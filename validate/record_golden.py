@@ -3,16 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import chain, islice
 
 from triton_parity.core import files, output_diff
+from triton_parity.core.datasets import batches
 from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
 from triton_parity.core.datasets.readers import Data, require_data
-from triton_parity.core.errors import ModelError
+from triton_parity.core.errors import ModelError, RequestTooLargeError
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.runtime.runner import Runner, rows
 from triton_parity.validate import golden, model_data, runners
 from triton_parity.validate.checks.verdict import Observations
-from triton_parity.validate.measure import data_pass, metrics, send_batches
+from triton_parity.validate.measure import data_pass, edge_inputs, metrics, send_batches
 from triton_parity.validate.measure.data_pass import Progress
 from triton_parity.validate.model_data import DataOptions
 from triton_parity.validate.runners import Location, Model
@@ -21,6 +23,7 @@ from triton_parity.validate.tolerance.simulator import Keep, Simulator
 
 # Ordinary samples are saved beside the worst, for the tolerances and the batching checks.
 _ORDINARY_SAMPLES = 4 * metrics.WORST
+_MOST_SHAPES = 16
 
 
 def record(
@@ -60,17 +63,40 @@ def _run_and_record(
     runner: Runner, dataset: Dataset, progress: Progress
 ) -> Iterator[golden.RecordedBatch]:
     identity, done = runner.identity, 0
+    keep = identity.provenance.keep_fp32
+    first: dict[object, Batch] = {}  # The first batch of each shape, to make the edges from.
     with closing(Simulator(runner, [identity])) as simulator:
         for batch, (pending,) in send_batches.answers(dataset, [runner]):
             answer = pending()
             for spec in runner.signature.outputs:
                 if fault := data_pass.contract_fault(spec, answer.get(spec.name), len(batch)):
                     raise ModelError(f"{identity} cannot be recorded: {fault}.")
-            yield _with_errors(batch, answer, simulator, identity.provenance.keep_fp32)
+            yield _with_errors(batch, answer, simulator, keep)
+            if len(first) < _MOST_SHAPES:
+                known = first.get(batch.form)
+                if known is None or len(known) < edge_inputs.MAX_SAMPLES:
+                    first[batch.form] = batches.join([known, batch]) if known else batch
             done += len(batch)
             progress(done, dataset.size)
+        for edge in edge_inputs.edges(runner, list(first.values())) if first else ():
+            yield from _record_edge(runner, edge, simulator, keep)
     if identity.confirm:
         identity.confirm()
+
+
+def _record_edge(
+    runner: Runner, edge: edge_inputs.Edge, simulator: Simulator, keep: Keep
+) -> Iterator[golden.RecordedBatch]:
+    """Yield the edge's first batch with its answer, unless the model refuses it."""
+    with (
+        suppress(ModelError, RequestTooLargeError),
+        closing(send_batches.answers(edge.dataset, [runner])) as answers,
+    ):
+        for batch, (pending,) in islice(answers, 1):
+            answer = pending()
+            specs = runner.signature.outputs
+            if not any(data_pass.contract_fault(s, answer.get(s.name), len(batch)) for s in specs):
+                yield replace(_with_errors(batch, answer, simulator, keep), edge=edge.title)
 
 
 def save_worst(
@@ -92,7 +118,15 @@ def save_worst(
                 kept.setdefault((batch.names[row],), (batch.take([row]), view))
     header = _header(reference, data_spec, replace(dataset, description="the worst samples"))
     keep = failed[0].candidate.identity.provenance.keep_fp32
-    golden.write(path, header, (_with_errors(*each, simulator, keep) for each in kept.values()))
+    recorded = (_with_errors(*each, simulator, keep) for each in kept.values())
+    tried = {edge.title: edge.measured for seen in failed for edge in seen.edges}
+    edges = (
+        replace(
+            _with_errors(own.first_batches[0], own.first_answers[0], simulator, keep), edge=title
+        )
+        for title, own in ((title, each.reference) for title, each in tried.items() if each)
+    )
+    golden.write(path, header, chain(recorded, edges))
 
 
 def _header(reference: Runner, data_spec: DataSpec, dataset: Dataset) -> golden.Header:

@@ -15,7 +15,7 @@ from triton_parity.core.errors import InputError, UnavailableError, first_line
 from triton_parity.core.precision import Precision
 from triton_parity.core.signature import Array
 from triton_parity.core.triton.libtorch_rules import Argument
-from triton_parity.runtime import user_without_account
+from triton_parity.runtime import free_memory, user_without_account
 from triton_parity.runtime.formats import archives, detect
 from triton_parity.runtime.formats.tensorrt_engine import HOLDS_AN_ENGINE
 
@@ -40,10 +40,13 @@ TYPE_NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
 
 
 @contextmanager
-def sharing_cores() -> Iterator[None]:
-    """Halve torch's threads for work beside a busy server. Too many would spin on each other."""
+def sharing_cores(shares: int = 2) -> Iterator[None]:
+    """Divide torch's threads, for work beside other work. Too many would spin on each other.
+
+    This applies to the calling thread, and to those that first use torch within the block.
+    """
     threads = torch.get_num_threads()
-    torch.set_num_threads(max(1, threads // 2))
+    torch.set_num_threads(max(1, threads // shares))
     try:
         yield
     finally:
@@ -118,4 +121,9 @@ def to_torch(array: Array, device: str = "cpu") -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
-    return tensor.detach().contiguous().cpu().numpy().copy()
+    """Return a contiguous copy, made in one step, since a model may reuse its output."""
+    if tensor.device.type != "cpu":
+        return tensor.detach().contiguous().cpu().numpy()
+    array: Array = tensor.detach().numpy().copy(order="C")
+    free_memory.release_if_large(array.nbytes)
+    return array

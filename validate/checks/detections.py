@@ -65,7 +65,9 @@ def _changed(samples: Sequence[Matched], limits: Mapping[str, float]) -> Rates:
         labels = np.concatenate([each.labels, each.lost.labels, each.extra.labels])
         confident = scores >= _CONFIDENT
         rates.add("all boxes", int(changed.sum()), len(changed))
-        rates.add("the boxes that score 0.5 or more", int(changed[confident].sum()), int(confident.sum()))
+        rates.add(
+            "the boxes that score 0.5 or more", int(changed[confident].sum()), int(confident.sum())
+        )
         rates.add_by_class("the boxes of class {:g}", labels, changed)
     return rates
 
@@ -80,7 +82,9 @@ class _Cutoff:
     @classmethod
     def of(cls, samples: Sequence[Matched]) -> "_Cutoff":
         sides = [side for each in samples for side in (each.lost, each.extra)]
-        return cls(min(side.other_lowest for side in sides), max(side.other_count for side in sides))
+        return cls(
+            min(side.other_lowest for side in sides), max(side.other_count for side in sides)
+        )
 
     def unexplained(self, boxes: Unmatched, score_limit: float) -> Array:
         """Return which boxes are neither at the end of the list nor next to a rival box."""
@@ -89,14 +93,20 @@ class _Cutoff:
 
 
 def _lost_boxes(
-    output: str, samples: Sequence[Matched], noise: DetectionNoise, score_limit: float, policy: Policy
+    output: str,
+    samples: Sequence[Matched],
+    noise: DetectionNoise,
+    score_limit: float,
+    policy: Policy,
 ) -> Check:
     cutoff = _Cutoff.of(samples)
 
     def count(of: Sequence[Matched]) -> Array:
         """Return the lost and the added boxes of each sample."""
         sides = [(each.lost, each.extra) for each in of]
-        return np.array([[cutoff.unexplained(side, score_limit).sum() for side in pair] for pair in sides])
+        return np.array(
+            [[cutoff.unexplained(side, score_limit).sum() for side in pair] for pair in sides]
+        )
 
     counts = count(samples)
     # A two-stage detector's ties can bring up wholly new boxes, and then the trials have some too.

@@ -57,15 +57,25 @@ def _ranking(
     yield rate_check("ranking-order", output, stats.ranks, moved, policy, worst)
     shift = max([_SHIFT, *(each.largest_shift.max() for each, _ in trials)])
     limit = policy.limit(output, "ranking-shift", MULTIPLE * shift * max(factor, 1))
-    yield bounded_check("ranking-shift", output, stats.largest_shift.max(), limit, worst=worst, detail="places")
+    yield bounded_check(
+        "ranking-shift", output, stats.largest_shift.max(), limit, worst=worst, detail="places"
+    )
 
 
 def row_count_checks(
-    output: str, stats: RowCounts, trials: Sequence[tuple[RowCounts, float]], factor: float, policy: Policy
+    output: str,
+    stats: RowCounts,
+    trials: Sequence[tuple[RowCounts, float]],
+    factor: float,
+    policy: Policy,
 ) -> Iterator[Check]:
     worst = stats.difference.worst_names
-    rates = RateNoise([(each.changed, weight) for each, weight in trials], _FLIPS_IN_A_CLASS, 1, factor)
+    rates = RateNoise(
+        [(each.changed, weight) for each, weight in trials], _FLIPS_IN_A_CLASS, 1, factor
+    )
     yield rate_check("row-count", output, stats.changed, rates, policy, worst)
     usual = max([_SHIFT, *(each.difference.max() for each, _ in trials)])
     limit = policy.limit(output, "row-difference", MULTIPLE * usual * max(factor, 1))
-    yield bounded_check("row-difference", output, stats.difference.max(), limit, worst=worst, detail="rows")
+    yield bounded_check(
+        "row-difference", output, stats.difference.max(), limit, worst=worst, detail="rows"
+    )

@@ -63,7 +63,9 @@ def _masks(output: str, stats: ValueStats) -> Check:
     detail = f"{stats.masked:,} masked or infinite values agree, and were left out"
     if faults.count():
         detail = f"values that the reference masks and the candidate does not; {detail}"
-    return bounded_check("masks", output, faults.count(), 0, worst=faults.worst_names, detail=detail)
+    return bounded_check(
+        "masks", output, faults.count(), 0, worst=faults.worst_names, detail=detail
+    )
 
 
 def _group_checks(
@@ -99,7 +101,9 @@ def _group_checks(
         yield largest("flip-margin", per_value, stats.classes.flip_margin, detail)
 
 
-def _for_all_samples(name: str, stats: ValueStats, checks: list[Check], policy: Policy) -> Check | None:
+def _for_all_samples(
+    name: str, stats: ValueStats, checks: list[Check], policy: Policy
+) -> Check | None:
     """A tolerance that the user gives for a mean applies to the mean over all samples."""
     output, groups = checks[0].output, stats.groups.values()
     limit = policy.given(output, name)
@@ -138,10 +142,14 @@ def _own_noise(output: str, noise: ValueNoise, policy: Policy) -> Iterator[Check
         if excess is not None:
             limit = policy.limit(output, name, multiple * widening)
             detail = f"times its own noise: {excess.where}" if excess.ratio else ""
-            yield bounded_check(name, output, excess.ratio, limit, worst=excess.worst, detail=detail)
+            yield bounded_check(
+                name, output, excess.ratio, limit, worst=excess.worst, detail=detail
+            )
 
 
-def _agreement(output: str, stats: ValueStats, noise: ValueNoise, policy: Policy) -> Iterator[Check]:
+def _agreement(
+    output: str, stats: ValueStats, noise: ValueNoise, policy: Policy
+) -> Iterator[Check]:
     for name, k in (("top1-agreement", 1), ("top5-agreement", 5)):
         agrees: list[bool] = []
         is_clear: list[bool] = []
@@ -155,4 +163,6 @@ def _agreement(output: str, stats: ValueStats, noise: ValueNoise, policy: Policy
             worst += top.differs.worst_names
         if agrees:
             limit = policy.limit(output, name, float(np.mean(is_clear)))
-            yield bounded_check(name, output, float(np.mean(agrees)), limit, worst=worst, at_least=True)
+            yield bounded_check(
+                name, output, float(np.mean(agrees)), limit, worst=worst, at_least=True
+            )

@@ -64,7 +64,9 @@ def _distinct(table: Array) -> Array:
     return np.asarray((np.diff(np.sort(table, 0), axis=0) > 0).sum(0) + 1)
 
 
-def _against_spread(output: str, table: ChannelTable, factor: float, policy: Policy) -> Iterator[Check]:
+def _against_spread(
+    output: str, table: ChannelTable, factor: float, policy: Policy
+) -> Iterator[Check]:
     offset = mean(table.expected)
     signal, errors = table.expected - offset, table.errors - mean(table.errors)
     spread, size = rms(signal), np.abs(offset)

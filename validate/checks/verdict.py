@@ -82,13 +82,21 @@ def output_checks(measured: Measured, policy: Policy, classes: Sequence[str]) ->
     for name in stats.layout.kinds:
         if name in stats.row_counts:
             trials = tolerances.row_counts[name]
-            yield from discrete.row_count_checks(name, stats.row_counts[name], trials, factor, policy)
+            yield from discrete.row_count_checks(
+                name, stats.row_counts[name], trials, factor, policy
+            )
         if name in stats.values:
-            yield from numeric.output_checks(name, stats.values[name], tolerances.values[name], policy, classes)
+            yield from numeric.output_checks(
+                name, stats.values[name], tolerances.values[name], policy, classes
+            )
         elif name in stats.discrete:
-            yield from discrete.output_checks(name, stats.discrete[name], tolerances.discrete[name], factor, policy)
+            yield from discrete.output_checks(
+                name, stats.discrete[name], tolerances.discrete[name], factor, policy
+            )
         elif name in stats.detections:
-            yield from detections.checks(name, stats.detections[name], tolerances.detections[name], factor, policy)
+            yield from detections.checks(
+                name, stats.detections[name], tolerances.detections[name], factor, policy
+            )
 
 
 def edge_check(edge: EdgeRun, policy: Policy, classes: Sequence[str]) -> Check:

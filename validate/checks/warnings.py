@@ -1,13 +1,15 @@
 """Doubts about a comparison that are worth a warning, and fail nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from triton_parity.core.datasets.batches import Dataset
 from triton_parity.core.errors import listing
 from triton_parity.core.precision import FP16
 from triton_parity.validate.checks import accuracy
+from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.measure.data_pass import CandidateRun, ReferenceRun
 from triton_parity.validate.measure.resend import Resent
+from triton_parity.validate.reports.report import Check
 from triton_parity.validate.tolerance.limits import Tolerances
 
 _FEW_SAMPLES = 32
@@ -37,8 +39,8 @@ def about_candidate(
 ) -> Iterator[str]:
     if tolerances.precision is FP16:
         yield from _too_exact_for_fp16(candidate, tolerances)
-    for name in candidate.float_stats:
-        variation, noise = reference.variation[name], tolerances.outputs[name].noise
+    for name in candidate.stats.values:
+        variation, noise = reference.variation[name], tolerances.values[name].noise
         if reference.sample_count > 1 and 0 < variation < _MIN_VARIATION * noise.worst:
             yield (
                 f"'{name}' hardly varies with the input, by {variation:.2g} at most, "
@@ -51,10 +53,17 @@ def about_candidate(
         )
 
 
+def about_tolerances(policy: Policy, checks: Sequence[Check]) -> Iterator[str]:
+    """Warn of a tolerance for a check that this candidate's outputs do not get."""
+    used = {key for check in checks for key in (check.name, f"{check.output}.{check.name}")}
+    if unused := [key for key in policy.tolerances if key not in used]:
+        yield f"The tolerance for {listing(unused)} had no effect, since no such check was made."
+
+
 def _too_exact_for_fp16(candidate: CandidateRun, tolerances: Tolerances) -> Iterator[str]:
-    errors = {name: stats.largest_error.values for name, stats in candidate.float_stats.items()}
+    errors = {name: stats.largest_error.values for name, stats in candidate.stats.values.items()}
     is_too_exact = all(
-        values.max() < tolerances.outputs[name].noise.worst / _TOO_EXACT
+        values.max() < tolerances.values[name].noise.worst / _TOO_EXACT
         for name, values in errors.items()
     )
     if not errors or not is_too_exact:

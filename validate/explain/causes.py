@@ -11,41 +11,50 @@ from triton_parity.core.precision import FP16, STORED_PRECISIONS
 from triton_parity.core.signature import Array
 from triton_parity.runtime.runner import Runner, run_all
 from triton_parity.validate.checks.verdict import Observations
+from triton_parity.validate.kinds.values import ValueStats
 from triton_parity.validate.measure import metrics, output_kinds
 from triton_parity.validate.measure.data_pass import CandidateRun
-from triton_parity.validate.measure.metrics import ErrorStats
 from triton_parity.validate.measure.resend import Pattern
 from triton_parity.validate.reports.report import Check, SampleResult
-from triton_parity.validate.tolerance.limits import OutputLimits
+from triton_parity.validate.tolerance.limits import MULTIPLE, ValueNoise
 
 # A cause is accepted if undoing it leaves less than this fraction of the error.
 _MAX_LEFT_OVER = 0.2
 # Looking for a permutation takes time in the square of the number of classes.
 _MAX_CLASSES = 4096
+_MAX_VALUES = 1 << 21  # A cause is looked for in this many values at most.
 
 
-def recognise(reference: Runner, seen: Observations, checks: Sequence[Check]) -> Iterator[str]:
-    """Yield at most one cause for each float output that failed."""
+def recognise(
+    reference: Runner, seen: Observations, checks: Sequence[Check], diagnose: str
+) -> Iterator[str]:
+    """Yield at most one cause for each float output that failed. `diagnose` is that command."""
     candidate = seen.candidate
-    for name, stats in candidate.float_stats.items():
+    if any(check.failed and check.name == "lineage" for check in checks):
+        return  # Other weights explain any difference, and that check says what to do.
+    for name, stats in candidate.stats.values.items():
         failed = {check.name for check in checks if check.failed and check.output == name}
         if not failed:
             continue
-        limits = seen.tolerances.outputs[name]
+        noise = seen.tolerances.values[name]
         samples = _samples_of_one_shape(candidate, name)
-        cause = _from_failed_checks(candidate, stats, limits, failed)
+        cause = _from_failed_checks(stats, noise, failed, diagnose)
         if cause is None and samples:
-            cause = _from_values(samples, name, stats.kind, seen.classes)
+            cause = _from_values(samples, name, stats, seen.classes)
             cause = cause or _reversed_channels(reference, samples[:4], name)
-        cause = cause or _from_error_spread(stats, limits)
+        cause = cause or _from_signal(failed) or _from_error_spread(stats, noise)
         if cause:
-            yield f"{name}: {cause}" if len(candidate.stats) > 1 else cause
+            yield f"{name}: {cause}" if len(candidate.stats.names) > 1 else cause
 
 
 def _samples_of_one_shape(candidate: CandidateRun, name: str) -> list[SampleResult]:
     form = candidate.first_samples[0].sample.form if candidate.first_samples else None
     same_input = [
-        each for each in candidate.first_samples if name in each.actual and each.sample.form == form
+        each
+        for each in candidate.stats.ordinary(candidate.first_samples)
+        if each.sample.form == form
+        and name in each.actual
+        and each.actual[name].shape == each.expected[name].shape
     ]
     return [
         each for each in same_input if each.actual[name].shape == same_input[0].actual[name].shape
@@ -62,23 +71,22 @@ def _explains(error: Array, left_over: Array) -> bool:
 
 
 def _from_failed_checks(
-    candidate: CandidateRun, stats: ErrorStats, limits: OutputLimits, failed: set[str]
+    stats: ValueStats, noise: ValueNoise, failed: set[str], diagnose: str
 ) -> str | None:
-    parent = candidate.identity.provenance.parent
-    diagnose = f"Run: validate diagnose {parent.name if parent else 'REFERENCE'}"
     if stats.reference_not_finite.count():
-        return "The reference itself gives NaN or infinity. Check the data and its weights."
+        return "The reference itself gives NaN. Check the data and its weights."
     if stats.not_finite.count():
         return (
             f"Overflow: NaN or infinity on {stats.not_finite.count()} sample(s), as when a value "
-            f"passes {FP16.max:.0f}. {diagnose}"
+            f"passes {FP16.max:.0f}. Run: {diagnose}"
         )
     if patterns := {pattern for pattern in Pattern if pattern.value in failed}:
-        return _batching_cause(patterns, has_mixed_rows=stats.mixed_batches > 0)
-    if limits.noise.simulation_broke:
+        has_mixed_rows = any(group.mixed_batches for group in stats.groups.values())
+        return _batching_cause(patterns, has_mixed_rows=has_mixed_rows)
+    if any(each.simulation_broke for each in noise.groups.values()):
         return (
             "Overflow, underflow or amplified rounding: the reference also breaks on these data "
-            f"in simulated FP16. {diagnose}"
+            f"in simulated FP16. Run: {diagnose}"
         )
     return None
 
@@ -97,15 +105,22 @@ def _batching_cause(failed: set[Pattern], *, has_mixed_rows: bool) -> str:
 
 
 def _from_values(
-    samples: Sequence[SampleResult], name: str, kind: str, classes: Sequence[str]
+    samples: Sequence[SampleResult], name: str, stats: ValueStats, classes: Sequence[str]
 ) -> str | None:
-    expected, actual = (metrics.flat(each).astype("f8") for each in _stacked(samples, name))
+    count = max(1, _MAX_VALUES // max(samples[0].expected[name].size, 1))
+    inputs = batches.join([each.sample for each in samples[:count]]).inputs
+    stacked = _stacked(samples[:count], name)
+    aligned = stats.layout.align(inputs, *stacked)
+    expected = metrics.flat(aligned.expected)[:, :_MAX_VALUES].astype("f8")
+    actual, kind = expected + metrics.flat(aligned.errors)[:, :_MAX_VALUES], stats.layout.kind
+    if not expected.size:
+        return None
     return (
         _softmax(expected, actual, kind)
         or _scaled(expected, actual)
         or _permuted(expected, actual, classes)
         or _shifted(expected, actual)
-        or _coarser_precision(actual)
+        or _coarser_precision(stacked[1])
     )
 
 
@@ -176,18 +191,32 @@ def _reversed_channels(reference: Runner, samples: Sequence[SampleResult], name:
     return None
 
 
-def _from_error_spread(stats: ErrorStats, limits: OutputLimits) -> str | None:
-    far_off = int((stats.largest_error.values > limits.per_sample).sum())
-    median_error = float(np.sqrt(np.median(stats.squared_error.values)))
-    if far_off and median_error <= limits.typical_error:
+def _from_signal(failed: set[str]) -> str | None:
+    if failed != {"signal-error"}:
+        return None
+    return (
+        "An offset too large for the precision: its steps are too coarse for how little the output "
+        "varies. Keep the last layer in FP32, or add the offset outside the model."
+    )
+
+
+def _from_error_spread(stats: ValueStats, noise: ValueNoise) -> str | None:
+    group, typical = stats.groups[stats.ordinary_group], noise.noise.typical
+    far_off = int((group.largest_error.values > MULTIPLE * noise.noise.worst).sum())
+    median_error = float(np.sqrt(np.median(group.squared_error.values)))
+    if far_off and median_error <= MULTIPLE * typical:
         return (
-            f"Only {far_off} of {stats.count} samples are far off: an overflow, "
+            f"Only {far_off} of {len(stats.largest_error)} samples are far off: an overflow, "
             "a clamp or a branch that depends on the data."
         )
-    if median_error > limits.typical_error and limits.noise.typical:
+    if median_error <= MULTIPLE * typical or not typical:
+        return None
+    if noise.factor < FP16.noise_factor and median_error <= MULTIPLE * typical / noise.factor:
         return (
-            f"Most samples are off, by {median_error / limits.noise.typical:.3g} times what "
-            "rounding explains: other weights, other preprocessing inside the model, or a coarser "
-            "precision."
+            "FP16 or TF32 rounding: the errors are of that size, and FP32's tolerances were used. "
+            "If that precision is meant, pass --precision fp16."
         )
-    return None
+    return (
+        f"Most samples are off, by {median_error / typical:.3g} times what rounding explains: "
+        "other weights, other preprocessing inside the model, or a coarser precision."
+    )

@@ -32,12 +32,16 @@ def collect(seen: Observations, failed_edges: Sequence[Measured]) -> Evidence:
         worst=tuple(worst),
         errors={name: stats.largest_error.values for name, stats in run.stats.values.items()},
         kinds=run.stats.layout.kinds,
-        most_changed=tuple(each for group in groups for each in group.classes.most_changed.items[:1]),
+        most_changed=tuple(
+            each for group in groups for each in group.classes.most_changed.items[:1]
+        ),
         overlays=overlays,
     )
 
 
-def _drawing(layout: Layout, answer: Arrays, like: Arrays, classes: Sequence[str]) -> Drawing | None:
+def _drawing(
+    layout: Layout, answer: Arrays, like: Arrays, classes: Sequence[str]
+) -> Drawing | None:
     if layout.detections:
         can_read = layout.detections.can_read(answer, like)
         return _boxes(layout.detections, answer, classes) if can_read else None

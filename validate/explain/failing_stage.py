@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from triton_parity.core import files, output_diff
+from triton_parity.core import files
 from triton_parity.core.errors import ParityError
 from triton_parity.core.repository.store import Artifact, Repository
-from triton_parity.core.signature import Array, Signature
+from triton_parity.core.signature import Array, Arrays, Signature
 from triton_parity.runtime.runner import Identity
 from triton_parity.validate.checks.verdict import Observations
 from triton_parity.validate.measure import match_tensors
 from triton_parity.validate.measure.resend import Pattern
 from triton_parity.validate.reports.report import Check, SampleResult, Stage
-from triton_parity.validate.tolerance.limits import Tolerances
 
 Answers = Sequence[dict[str, Array]]  # One for each sample.
 
+# A stage is blamed if it shows this share of the difference between the two models.
+_SHARE = 0.5
 _TRACING = "eager -> traced file"
 _VARIANT = "file -> variant"
 # A model that fails one of these does so wherever it runs. A race may be the server's doing.
@@ -32,14 +33,20 @@ def locate(
     traced_file = _traced_file(reference, variant_file, repo)
     if traced_file is None and variant_file is None:
         return []
-    samples = seen.candidate.worst_samples[:4] + seen.candidate.first_samples[:2]
+    failed = {check.output for check in checks if check.failed}
+    samples = seen.candidate.stats.worst_of(failed)[:2] or seen.candidate.first_samples[:2]
     expected = [each.expected for each in samples]
     traced = _run_locally(traced_file, reference, reference_signature, samples)
     variant = _run_locally(variant_file, candidate, reference_signature, samples)
     is_unsteady = any(check.failed and check.name in _UNSTEADY_CHECKS for check in checks)
 
     def stage(step: str, before: Answers | None, after: Answers | None, detail: str) -> Stage:
-        return _compare_stage(step, before, after, seen.tolerances, detail)
+        if before is None or after is None:
+            return Stage(step, "not checked", "a file is not available locally, or cannot run here")
+        pairs = zip(samples, before, after, strict=True)
+        if any(_differ(sample, first, second, seen, failed) for sample, first, second in pairs):
+            return Stage(step, "broken", detail)
+        return Stage(step, "ok")
 
     if reference.is_eager:
         stages = [stage(_TRACING, expected, traced, f"{traced_file} differs from the eager model")]
@@ -100,17 +107,23 @@ def _run_locally(
     return None
 
 
-def _compare_stage(
-    step: str, before: Answers | None, after: Answers | None, tolerances: Tolerances, detail: str
-) -> Stage:
-    if before is None or after is None:
-        return Stage(step, "not checked", "a file is not available locally, or cannot run here")
-    for expected, actual in zip(before, after, strict=True):
-        for name in expected.keys() & actual.keys() & tolerances.outputs.keys():
-            difference = output_diff.difference(expected[name], actual[name])
-            if difference.exceeds(gap=tolerances.outputs[name].per_sample):
-                return Stage(step, "broken", detail)
-    return Stage(step, "ok")
+def _differ(
+    sample: SampleResult, before: Arrays, after: Arrays, seen: Observations, failed: set[str | None]
+) -> bool:
+    """Return whether two answers differ, in a failed output, about as much as the models' did."""
+    stats, inputs = seen.candidate.stats, sample.sample.inputs
+    for name in stats.names:
+        if failed.isdisjoint(stats.outputs_of(name)):
+            continue
+        if not stats.is_comparable(name, sample.expected, before, 1):
+            continue
+        if not stats.is_comparable(name, before, after, 1):
+            return True
+        if stats.is_comparable(name, sample.expected, sample.actual, 1):
+            whole = stats.changes(name, inputs, sample.expected, sample.actual)[0]
+            if 0 < _SHARE * whole <= stats.changes(name, inputs, before, after)[0]:
+                return True
+    return False
 
 
 def _tracing_by_manifest(artifact: Artifact | None) -> Stage:

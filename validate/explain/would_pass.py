@@ -15,7 +15,9 @@ _AGREEMENT_STEP = 1e-4
 _ROUNDS = 3
 
 
-def tolerances_that_pass(seen: Observations, checks: Sequence[Check], policy: Policy) -> dict[str, float]:
+def tolerances_that_pass(
+    seen: Observations, checks: Sequence[Check], policy: Policy
+) -> dict[str, float]:
     """Return a tolerance for each failed check, or nothing unless all are near misses."""
     has_several_outputs = len({check.output for check in checks if check.output}) > 1
     tolerances: dict[str, float] = {}

@@ -168,7 +168,9 @@ def _separate(answers: Sequence[Arrays], boxes: str, names: list[str]) -> Detect
     whole = [name for name in single if name != scores and _is_whole(_column(answers, name))]
     labels = next((name for name in whole if answers[0][name].dtype.kind != "b"), None)
     attributes = tuple(Field(name) for name in beside if name not in (scores, labels))
-    return DetectionLayout(Field(boxes), Field(scores), Field(labels) if labels else None, attributes)
+    return DetectionLayout(
+        Field(boxes), Field(scores), Field(labels) if labels else None, attributes
+    )
 
 
 def _packed(answers: Sequence[Arrays], name: str) -> DetectionLayout | None:

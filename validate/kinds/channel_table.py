@@ -57,7 +57,10 @@ def build(output: str, stats: ValueStats, samples: Sequence[SampleResult]) -> Ch
     kept, shapes, positions, expected, errors = [], [], [], [], []
     for result in samples:
         both = aligned(output, stats, result)
-        if both is None or layout.size_groups(result.sample.inputs, both)[0] != stats.ordinary_group:
+        if (
+            both is None
+            or layout.size_groups(result.sample.inputs, both)[0] != stats.ordinary_group
+        ):
             continue
         values, changes = layout.by_channel(both.expected), layout.by_channel(both.errors)
         chosen = np.arange(len(values))
@@ -73,7 +76,9 @@ def build(output: str, stats: ValueStats, samples: Sequence[SampleResult]) -> Ch
         errors.append(np.where(counts, changes[chosen], np.nan))
     if not kept:
         return None
-    return ChannelTable(layout, kept, shapes, positions, np.concatenate(expected), np.concatenate(errors))
+    return ChannelTable(
+        layout, kept, shapes, positions, np.concatenate(expected), np.concatenate(errors)
+    )
 
 
 def mean(table: Array) -> Array:

@@ -151,7 +151,9 @@ def channels(answers: Sequence[Aligned], axes: Sequence[int]) -> tuple[int | Non
         for axis, (sums, counts) in totals.items()
     }
     best = max(axes, key=lambda axis: float(means[axis].std()), default=None)
-    return best, np.maximum(np.exp(means[best]), np.finfo("f4").tiny).astype(answers[0].errors.dtype)
+    return best, np.maximum(np.exp(means[best]), np.finfo("f4").tiny).astype(
+        answers[0].errors.dtype
+    )
 
 
 @dataclass(frozen=True)
@@ -261,7 +263,9 @@ class ValueStats:
 
     def group_of(self, result: SampleResult, output: str) -> int:
         inputs, expected = result.sample.inputs, result.expected[output]
-        return int(self.layout.size_groups(inputs, self.layout.align(inputs, expected, expected))[0])
+        return int(
+            self.layout.size_groups(inputs, self.layout.align(inputs, expected, expected))[0]
+        )
 
     def joined(self, series: str) -> Array:
         """Return one of the groups' series for all samples, in the order of `groups`."""

@@ -40,7 +40,9 @@ def _varies_on_random_inputs(reference: Runner, first: dict[str, Array]) -> bool
             values = answer[name]
             if values.shape[1:] != before.shape[1:]:
                 return True
-            if _exceeds_noise(before, metrics.largest(output_diff.errors(before[:1], values)).max()):
+            if _exceeds_noise(
+                before, metrics.largest(output_diff.errors(before[:1], values)).max()
+            ):
                 return True
             # Samples that are sent alone meet the same kernels, so any difference between them is
             # the model's own, however small it is beside an offset.

@@ -144,7 +144,9 @@ def measure(
             decisions = _add_reference(reference_run, reference.signature, answered)
             for index, run in enumerate(runs):
                 if is_active(index + 1):
-                    _add_candidate(run, candidates[index], answered.pending[index], answered, decisions)
+                    _add_candidate(
+                        run, candidates[index], answered.pending[index], answered, decisions
+                    )
             progress(reference_run.sample_count, dataset.size)
 
     joined = b"".join(digest.digest() for digest in digests.values())
@@ -194,7 +196,9 @@ def _first_batches(stream: Iterator[_AnsweredBatch]) -> deque[_AnsweredBatch]:
     return first
 
 
-def _add_reference(run: ReferenceRun, signature: Signature, answered: _AnsweredBatch) -> Array | None:
+def _add_reference(
+    run: ReferenceRun, signature: Signature, answered: _AnsweredBatch
+) -> Array | None:
     """Add a batch, and return the reference's decisions if they can be held against labels."""
     batch, expected = answered.batch, answered.expected
     run.sample_count += len(batch)
@@ -270,5 +274,7 @@ def _comparable_outputs(
     if detections and not detections.can_read(comparable, answered.expected):
         shapes = {name: list(answer[name].shape) for name in detections.outputs if name in answer}
         if not run.contract_faults.keys() & set(detections.outputs):
-            run.contract_faults[detections.boxes.output] = f"its detections do not line up: {shapes}"
+            run.contract_faults[detections.boxes.output] = (
+                f"its detections do not line up: {shapes}"
+            )
     return comparable

@@ -12,11 +12,12 @@ import numpy as np
 from triton_parity.core.datasets import batches, synthetic
 from triton_parity.core.datasets.batches import Batch, Dataset
 from triton_parity.core.signature import Array, Signature, TensorSpec
+from triton_parity.runtime.runner import Runner
 from triton_parity.validate.kinds import padding
 
 Shapes = dict[str, tuple[int, ...]]
 
-_MAX_SAMPLES = 16
+MAX_SAMPLES = 16
 _MIN_SAMPLES = 2
 _TARGET_VALUES = 1 << 19  # Of all samples of one size together.
 _MAX_VALUES = 1 << 26  # A sample with more than this is not made.
@@ -33,7 +34,8 @@ _PADDING = "padding"
 @dataclass(frozen=True)
 class Edge:
     title: str  # Such as "the largest size, [3, 256, 256]".
-    batch: Batch | None  # None if the samples would be too large.
+    batch: Batch | None
+    skipped: str = ""  # Why there is no batch.
 
     @property
     def dataset(self) -> Dataset:
@@ -46,16 +48,31 @@ def unknown_bounds(signature: Signature) -> list[str]:
     return [spec.name for spec in signature.inputs if -1 in spec.shape and not spec.bounds]
 
 
-def edges(signature: Signature, first_batches: Sequence[Batch]) -> Iterator[Edge]:
-    """Yield each edge that the first batches do not already cover."""
+def edges(reference: Runner, first_batches: Sequence[Batch]) -> list[Edge]:
+    """Return each edge that the first batches do not already cover."""
+    made = list(_made_from(reference.signature, first_batches))
+    identity = reference.identity
+    if identity.fixed_data is None:
+        return made
+    stored = identity.fixed_edges() if identity.fixed_edges else {}
+    reason = "the reference holds no answers for it"
+    missing = [Edge(each.title, None, reason) for each in made if each.title not in stored]
+    return [*(Edge(title, batch) for title, batch in stored.items()), *missing]
+
+
+def _made_from(signature: Signature, first_batches: Sequence[Batch]) -> Iterator[Edge]:
     form = first_batches[0].form
     alike = [batch for batch in first_batches if batch.form == form]
-    source = batches.join([batch.take(range(min(len(batch), _MAX_SAMPLES))) for batch in alike[:_MAX_SAMPLES]])
-    source = source.take(range(min(len(source), _MAX_SAMPLES)))
+    source = batches.join(
+        [batch.take(range(min(len(batch), MAX_SAMPLES))) for batch in alike[:MAX_SAMPLES]]
+    )
+    source = source.take(range(min(len(source), MAX_SAMPLES)))
     if not all(array.size for array in source.inputs.values()):
         return
     masks = padding.mask_inputs(signature, source.inputs)
-    seen = [{name: array.shape[1:] for name, array in batch.inputs.items()} for batch in first_batches]
+    seen = [
+        {name: array.shape[1:] for name, array in batch.inputs.items()} for batch in first_batches
+    ]
     # A size beyond an unknown bound can crash a server, so none is guessed.
     if any(spec.bounds for spec in signature.inputs) and not unknown_bounds(signature):
         for words, fractions in _ENDS.items():
@@ -75,11 +92,13 @@ def edges(signature: Signature, first_batches: Sequence[Batch]) -> Iterator[Edge
 def _resized(
     words: str, signature: Signature, source: Batch, shapes: Shapes, masks: Sequence[TensorSpec]
 ) -> Edge:
-    varying = dict.fromkeys(str(list(shapes[spec.name])) for spec in signature.inputs if spec.bounds)
+    varying = dict.fromkeys(
+        str(list(shapes[spec.name])) for spec in signature.inputs if spec.bounds
+    )
     title = f"{words}, {' and '.join(varying)}"
     values = sum(map(math.prod, shapes.values()))
     if values > _MAX_VALUES:
-        return Edge(title, None)
+        return Edge(title, None, "one sample would be too large")
     count = min(len(source), max(_MIN_SAMPLES, _TARGET_VALUES // max(values, 1)))
     source = source.take(range(count))
     inputs = {}
@@ -87,7 +106,9 @@ def _resized(
         array = source.inputs[spec.name]
         for axis, size in enumerate(shapes[spec.name], 1):
             if spec.shape[axis - 1] == -1:
-                array = _repeat_along(array, axis, size, _real_positions(source, masks, array, axis))
+                array = _repeat_along(
+                    array, axis, size, _real_positions(source, masks, array, axis)
+                )
         inputs[spec.name] = array
     return Edge(title, Batch.unlabelled(inputs, (f"{name} at {words}" for name in source.names)))
 

@@ -9,10 +9,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from triton_parity.core import masked_outputs, output_diff
-from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.signature import Array
-from triton_parity.validate.measure import output_kinds
 from triton_parity.validate.reports.report import SampleResult
 
 T = TypeVar("T")

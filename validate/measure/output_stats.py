@@ -1,6 +1,6 @@
 """One candidate's errors in all outputs, each counted as its kind calls for."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -42,13 +42,19 @@ class OutputStats:
 
     @property
     def worst_samples(self) -> list[SampleResult]:
+        return self.worst_of(self.layout.kinds)
+
+    def worst_of(self, outputs: Container[str | None]) -> list[SampleResult]:
         kinds = (self.detections, self.values, self.discrete, self.row_counts)
-        return [each for kind in kinds for stats in kind.values() for each in stats.worst_samples]
+        chosen = [stats for kind in kinds for name, stats in kind.items() if name in outputs]
+        return [each for stats in chosen for each in stats.worst_samples]
 
     def add(self, batch: Batch, expected: Arrays, actual: Arrays, result_of: ResultOf) -> None:
         boxes = self.layout.detections
         if boxes and boxes.can_read(actual, expected):
-            stats = self.detections.setdefault(boxes.boxes.output, DetectionStats(boxes, self._keep))
+            stats = self.detections.setdefault(
+                boxes.boxes.output, DetectionStats(boxes, self._keep)
+            )
             stats.add(batch, expected, actual, result_of)
         for name, values in actual.items():
             if self.layout.kinds[name] != output_kinds.DETECTIONS:
@@ -74,7 +80,10 @@ class OutputStats:
         chosen = [
             each
             for each in samples
-            if all(stats.group_of(each, name) == stats.ordinary_group for name, stats in self.values.items())
+            if all(
+                stats.group_of(each, name) == stats.ordinary_group
+                for name, stats in self.values.items()
+            )
         ]
         return chosen or samples
 
@@ -83,7 +92,9 @@ class OutputStats:
 
     def is_comparable(self, name: str, first: Arrays, again: Arrays, count: int) -> bool:
         """Return whether a second answer, for `count` samples, has the shapes that it should."""
-        if not all(each in again and again[each].shape[:1] == (count,) for each in self.outputs_of(name)):
+        if not all(
+            each in again and again[each].shape[:1] == (count,) for each in self.outputs_of(name)
+        ):
             return False
         if name in self.detections:
             return self.detections[name].layout.can_read(again, first)

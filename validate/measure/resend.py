@@ -113,7 +113,9 @@ def _send_patterns(sender: "_Resender", sizes: list[int], limit: int) -> Iterato
 class _Resender:
     """Holds the kept samples of the commonest shape, which can be batched in any way."""
 
-    def __init__(self, candidate: Runner, first_samples: Sequence[SampleResult], stats: OutputStats) -> None:
+    def __init__(
+        self, candidate: Runner, first_samples: Sequence[SampleResult], stats: OutputStats
+    ) -> None:
         shapes = [
             (each.sample.form, [array.shape for array in each.actual.values()])
             for each in first_samples
@@ -189,7 +191,9 @@ class _Resender:
             worst_samples=tuple(self._samples.names[sample] for sample in changed),
         )
 
-    def _row_changes(self, output: str, request: Request, answer: Arrays) -> list[tuple[float, str]]:
+    def _row_changes(
+        self, output: str, request: Request, answer: Arrays
+    ) -> list[tuple[float, str]]:
         size, changes = len(request), []
         if not self._stats.is_comparable(output, self._first_answer, answer, size):
             return _all_rows(request, "the answer has another shape")

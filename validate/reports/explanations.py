@@ -85,11 +85,6 @@ EXPLANATIONS = {
         "The values of {output} change when several clients send requests at once",
         "look for state that requests share, or operations across the batch, and convert it again",
     ),
-    "precision-range": Explanation(
-        "Whether the model's values fit into the range of numbers that the precision can hold.",
-        "The model's values do not fit into the range of the candidate's precision",
-        _MORE_PRECISION,
-    ),
     "resolution": Explanation(
         "Whether every output is a number of a coarser precision, such as BF16.",
         "Every value of {output} is a number of a coarser precision than the one it is judged at",
@@ -126,18 +121,28 @@ EXPLANATIONS = {
         _CONVERT_AGAIN,
     ),
     "row-count": Explanation(
-        "Whether both models return the same number of rows for a sample.",
+        "The fraction of samples for which the models return different numbers of rows.",
         "The number of rows in {output} differs from the reference's",
         "check any threshold, filter or size that tracing fixed, and convert it again",
     ),
+    "row-difference": Explanation(
+        "The largest difference in the number of rows, in any one sample.",
+        "One sample has far more or far fewer rows in {output} than the reference gives it",
+        "check any threshold, filter or size that tracing fixed, and convert it again",
+    ),
     "ranking-overlap": Explanation(
-        "Whether both rankings hold the same items, apart from near ties at the end.",
+        "The fraction of the reference's ranked items that the candidate leaves out.",
         "The ranking in {output} holds other items than the reference's",
         _CONVERT_AGAIN,
     ),
     "ranking-order": Explanation(
-        "Whether both rankings put their items in the same order, apart from near ties.",
+        "How often a rank holds another item than in the reference, for the worst rank.",
         "The ranking in {output} is in another order than the reference's",
+        _CONVERT_AGAIN,
+    ),
+    "ranking-shift": Explanation(
+        "The most places that any item moved in a ranking. A lost item moves off its end.",
+        "An item of the ranking in {output} moved further than near ties explain",
         _CONVERT_AGAIN,
     ),
     "changed-classes": Explanation(

@@ -45,7 +45,9 @@ def calibrate(
     return Tolerances(
         precision,
         trials.no_simulation,
-        values={name: _value_noise(name, candidate, trials, factors[name]) for name in stats.values},
+        values={
+            name: _value_noise(name, candidate, trials, factors[name]) for name in stats.values
+        },
         discrete={
             name: replace(each, noise=each.noise.scaled(factors[name]))
             for name, each in discrete.items()

@@ -44,7 +44,10 @@ def estimate(stats: DetectionStats, trials: Trials, factor: float) -> DetectionN
         if _unmatched(_match_drift(stats, trial)) > _MAX_CHANGED:
             reason = reason or STALE
         elif not samples or _unmatched(samples) > _MAX_CHANGED:
-            reason, broke = reason or "the reference itself breaks in FP16", not trials.no_simulation
+            reason, broke = (
+                reason or "the reference itself breaks in FP16",
+                not trials.no_simulation,
+            )
         else:
             matched.append((samples, trial.weight))
             used.append(trial)
@@ -71,7 +74,9 @@ def _match(stats: DetectionStats, draws: Sequence[Draw]) -> list[Matched]:
 def _match_drift(stats: DetectionStats, trial: Trial) -> list[Matched]:
     """Match the reference's answers with those of its local file, on a few samples."""
     few = trial.first[: metrics.WORST]
-    return _match(stats, [replace(each, fp32=each.result.expected, answers=each.fp32) for each in few])
+    return _match(
+        stats, [replace(each, fp32=each.result.expected, answers=each.fp32) for each in few]
+    )
 
 
 def _unmatched(samples: Sequence[Matched]) -> float:
@@ -81,7 +86,11 @@ def _unmatched(samples: Sequence[Matched]) -> float:
 
 
 def _part_noise(
-    stats: DetectionStats, part: str, trials: Sequence[tuple[list[Matched], float]], *, is_simulated: bool
+    stats: DetectionStats,
+    part: str,
+    trials: Sequence[tuple[list[Matched], float]],
+    *,
+    is_simulated: bool,
 ) -> Noise:
     sizes = joined(stats.samples, part)[1]
     if not sizes.size:

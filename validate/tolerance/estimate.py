@@ -73,7 +73,9 @@ def _group_noise(
     noise = functools.reduce(Noise.at_least, noises)
     if trials.no_simulation:
         noise = replace(noise.at_least(default_noise(group, scale)), simulation_broke=False)
-    return replace(noise, source=defaults.source_of(trials, used), is_simulated=not trials.no_simulation)
+    return replace(
+        noise, source=defaults.source_of(trials, used), is_simulated=not trials.no_simulation
+    )
 
 
 def _mean_square(samples: Sequence[Sample]) -> float:
@@ -118,7 +120,9 @@ def _trial_noise(
     # No figure goes below what rounding the output once would give.
     once = FP16.rounding_error / 2 * group.scale.rms
     peak = FP16.rounding_error * group.scale.peak
-    noise = measured.scaled(weight).at_least(Noise("", once, peak, once, FP16.rounding_error**2 / 2))
+    noise = measured.scaled(weight).at_least(
+        Noise("", once, peak, once, FP16.rounding_error**2 / 2)
+    )
     if math.isnan(drift) or math.sqrt(drift) > _MAX_DRIFT * noise.typical:
         raise NoSimulationError(STALE)
     return noise

@@ -83,10 +83,15 @@ def measure(
     usual = [np.abs(each) / scale for each in simulated]
     value = Excess()
     for result in {id(each): each for each in (*worst, *first)}.values():
-        own = [(errors.get(id(result)), trial.weight) for trial, errors in zip(trials, errors_of, strict=True)]
+        own = [
+            (errors.get(id(result)), trial.weight)
+            for trial, errors in zip(trials, errors_of, strict=True)
+        ]
         found = _worst_value(output, stats, result, noise, own, factor)
         value = max(value, found, key=lambda each: each.ratio)
-    return OwnNoiseErrors(_worst_channel(stats, table, ratios), _worst_magnitude(table, sizes, ratios, usual), value)
+    return OwnNoiseErrors(
+        _worst_channel(stats, table, ratios), _worst_magnitude(table, sizes, ratios, usual), value
+    )
 
 
 def _errors_by_sample(trial: ValueTrial) -> dict[int, Array]:
@@ -124,7 +129,9 @@ def _fit(sizes: Array, simulated: Sequence[Array], *, is_simulated: bool) -> _Ch
     constant = np.where(is_unknown, np.maximum(constant, _middle(overall)), constant)
     overall = np.where(is_unknown | is_wide, np.maximum(overall, _middle(overall)), overall)
     constant = np.maximum(constant, _FP16_STEP)
-    return _ChannelNoise(*(each.astype(sizes.dtype) for each in (constant, relative, np.maximum(overall, constant))))
+    return _ChannelNoise(
+        *(each.astype(sizes.dtype) for each in (constant, relative, np.maximum(overall, constant)))
+    )
 
 
 def _middle(values: Array) -> float:
@@ -154,7 +161,9 @@ def _worst_channel(stats: ValueStats, table: ChannelTable, ratios: Array) -> Exc
     return Excess(float(excess[channel]), where)
 
 
-def _worst_magnitude(table: ChannelTable, sizes: Array, ratios: Array, usual: Sequence[Array]) -> Excess:
+def _worst_magnitude(
+    table: ChannelTable, sizes: Array, ratios: Array, usual: Sequence[Array]
+) -> Excess:
     known = ~np.isnan(ratios) & (sizes > 0)
     if not known.any():
         return Excess()
@@ -187,7 +196,9 @@ def _worst_value(
     if aligned is None or not aligned.errors.any():
         return Excess()
     expected, errors = layout.by_channel(aligned.expected), layout.by_channel(aligned.errors)
-    fitted = np.maximum(noise.overall, np.maximum(noise.relative, defaults.TYPICAL) * np.abs(expected))
+    fitted = np.maximum(
+        noise.overall, np.maximum(noise.relative, defaults.TYPICAL) * np.abs(expected)
+    )
     # An outlier's small values are differences of large ones, so its noise grows with its size.
     scale = fitted * np.float32(10.0 ** min(stats.group_of(result, output), 30))
     for own, weight in simulated:

@@ -39,7 +39,9 @@ def discrete(output: str, layout: Layout, trials: Trials) -> DiscreteNoise:
             counted.append((_count(output, layout, trial.first + trial.worst), trial.weight))
             used.append(trial)
     if not used:
-        return DiscreteNoise(Noise(defaults.source(str(reason)), changed, simulation_broke=broke), [])
+        return DiscreteNoise(
+            Noise(defaults.source(str(reason)), changed, simulation_broke=broke), []
+        )
     source = defaults.source_of(trials, used)
     return DiscreteNoise(Noise(source, changed, is_simulated=not trials.no_simulation), counted)
 

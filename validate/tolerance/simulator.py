@@ -48,18 +48,22 @@ class Simulator:
             keep: self._pool.submit(simulation_of, reference, keep) for keep in keeps
         }
         self._first: dict[Keep, Future[list[SimulatedErrors]]] = {}
+        self._started_on: Sequence[Batch] = ()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
     def start(self, first_batches: Sequence[Batch]) -> None:
         """Begin on the data's first samples, in the background."""
+        self._started_on = first_batches
         for keep in self._simulations:
             self._first[keep] = self._pool.submit(self.run, keep, first_batches)
 
-    def on_first_batches(self, keep: Keep) -> list[SimulatedErrors]:
-        """Wait for what `start` began. Raises NoSimulationError."""
-        return self._first[keep].result()
+    def on_first_batches(self, keep: Keep, batches: Sequence[Batch]) -> list[SimulatedErrors]:
+        """Like `run`, but use the result of `start` if it was given these batches."""
+        if batches is self._started_on:
+            return self._first[keep].result()
+        return self.run(keep, batches)
 
     def run(self, keep: Keep, batches: Sequence[Batch]) -> list[SimulatedErrors]:
         """Simulate these batches now. Raises NoSimulationError."""

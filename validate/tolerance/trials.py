@@ -70,7 +70,9 @@ def run_trials(
     keep = candidate.identity.provenance.keep_fp32
     try:
         on_first = simulator.on_first_batches(keep, reference_run.first_batches)
-        return Trials(_split(candidate, on_first, lambda each: simulator.run(keep, [each.sample])[0]))
+        return Trials(
+            _split(candidate, on_first, lambda each: simulator.run(keep, [each.sample])[0])
+        )
     except NoSimulationError as error:
         reason = error.reason
 
@@ -94,10 +96,19 @@ def _split(
     simulate: Callable[[SampleResult], SimulatedErrors],
 ) -> list[Trial]:
     """Make a Trial of each simulation. A worst sample that is among the first is not run again."""
-    places = [(each, row) for each in on_first for row in range(len(next(iter(each.fp32_outputs.values()))))]
-    first = [_draws(result, *place) for result, place in zip(candidate.first_samples, places, strict=False)]
+    places = [
+        (each, row)
+        for each in on_first
+        for row in range(len(next(iter(each.fp32_outputs.values()))))
+    ]
+    first = [
+        _draws(result, *place)
+        for result, place in zip(candidate.first_samples, places, strict=False)
+    ]
     known = {id(draws[0].result): draws for draws in first}
-    worst = [known.get(id(each)) or _draws(each, simulate(each), 0) for each in candidate.worst_samples]
+    worst = [
+        known.get(id(each)) or _draws(each, simulate(each), 0) for each in candidate.worst_samples
+    ]
     count = len(on_first[0].errors)
     return [
         Trial(

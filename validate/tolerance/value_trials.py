@@ -49,7 +49,9 @@ class ValueTrial:
         return math.sqrt(np.mean(finite)) if finite else 0
 
 
-def line_up(output: str, stats: ValueStats, trials: Sequence[Trial], *, rows_vary: bool) -> list[ValueTrial]:
+def line_up(
+    output: str, stats: ValueStats, trials: Sequence[Trial], *, rows_vary: bool
+) -> list[ValueTrial]:
     """Return the trials that count for this output, each with its weight."""
     # What all trials have in common is worked out once for each sample.
     shared: dict[int, tuple[int, float]] = {}
@@ -66,11 +68,15 @@ def line_up(output: str, stats: ValueStats, trials: Sequence[Trial], *, rows_var
             aligned = _align(output, stats, draw, answer)
             largest, square = metrics.largest(aligned.errors), metrics.mean_square(aligned.errors)
             found.append(
-                Sample(result, group, aligned.expected, aligned.errors, largest[0], square[0], drift)
+                Sample(
+                    result, group, aligned.expected, aligned.errors, largest[0], square[0], drift
+                )
             )
         return found
 
-    lined = [ValueTrial(each, samples(each.first), samples(each.worst), each.weight) for each in trials]
+    lined = [
+        ValueTrial(each, samples(each.first), samples(each.worst), each.weight) for each in trials
+    ]
     plain = [each for each in lined if not each.trial.has_fp16_sums]
     ceiling = MAX_RELATIVE_RMS * stats.bulk_scale.rms
     # A weight above 1 is a guess, and must not carry the noise past the ceiling.
@@ -79,7 +85,9 @@ def line_up(output: str, stats: ValueStats, trials: Sequence[Trial], *, rows_var
         for each in plain
     ]
     noise = max((each.rms for each in plain), default=0)
-    with_sums = [each for each in lined if each.trial.has_fp16_sums and each.rms > _SUMS_MATTER * noise]
+    with_sums = [
+        each for each in lined if each.trial.has_fp16_sums and each.rms > _SUMS_MATTER * noise
+    ]
     return counted + [replace(each, weight=_SUMS_WEIGHT) for each in with_sums]
 
 
