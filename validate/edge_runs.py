@@ -54,8 +54,7 @@ def _try(
         )
     except (ModelError, RequestTooLargeError) as error:
         return EdgeRun(edge.title, skipped=error.message.rstrip("."))
-    stats = [*run.stats.values.values(), *run.stats.detections.values()]
-    if any(each.reference_not_finite.count() for each in stats):
+    if run.stats.reference_has_nan:
         return EdgeRun(edge.title, skipped="the reference returns NaN")
     tolerances = calibrate(reference, simulator, reference_run, run, policy)
     return EdgeRun(edge.title, Measured(reference_run, run, tolerances))

@@ -128,7 +128,8 @@ def write(path: files.StrPath, header: Header, batches: Iterable[RecordedBatch])
     """Write a golden file, and return its number of samples. A failure keeps an earlier file."""
     sizes: list[int] = []
     edges: dict[str, int] = {}
-    twins, has_fp16_sums, has_answers = [], [], []
+    twins: list[int] = []
+    has_fp16_sums, has_answers = [], []
     with (
         files.replacing(path) as temporary,
         zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,

@@ -29,6 +29,8 @@ _CONFIDENT = 0.5
 _SUPPRESSED_IOU = 0.2
 _MIN_CHANGED = 0.005
 _MAX_CHANGED = 0.2
+# FP16 gives many high scores one value, and so picks other boxes. Only a simulation shows how many.
+_UNSEEN_TIES = 0.03
 
 
 def checks(
@@ -50,7 +52,8 @@ def checks(
             yield bounded_check(name, where, np.median(errors), limit, worst=worst, detail=detail)
 
     trials = [(_changed(samples, limits), weight) for samples, weight in noise.trials]
-    rates = RateNoise(trials, _MIN_CHANGED, _MAX_CHANGED, factor)
+    least = _MIN_CHANGED if noise.noise.is_simulated else _UNSEEN_TIES
+    rates = RateNoise(trials, least, _MAX_CHANGED, factor)
     yield rate_check("changed-boxes", output, _changed(stats.samples, limits), rates, policy, worst)
     yield _lost_boxes(output, stats.samples, noise, limits[SCORES], policy)
 

@@ -31,7 +31,8 @@ def notes(seen: Observations, signature: Signature) -> Iterator[str]:
         if edge.skipped:
             yield f"It was not tried with {edge.title}: {edge.skipped}."
     if unknown := edge_inputs.unknown_bounds(signature):
-        yield f"Only the data's sizes of {listing(unknown)} were tried, since the reference states no bounds."
+        names = listing(unknown)
+        yield f"The reference states no bounds for {names}, so only the data's sizes were tried."
     if seen.tolerances.no_simulation:
         yield (
             "Without simulating the reference, this run can miss a fault of under about 0.5% of an "

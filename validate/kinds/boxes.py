@@ -104,10 +104,7 @@ def recognise(
         values = answers[0][name]
         if values.dtype.kind != "f" or values.ndim != 3 or not _has_one_width(answers, name):
             continue
-        if values.shape[2] == 4:
-            layout = _separate(answers, name, names)
-        else:
-            layout = _packed(answers, name)
+        layout = _separate(answers, name, names) if values.shape[2] == 4 else _packed(answers, name)
         if layout is None:
             continue
         layout = replace(layout, count=_count_output(answers, layout, names))

@@ -1,5 +1,6 @@
 """The positions of an output that belong to a sequence's padding, and so do not count."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,7 +49,7 @@ def mask_inputs(signature: Signature, inputs: Arrays) -> list[TensorSpec]:
 
 
 def recognise(
-    signature: Signature, output: TensorSpec, answered: list[tuple[Arrays, Arrays]]
+    signature: Signature, output: TensorSpec, answered: Sequence[tuple[Arrays, Arrays]]
 ) -> Padding | None:
     """Find the mask whose length an output follows, in these inputs and their answers."""
     for mask in mask_inputs(signature, answered[0][0]):

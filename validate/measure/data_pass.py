@@ -74,11 +74,11 @@ class ReferenceRun:
 
 @dataclass(frozen=True)
 class _AnsweredBatch:
-    """A batch with the reference's answer, and the candidates' pending ones."""
+    """A batch with the reference's answer, and each candidate's answer or error."""
 
     batch: Batch
     expected: dict[str, Array]
-    pending: list[send_batches.PendingAnswer]
+    replies: list[Arrays | ModelError]
     kept_rows: range
 
 
@@ -125,7 +125,7 @@ def measure(
         return index == 0 or (candidates[index - 1].runnable and not has_failed)
 
     with closing(send_batches.answers(dataset, runners, is_active, sweep)) as answers:
-        stream = _with_reference_answers(reference, answers)
+        stream = _answered_batches(reference, answers)
         first = _first_batches(stream)
         first_batches = [each.batch.take(each.kept_rows) for each in first]
         first_answers = [rows(each.expected, list(each.kept_rows)) for each in first]
@@ -145,7 +145,7 @@ def measure(
             for index, run in enumerate(runs):
                 if is_active(index + 1):
                     _add_candidate(
-                        run, candidates[index], answered.pending[index], answered, decisions
+                        run, candidates[index], answered.replies[index], answered, decisions
                     )
             progress(reference_run.sample_count, dataset.size)
 
@@ -156,10 +156,10 @@ def measure(
     return reference_run, runs
 
 
-def _with_reference_answers(
+def _answered_batches(
     reference: Runner, answers: Iterator[tuple[Batch, list[send_batches.PendingAnswer]]]
 ) -> Iterator[_AnsweredBatch]:
-    """Wait for each of the reference's answers, and raise if one lacks an output or a row."""
+    """Wait for each batch's answers, and raise if the reference's lacks an output or a row."""
     for batch, (own, *pending) in answers:
         answer = own()
         require_arrays(reference, answer)
@@ -169,7 +169,14 @@ def _with_reference_answers(
                 message = f"The reference {reference.identity} cannot be used: {fault}."
                 raise ModelError(message, "Run: validate lint")
         expected = {spec.name: answer[spec.name] for spec in reference.signature.outputs}
-        yield _AnsweredBatch(batch, expected, pending, kept_rows=range(0))
+        yield _AnsweredBatch(batch, expected, list(map(_reply, pending)), kept_rows=range(0))
+
+
+def _reply(pending: send_batches.PendingAnswer) -> Arrays | ModelError:
+    try:
+        return pending()
+    except ModelError as error:
+        return error
 
 
 def _answers_to_keep(answered: _AnsweredBatch) -> int:
@@ -230,15 +237,13 @@ def _add_reference(
 def _add_candidate(
     run: CandidateRun,
     candidate: MatchedRunner,
-    pending: send_batches.PendingAnswer,
+    answer: Arrays | ModelError,
     answered: _AnsweredBatch,
     decisions: Array | None,
 ) -> None:
     batch, expected = answered.batch, answered.expected
-    try:
-        answer = pending()
-    except ModelError as error:
-        run.error = f"on the {len(batch)} samples from {batch.names[0]}: {error.message}"
+    if isinstance(answer, ModelError):
+        run.error = f"on the {len(batch)} samples from {batch.names[0]}: {answer.message}"
         return
     actual = _comparable_outputs(run, candidate, answer, answered)
 

@@ -44,6 +44,12 @@ class OutputStats:
     def worst_samples(self) -> list[SampleResult]:
         return self.worst_of(self.layout.kinds)
 
+    @property
+    def reference_has_nan(self) -> bool:
+        series = [each.reference_not_finite for each in self.values.values()]
+        series += [each.reference_not_finite for each in self.detections.values()]
+        return any(each.count() for each in series)
+
     def worst_of(self, outputs: Container[str | None]) -> list[SampleResult]:
         kinds = (self.detections, self.values, self.discrete, self.row_counts)
         chosen = [stats for kind in kinds for name, stats in kind.items() if name in outputs]

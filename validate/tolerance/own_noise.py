@@ -17,12 +17,14 @@ from triton_parity.validate.kinds import channel_table
 from triton_parity.validate.kinds.channel_table import ChannelTable, median, rms
 from triton_parity.validate.kinds.values import ValueStats
 from triton_parity.validate.measure import metrics
+from triton_parity.validate.measure.output_kinds import PROBABILITIES, SIGMOID
 from triton_parity.validate.reports.report import SampleResult
 from triton_parity.validate.tolerance import defaults
 from triton_parity.validate.tolerance.noise import MAX_RELATIVE_RMS
 from triton_parity.validate.tolerance.value_trials import ValueTrial
 
 _FP16_STEP = 2 * FP16.underflow_limit  # The distance between FP16's smallest numbers.
+_FP16_SMALLEST_NORMAL = float(np.finfo(FP16.dtype).smallest_normal)
 _MIN_VALUES = 16  # With fewer values that are not zero, a channel's noise is not known.
 _CHANCE = 1e-4  # How often a sound candidate's noise may be underestimated, in any group.
 _VALUES_PER_SAMPLE = 8  # A sample's values in one group count as this many independent ones.
@@ -76,7 +78,10 @@ def measure(
     sizes = np.abs(table.expected)
     # Zeros that both models give, as after a ReLU, say nothing about the noise.
     sizes[(sizes == 0) & (table.errors == 0)] = np.nan
-    noise = _fit(sizes, simulated, is_simulated=is_simulated)
+    noise = _fit(sizes, simulated)
+    if not is_simulated:
+        noise = _with_defaults(noise, sizes, stats.layout.kind)
+    noise = _with_floors(noise, sizes)
 
     scale = noise.of(sizes)
     ratios = np.abs(table.errors) / scale / factor
@@ -99,39 +104,54 @@ def _errors_by_sample(trial: ValueTrial) -> dict[int, Array]:
     return {id(each.result): each.error for each in samples if math.isfinite(each.largest_error)}
 
 
-def _fit(sizes: Array, simulated: Sequence[Array], *, is_simulated: bool) -> _ChannelNoise:
-    """Fit each channel's noise: the constant part on its smallest quarter, the other on the rest."""
+def _fit(sizes: Array, simulated: Sequence[Array]) -> _ChannelNoise:
+    """Fit the constant part on each channel's smallest quarter, and the relative on the rest."""
     small = sizes <= channel_table.quantile(sizes, 0.25)
     constant, relative, overall = np.zeros((3, sizes.shape[1]))
     for errors in simulated:
         errors = np.where(np.isnan(sizes), np.nan, errors)
-        with np.errstate(all="ignore"):
-            relative = np.maximum(relative, rms(np.where(small, np.nan, errors / sizes)))
+        # Below its smallest normal number, FP16's error no longer shrinks with the value.
+        fractions = errors / np.maximum(sizes, _FP16_SMALLEST_NORMAL)
+        relative = np.maximum(relative, rms(np.where(small, np.nan, fractions)))
         # Rounded weights shift a channel alike in all samples, and by chance that shift is small.
         total, scatter = rms(errors), rms(errors - channel_table.mean(errors))
         with_shift = scatter * _middle(total / np.where(scatter > 0, scatter, np.nan))
         growth = np.maximum(1, with_shift / np.where(total > 0, total, np.inf))
         constant = np.maximum(constant, growth * rms(np.where(small, errors, np.nan)))
         overall = np.maximum(overall, growth * total)
+    return _ChannelNoise(constant, relative, overall)
 
-    floor = FP16.rounding_error
-    typical_size = median(sizes)
-    is_wide = sizes.shape[1] > channel_table.FEW_CHANNELS
-    if not is_simulated:
-        # With no trial at all, only what would be more than rounding in any model can be told.
-        floor = defaults.TYPICAL if simulated else MAX_RELATIVE_RMS
-        least = np.maximum(typical_size, _middle(typical_size)) if is_wide else typical_size
-        constant = np.maximum(constant, floor * least)
-        overall = np.maximum(overall, floor * rms(sizes))
-    relative = np.maximum(relative, max(floor, _middle(relative)))
 
-    is_unknown = (sizes > 0).sum(0) < min(_MIN_VALUES, len(sizes))
-    constant = np.where(is_unknown, np.maximum(constant, _middle(overall)), constant)
-    overall = np.where(is_unknown | is_wide, np.maximum(overall, _middle(overall)), overall)
-    constant = np.maximum(constant, _FP16_STEP)
+def _with_defaults(noise: _ChannelNoise, sizes: Array, kind: str) -> _ChannelNoise:
+    """Raise noise that no simulation measured to the default for each channel's size."""
+    own_sizes = least = median(sizes)
+    has_trial = bool(noise.overall.any())
+    # A small channel among many may be a difference of large values, and as noisy as those.
+    if has_trial:
+        least = np.maximum(
+            own_sizes,
+            noise.overall * _middle(own_sizes / np.where(noise.overall > 0, noise.overall, np.nan)),
+        )
+    elif len(own_sizes) > channel_table.FEW_CHANNELS and kind not in (PROBABILITIES, SIGMOID):
+        least = np.maximum(own_sizes, _middle(own_sizes))
+    # With no trial at all, only what would be more than rounding in any model can be told.
+    fraction = defaults.TYPICAL if has_trial else MAX_RELATIVE_RMS
     return _ChannelNoise(
-        *(each.astype(sizes.dtype) for each in (constant, relative, np.maximum(overall, constant)))
+        np.maximum(noise.constant, fraction * least),
+        np.maximum(noise.relative, fraction),
+        np.maximum(noise.overall, fraction * np.maximum(least, rms(sizes))),
     )
+
+
+def _with_floors(noise: _ChannelNoise, sizes: Array) -> _ChannelNoise:
+    """Raise a channel's noise to the other channels' where its own may be low by chance."""
+    relative = np.maximum(noise.relative, max(FP16.rounding_error, _middle(noise.relative)))
+    usual = _middle(noise.overall)
+    is_unknown = (sizes > 0).sum(0) < min(_MIN_VALUES, len(sizes))
+    constant = np.maximum(noise.constant, np.where(is_unknown, usual, 0)).clip(min=_FP16_STEP)
+    is_wide = sizes.shape[1] > channel_table.FEW_CHANNELS
+    overall = np.maximum(noise.overall, constant).clip(min=usual if is_wide else 0)
+    return _ChannelNoise(*(each.astype(sizes.dtype) for each in (constant, relative, overall)))
 
 
 def _middle(values: Array) -> float:
