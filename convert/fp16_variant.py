@@ -46,11 +46,18 @@ def fp16(
         file = folder / "model.pt"
         script_io.save(simulate.build(original.path, keep_fp32), file)
         change = variants.largest_change(original, file, signature)
-        if change > _WARN_ABOVE_RELATIVE_RMS:
-            effect = f"changes this model's outputs by {change:.0%}"
+        if math.isinf(change):
             log.warning(
-                "On random inputs FP16 %s. To find the module, run: validate diagnose %s",
-                effect if math.isfinite(change) else "gives NaN or infinity",
+                "On random inputs FP16 gives NaN or infinity. To find the module, run: "
+                "validate diagnose %s",
+                original.name,
+            )
+        elif change > _WARN_ABOVE_RELATIVE_RMS:
+            log.warning(
+                "On random inputs FP16 changes this model's outputs by %.0f%%. That is harmless if "
+                "near-ties only reorder a detector's boxes, which `validate compare` allows for. "
+                "Otherwise, to find the module, run: validate diagnose %s",
+                100 * change,
                 original.name,
             )
         manifest = variants.derive_manifest(

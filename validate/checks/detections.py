@@ -55,6 +55,10 @@ def checks(
     least = _MIN_CHANGED if noise.noise.is_simulated else _UNSEEN_TIES
     rates = RateNoise(trials, least, _MAX_CHANGED, factor)
     yield rate_check("changed-boxes", output, _changed(stats.samples, limits), rates, policy, worst)
+    # A tie loses one box and adds another, so ties leave the number of boxes much as it was.
+    trials = [(_net_change(samples), weight) for samples, weight in noise.trials]
+    rates = RateNoise(trials, _MIN_CHANGED, _MAX_CHANGED, factor)
+    yield rate_check("box-count", output, _net_change(stats.samples), rates, policy, worst)
     yield _lost_boxes(output, stats.samples, noise, limits[SCORES], policy)
 
 
@@ -72,6 +76,14 @@ def _changed(samples: Sequence[Matched], limits: Mapping[str, float]) -> Rates:
             "the boxes that score 0.5 or more", int(changed[confident].sum()), int(confident.sum())
         )
         rates.add_by_class("the boxes of class {:g}", labels, changed)
+    return rates
+
+
+def _net_change(samples: Sequence[Matched]) -> Rates:
+    net = sum(len(each.extra.scores) - len(each.lost.scores) for each in samples)
+    total = sum(each.count for each in samples)
+    rates = Rates()
+    rates.add("all boxes", abs(net), total, trials=total)
     return rates
 
 

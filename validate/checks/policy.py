@@ -36,6 +36,7 @@ ADJUSTABLE_CHECKS = (
     "score-error",
     "attribute-error",
     "changed-boxes",
+    "box-count",
     "lost-boxes",
     "accuracy-drop",
 )

@@ -75,8 +75,7 @@ def _made_from(signature: Signature, first_batches: Sequence[Batch]) -> Iterator
     ]
     # A size beyond an unknown bound can crash a server, so none is guessed.
     if any(spec.bounds for spec in signature.inputs) and not unknown_bounds(signature):
-        for words, fractions in _ENDS.items():
-            shapes = synthetic.shapes_between(signature.inputs, *fractions)
+        for words, shapes in _sizes_to_try(signature, seen[0]).items():
             if shapes not in seen:
                 seen.append(shapes)
                 yield _resized(words, signature, source, shapes, masks)
@@ -87,6 +86,24 @@ def _made_from(signature: Signature, first_batches: Sequence[Batch]) -> Iterator
     )
     if masks and not has_padding and source.inputs[masks[0].name].shape[1] > 1:
         yield Edge(_PADDING, _padded(source, masks))
+
+
+def _sizes_to_try(signature: Signature, of_data: Shapes) -> dict[str, Shapes]:
+    sizes = {
+        words: synthetic.shapes_between(signature.inputs, *fractions)
+        for words, fractions in _ENDS.items()
+    }
+    # Data and bounds are mostly round numbers, and strides and padding go wrong at the others.
+    sizes["a size next to the data's"] = {
+        spec.name: tuple(map(_next_size, of_data[spec.name], spec.sizes))
+        for spec in signature.inputs
+    }
+    return sizes
+
+
+def _next_size(size: int, allowed: range) -> int:
+    neighbours = (size + allowed.step, size - allowed.step)
+    return next((each for each in neighbours if each in allowed), size)
 
 
 def _resized(

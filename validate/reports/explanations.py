@@ -100,6 +100,11 @@ EXPLANATIONS = {
         "Some detections in {output} have no counterpart in the other model",
         _FIX_DETECTIONS,
     ),
+    "box-count": Explanation(
+        "How many more or fewer detections the candidate has in all, as a fraction.",
+        "The candidate finds steadily more or fewer detections in {output} than the reference",
+        _FIX_DETECTIONS,
+    ),
     "changed-boxes": Explanation(
         "The fraction of detections that are moved, relabelled, rescored or unmatched.",
         "Too many detections in {output} are moved, relabelled, rescored or unmatched",
