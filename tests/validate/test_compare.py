@@ -231,9 +231,16 @@ def test_fp16_noise_fails_a_candidate_that_claims_fp32(judge):
     assert "typical-error" in failed(judge(lambda _, y: y, policy=Policy("fp32")))
 
 
-def test_a_failure_says_which_tolerances_would_pass(judge):
-    change = FAULTS["scaled"][0]
-    assert judge(change, policy=Policy(tolerances=judge(change).would_pass)).verdict == "pass"
+def test_only_a_near_miss_says_which_tolerances_would_pass(judge):
+    results = {
+        factor: judge(lambda _, y, factor=factor: y * factor, data_options=DataOptions(100))
+        for factor in (1.001, 1.0015, 1.002, 1.003, 1.004, 1.05)
+    }
+    factor, missed = next(each for each in results.items() if each[1].verdict == "fail")
+    policy = Policy(tolerances=missed.would_pass)
+    again = judge(lambda _, y: y * factor, data_options=DataOptions(100), policy=policy)
+    assert again.verdict == "pass"
+    assert (results[1.05].verdict, results[1.05].would_pass) == ("fail", {})
     assert failed(
         judge(lambda _, y: y, policy=Policy(tolerances={"output__0.typical-error": 1e-6}))
     ) == {"typical-error"}
@@ -301,7 +308,8 @@ def test_each_kind_of_output_gets_the_checks_that_fit(tmp_path):
     assert outcome("best", lambda y: y)[0] == set()
     assert "changed-values" in outcome("best", lambda y: (y + 1) % 3)[0]
     assert "cosine-distance" in outcome("embedding", lambda y: y + 0.01)[0]
-    assert outcome("values", lambda y: y * [1, 1.1])[0] == {"column-error"}
+    hidden = outcome("values", lambda y: y * [1, 1.1])[0]
+    assert "column-error" in hidden and "typical-error" not in hidden
     assert "Softmax twice" in outcome("chances", output_kinds.softmax)[1]
 
 

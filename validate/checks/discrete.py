@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.checks.rate_limits import RateNoise, rate_check
 from triton_parity.validate.kinds.class_map import ClassMapStats
-from triton_parity.validate.kinds.ranking import RankingStats
+from triton_parity.validate.kinds.ranking import NEAR_TIE_SHIFT, RankingStats
 from triton_parity.validate.kinds.row_counts import RowCounts
 from triton_parity.validate.reports.report import Check, bounded_check
 from triton_parity.validate.tolerance import defaults
@@ -16,7 +16,7 @@ from triton_parity.validate.tolerance.rate_noise import MAX_RATE, DiscreteNoise
 _CHANGED_IN_ONE_SAMPLE = 0.1
 # A small class is mostly border, so more of it flips than of the whole output.
 _FLIPS_IN_A_CLASS = 0.01
-_SHIFT = 2  # Near-ties are assumed to move an item, or a row count, this far.
+_ROWS_AT_A_THRESHOLD = 2  # This many rows of a sample are assumed to lie at a threshold.
 
 
 def output_checks(
@@ -55,7 +55,7 @@ def _ranking(
     least = _FLIPS_IN_A_CLASS if trials else MAX_RATE
     moved = RateNoise([(each.ranks, weight) for each, weight in trials], least, 1, factor)
     yield rate_check("ranking-order", output, stats.ranks, moved, policy, worst)
-    shift = max([_SHIFT, *(each.largest_shift.max() for each, _ in trials)])
+    shift = max([NEAR_TIE_SHIFT, *(each.largest_shift.max() for each, _ in trials)])
     limit = policy.limit(output, "ranking-shift", MULTIPLE * shift * max(factor, 1))
     yield bounded_check(
         "ranking-shift", output, stats.largest_shift.max(), limit, worst=worst, detail="places"
@@ -74,7 +74,7 @@ def row_count_checks(
         [(each.changed, weight) for each, weight in trials], _FLIPS_IN_A_CLASS, 1, factor
     )
     yield rate_check("row-count", output, stats.changed, rates, policy, worst)
-    usual = max([_SHIFT, *(each.difference.max() for each, _ in trials)])
+    usual = max([_ROWS_AT_A_THRESHOLD, *(each.difference.max() for each, _ in trials)])
     limit = policy.limit(output, "row-difference", MULTIPLE * usual * max(factor, 1))
     yield bounded_check(
         "row-difference", output, stats.difference.max(), limit, worst=worst, detail="rows"

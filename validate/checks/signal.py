@@ -78,7 +78,7 @@ def _against_spread(
         return
     spread = np.where(judged, spread, np.inf)
 
-    fractions = rms(errors) / spread
+    fractions = rms(table.errors) / spread
     channel = _telling_channel(fractions, judged)
     where = f"values of {offset[channel]:.6g} ± {spread[channel]:.2g}"
     if len(spread) > 1:

@@ -14,7 +14,8 @@ from triton_parity.validate.reports.report import SampleResult
 
 # Floats are taken for classes if there are enough of them, and all are among a few whole numbers.
 _MIN_VALUES = 64
-_MAX_FLOAT_CLASSES = 32
+_FEW_CLASSES = 32
+_MAX_CLASSES_IN_A_MAP = 64
 
 
 def floats_look_like(answers: Sequence[Array]) -> bool:
@@ -23,7 +24,14 @@ def floats_look_like(answers: Sequence[Array]) -> bool:
     if not all((np.isfinite(each) & (each == np.round(each))).all() for each in answers):
         return False
     classes = np.unique(np.concatenate([np.unique(each) for each in answers]))
-    return 1 < len(classes) <= _MAX_FLOAT_CLASSES and np.abs(classes).max() <= 255
+    return 1 < len(classes) <= _FEW_CLASSES and np.abs(classes).max() <= 255
+
+
+def are_pixels(answers: Sequence[Array]) -> bool:
+    """Return whether these are 8-bit images, whose values are amounts and not classes."""
+    if answers[0].dtype != np.uint8 or answers[0].ndim < 3:
+        return False
+    return any(len(np.unique(each[0])) > _MAX_CLASSES_IN_A_MAP for each in answers)
 
 
 class ClassMapStats:
@@ -49,6 +57,10 @@ class ClassMapStats:
         real = metrics.flat(self._real(inputs, expected))
         changed = metrics.flat(np.asarray(expected != actual)) & real
         return np.asarray(changed.sum(1) / np.maximum(real.sum(1), 1))
+
+    def clear_changes(self, inputs: Arrays, expected: Array, actual: Array) -> Array:
+        """Return the fraction of each sample's values that the batching checks count as changed."""
+        return self.changed_fractions(inputs, expected, actual)
 
     def add(self, batch: Batch, expected: Array, actual: Array, result_of: ResultOf) -> None:
         real = metrics.flat(self._real(batch.inputs, expected))

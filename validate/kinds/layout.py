@@ -80,6 +80,8 @@ def _rows_vary(name: str, batches: Sequence[Batch], answers: Sequence[Arrays]) -
 
 
 def _refined_kind(name: str, guessed: str, arrays: Sequence[Array]) -> str:
+    if class_map.are_pixels(arrays):
+        return VALUES
     if guessed == DISCRETE:
         return RANKING if ranking.looks_like(name, arrays) else CLASS_MAP
     if class_map.floats_look_like(arrays):

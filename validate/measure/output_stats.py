@@ -111,7 +111,7 @@ class OutputStats:
         if name in self.detections:
             return detections.changed_fractions(self.detections[name].layout, first, again)
         if name in self.discrete:
-            return self.discrete[name].changed_fractions(inputs, first[name], again[name])
+            return self.discrete[name].clear_changes(inputs, first[name], again[name])
         aligned = self.values[name].layout.align(inputs, first[name], again[name])
         # A NaN that the candidate gives each time has failed `finite`, and is no change.
         errors = np.where(np.isnan(first[name]) & np.isnan(again[name]), 0, aligned.errors)

@@ -11,12 +11,14 @@ from triton_parity.validate.kinds.detections import SCORES, DetectionStats, Matc
 from triton_parity.validate.measure import metrics
 from triton_parity.validate.tolerance import defaults
 from triton_parity.validate.tolerance.noise import MAX_RELATIVE_GAP, STALE, Noise
+from triton_parity.validate.tolerance.rate_noise import MAX_RATE
 from triton_parity.validate.tolerance.trials import Draw, Trial, Trials
 
 _FEW_PAIRS = 32  # With fewer, the simulated errors can be small by chance.
 # A near-tie makes a neighbouring box win. Its error is this many times that of most pairs.
 _OTHER_BOX = 10
-_MAX_CHANGED = 0.5  # If more boxes than this change, the trial is not used.
+# If more boxes than this change, the trial is not used. Ties alone can change most of a short list.
+_MAX_CHANGED = 0.95
 _CHANGED = 0.005  # The fraction of boxes that ties and thresholds are assumed to change, at least.
 
 
@@ -54,6 +56,7 @@ def estimate(stats: DetectionStats, trials: Trials, factor: float) -> DetectionN
     is_simulated = bool(used) and not trials.no_simulation
     source = defaults.source_of(trials, used) if used else defaults.source(str(reason))
     changed = max([_CHANGED, *(_unmatched(samples) * weight for samples, weight in matched)])
+    changed = min(changed, MAX_RATE)
     parts = {
         part: _part_noise(stats, part, matched, is_simulated=is_simulated).scaled(factor)
         for part in (stats.samples[0].errors if stats.samples else ())

@@ -63,7 +63,7 @@ def _group_noise(
         first = [each for each in trial.first if each.group == number]
         worst = [each for each in trial.worst if each.group == number]
         try:
-            noises.append(_trial_noise(group, scale, first, worst, trial.weight))
+            noises.append(_trial_noise(group, scale, first, worst, trial))
             used.append(trial.trial)
         except NoSimulationError as failure:
             failures.append(failure)
@@ -83,7 +83,7 @@ def _mean_square(samples: Sequence[Sample]) -> float:
 
 
 def _trial_noise(
-    group: GroupStats, scale: Scale, first: list[Sample], worst: list[Sample], weight: float
+    group: GroupStats, scale: Scale, first: list[Sample], worst: list[Sample], trial: ValueTrial
 ) -> Noise:
     """Raises NoSimulationError if FP16 breaks the model, or the local file is another model."""
     is_whole = group.count <= len(first) or not first
@@ -120,9 +120,10 @@ def _trial_noise(
     # No figure goes below what rounding the output once would give.
     once = FP16.rounding_error / 2 * group.scale.rms
     peak = FP16.rounding_error * group.scale.peak
-    noise = measured.scaled(weight).at_least(
-        Noise("", once, peak, once, FP16.rounding_error**2 / 2)
-    )
+    weighted = measured.scaled(trial.weight)
+    # The largest error varies too much from one run to the next to be given a smaller multiple.
+    weighted = replace(weighted, worst=max(weighted.worst, measured.worst))
+    noise = weighted.at_least(Noise("", once, peak, once, FP16.rounding_error**2 / 2))
     if math.isnan(drift) or math.sqrt(drift) > _MAX_DRIFT * noise.typical:
         raise NoSimulationError(STALE)
     return noise

@@ -35,7 +35,7 @@ def discrete(output: str, layout: Layout, trials: Trials) -> DiscreteNoise:
         elif _broken_fraction(on_first) > 1:
             reason, broke = reason or "FP16 changes too many values", not trials.no_simulation
         else:
-            changed = max(changed, on_first.overall * trial.weight)
+            changed = max(changed, _clear_changes(output, on_first, trial.first) * trial.weight)
             counted.append((_count(output, layout, trial.first + trial.worst), trial.weight))
             used.append(trial)
     if not used:
@@ -53,6 +53,17 @@ def _count(output: str, layout: Layout, draws: Sequence[Draw]) -> ClassMapStats:
         if answer.shape == fp32.shape:
             stats.add(draw.result.sample, fp32, answer, draw.result_of)
     return stats
+
+
+def _clear_changes(output: str, stats: ClassMapStats, draws: Sequence[Draw]) -> float:
+    if not isinstance(stats, RankingStats):
+        return stats.overall
+    fractions = [
+        stats.clear_changes(each.result.sample.inputs, each.fp32[output], each.answer(output))[0]
+        for each in draws
+        if each.answer(output).shape == each.fp32[output].shape
+    ]
+    return float(np.mean(fractions)) if fractions else 0
 
 
 def _broken_fraction(stats: ClassMapStats) -> float:
