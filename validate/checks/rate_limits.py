@@ -16,6 +16,7 @@ _CHANCE = 1e-4  # How often chance may fail a sound candidate, in any of the gro
 # Trials that saw no change in a group of n still allow a rate of 1/n, up to this.
 _MAX_UNSEEN = 0.05
 _MAX_RATE = 0.95
+_CANNOT_FAIL = 1 - 1e-9
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ def rate_check(
     limits = _with_chance(allowed, np.array([rates[group].trials for group in groups]))
     if (given := policy.given(output, name)) is not None:
         limits = np.full(len(groups), given)
-    index = int((values / np.maximum(limits, 1e-12)).argmax())
+    # A group that is too small to fail says nothing, even if all of it changed.
+    index = int(np.where(limits < _CANNOT_FAIL, values / np.maximum(limits, 1e-12), -1).argmax())
     rate = rates[groups[index]]
     detail = f"{rate.changed:,} of {rate.total:,} in {groups[index]}" if rate.changed else ""
     return bounded_check(name, output, values[index], limits[index], worst=worst, detail=detail)
@@ -58,7 +60,7 @@ def _with_chance(rates: Array, trials: Array) -> Array:
     """Return the highest fractions that chance gives at these rates, by Chernoff's bound."""
     surprise = math.log(len(rates) / _CHANCE)
     low, high = rates, np.ones(len(rates))
-    for _ in range(30):
+    for _ in range(40):
         middle = (low + high) / 2
         divergence = middle * np.log(middle / rates)
         divergence += (1 - middle) * np.log((1 - middle) / (1 - rates))

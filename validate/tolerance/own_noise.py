@@ -124,14 +124,12 @@ def _fit(sizes: Array, simulated: Sequence[Array]) -> _ChannelNoise:
 
 def _with_defaults(noise: _ChannelNoise, sizes: Array, kind: str) -> _ChannelNoise:
     """Raise noise that no simulation measured to the default for each channel's size."""
-    own_sizes = least = median(sizes)
+    own_sizes = least = channel_table.quantile(sizes, 0.25)
     has_trial = bool(noise.overall.any())
     # A small channel among many may be a difference of large values, and as noisy as those.
     if has_trial:
-        least = np.maximum(
-            own_sizes,
-            noise.overall * _middle(own_sizes / np.where(noise.overall > 0, noise.overall, np.nan)),
-        )
+        size_per_noise = own_sizes / np.where(noise.constant > 0, noise.constant, np.nan)
+        least = np.maximum(own_sizes, noise.constant * _middle(size_per_noise))
     elif len(own_sizes) > channel_table.FEW_CHANNELS and kind not in (PROBABILITIES, SIGMOID):
         least = np.maximum(own_sizes, _middle(own_sizes))
     # With no trial at all, only what would be more than rounding in any model can be told.
