@@ -7,11 +7,13 @@ import pytest
 import torch
 import torchvision
 import transformers
+from helpers import config, failed, put
 
 from triton_parity import convert, validate
 from triton_parity.runtime.local import ModuleRunner, open_runner
 from triton_parity.runtime.sources import flatten_io, load
-from triton_parity.validate import Location
+from triton_parity.serve import EmbeddedServer, Endpoint
+from triton_parity.validate import DataOptions, Location
 
 pytestmark = pytest.mark.acceptance
 
@@ -71,6 +73,40 @@ def test_pretrained_models_trace_serve_and_compare(real_server, tmp_path, data, 
     artifact = convert.trace(source, max_batch_size=4, repo=tmp_path / "m")
     assert len(artifact.labels) == (2 if source == BERT else 1000)
     serve_and_compare(tmp_path / "m", data(source))
+
+
+def test_dinov2_on_a_server_whose_files_are_unknown(real_server, tmp_path, data):
+    repo = tmp_path / "m"
+    artifact = convert.trace("hf:facebook/dinov2-small", max_batch_size=2, repo=repo)
+    convert.fp16(repo=repo)
+    noisy = torch.jit.load(artifact.path)
+    torch.manual_seed(0)
+    for weight in noisy.parameters():
+        weight.data *= 1 + 0.01 * torch.randn_like(weight)
+    outputs = "last_hidden_state__0:FP32:257,384 pooler_output__1:FP32:384"
+    put(repo, "noisy", noisy, config("pixel_values:FP32:3,224,224", outputs, 2))
+
+    with EmbeddedServer(repo) as server:
+        report = validate.compare(
+            "pt",
+            ["fp16", "noisy"],
+            data=data(VIT),
+            data_options=DataOptions(preprocessing=artifact.manifest.preprocessing),
+            location=Location(tmp_path / "nothing", server=Endpoint(server.url)),
+        )
+
+    sound, faulty = report.candidates
+    print(
+        [
+            f"{k.value / k.limit:.2f}"
+            for c in (sound, faulty)
+            for k in c.checks
+            if k.name == "typical-error"
+        ]
+    )
+    assert "not available locally" in sound.limits["pooler_output"]
+    assert failed(sound) == set()
+    assert "typical-error" in failed(faulty)
 
 
 @pytest.mark.parametrize("source", [RESNET, VIT, BERT])

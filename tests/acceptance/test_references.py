@@ -60,6 +60,14 @@ def test_the_zoo(real_server, zoo, resnet, tmp_path, where):
             assert verdicts(Location(tmp_path, server=Endpoint(server.url)), "theirs") == expected
 
 
+@pytest.mark.parametrize("options", [[], ["--remote"]])
+def test_the_tasks_beyond_classifiers(real_server, shared, options):
+    command = [sys.executable, "-B", shared / "tasks" / "score.py", *options]
+    done = subprocess.run(command, capture_output=True, text=True)
+    wrong = [line for line in done.stdout.splitlines() if "WRONG" in line]
+    assert done.stdout.endswith("caught 25/25, false alarms 0/21\n"), wrong or done.stderr
+
+
 def keys(inputs):
     return [hash(row.tobytes()) for row in inputs["input__0"]]
 

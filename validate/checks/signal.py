@@ -61,7 +61,8 @@ def _is_bf16(values: Array) -> Array:
 
 
 def _distinct(table: Array) -> Array:
-    return np.asarray((np.diff(np.sort(table, 0), axis=0) > 0).sum(0) + 1)
+    ordered = np.sort(table, 0)
+    return np.asarray((ordered[1:] > ordered[:-1]).sum(0) + 1)
 
 
 def _against_spread(

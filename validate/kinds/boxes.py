@@ -139,8 +139,8 @@ def _is_score(column: Sequence[Array]) -> bool:
 
 
 def _is_sorted(column: Sequence[Array]) -> bool:
-    steps = np.concatenate([np.diff(each.astype("f8")) for each in column])
-    return bool((steps <= 0).all() and np.count_nonzero(steps) >= _MIN_SORTED_PAIRS)
+    falls = sum(np.count_nonzero(each[1:] < each[:-1]) for each in column)
+    return falls >= _MIN_SORTED_PAIRS and all((each[1:] <= each[:-1]).all() for each in column)
 
 
 def _is_named(name: str, pattern: str) -> bool:

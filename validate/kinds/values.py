@@ -214,7 +214,8 @@ class GroupStats:
         self.squared_expected.add(names, metrics.mean_square(expected))
         if errors.size:
             self.class_bias.add(metrics.by_class(errors))
-            self.class_squared_expected.add(metrics.by_class(expected) ** 2)
+            with np.errstate(over="ignore"):
+                self.class_squared_expected.add(metrics.by_class(expected) ** 2)
         if self.kind == output_kinds.EMBEDDING:
             distances = metrics.cosine_distance(expected, errors)
             self.cosine_distance.add(names, distances)
