@@ -139,7 +139,7 @@ def _is_score(column: Sequence[Array]) -> bool:
 
 
 def _is_sorted(column: Sequence[Array]) -> bool:
-    falls = sum(np.count_nonzero(each[1:] < each[:-1]) for each in column)
+    falls = sum(int(np.count_nonzero(each[1:] < each[:-1])) for each in column)
     return falls >= _MIN_SORTED_PAIRS and all((each[1:] <= each[:-1]).all() for each in column)
 
 
