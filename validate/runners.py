@@ -19,7 +19,7 @@ from triton_parity.runtime.runner import Identity, Runner
 from triton_parity.serve.clients.endpoint import Endpoint
 from triton_parity.serve.clients.served_model import Server, open_server
 from triton_parity.serve.embedded.server import EmbeddedServer
-from triton_parity.validate import golden
+from triton_parity.validate import golden, golden_reader
 from triton_parity.validate.reports.report import ModelInfo
 from triton_parity.validate.tolerance import cache
 
@@ -64,7 +64,7 @@ def open_models(
     with ExitStack() as stack:
         opened: dict[object, Runner] = {}
         for path in golden_files:
-            opened[path] = stack.enter_context(golden.opened(Path(path)))
+            opened[path] = stack.enter_context(golden_reader.opened(Path(path)))
         if names and location.mode == "local":
             artifacts = dict(zip(names, map(repo.get, names), strict=True))
             from triton_parity.runtime.local import open_runner

@@ -13,7 +13,7 @@ from triton_parity.convert.tensorrt.job import Network
 from triton_parity.core.repository import results
 from triton_parity.core.repository.store import Repository
 from triton_parity.deploy.sagemaker.journal import Journal
-from triton_parity.validate import golden
+from triton_parity.validate import golden_reader
 
 STORED = ROOT / "tests" / "stored"
 
@@ -144,7 +144,7 @@ def test_what_format_1_stored_still_opens(tmp_path):
     assert recorded.verdicts[0].verdict == "pass"
     assert recorded.profiles[0].points[0].batch_size == 1
     assert recorded.choices[0].strategy == "both"
-    with golden.opened(store.path / "pt.golden") as recording:
+    with golden_reader.opened(store.path / "pt.golden") as recording:
         (batch,) = recording.dataset(None).batches(8)
         assert batch.labels.tolist() == [0, 1]
         assert len(recording.simulated_errors(batch.inputs).errors) == 1

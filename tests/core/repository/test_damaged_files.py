@@ -18,7 +18,7 @@ from triton_parity.core import InputError, Preprocessing, Signature, TensorSpec
 from triton_parity.core.repository import results
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Repository
-from triton_parity.validate import golden
+from triton_parity.validate import golden, golden_reader
 
 STORED = ROOT / "tests" / "stored" / "format-1"
 WRONG_VALUES = (None, "x", -7, 1.5, True, [], [None], {}, {"a": [1]})
@@ -249,7 +249,7 @@ def test_any_field_of_a_golden_file_is_usable_or_a_clear_error(tmp_path):
             with zipfile.ZipFile(tmp_path / "g.golden", "w") as archive:
                 for name, content in (members | {member: text}).items():
                     archive.writestr(name, content)
-            with suppress(InputError), golden.opened(tmp_path / "g.golden") as recording:
+            with suppress(InputError), golden_reader.opened(tmp_path / "g.golden") as recording:
                 (batch,) = recording.dataset(None).batches(8)
                 assert len(batch.names) == len(batch.labels) == 2
 

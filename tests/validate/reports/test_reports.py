@@ -13,7 +13,7 @@ from PIL import Image
 
 from triton_parity import validate
 from triton_parity.core import InputError
-from triton_parity.validate import DataOptions, Location, golden
+from triton_parity.validate import DataOptions, Location, golden_reader
 
 HOSTILE = "<img src=x>|[red]$\\x$\x07"
 
@@ -145,7 +145,7 @@ def test_a_damaged_or_later_golden_file_is_a_clear_error(repo, tmp_path):
     def check(at, patch):
         file.write_bytes(whole[:at] + patch + whole[at:][len(patch) :])
         try:
-            with golden.opened(file) as recording:
+            with golden_reader.opened(file) as recording:
                 assert sum(map(len, recording.dataset(None).read())) == 2
         except InputError as error:
             assert "pt.golden" in str(error)

@@ -17,7 +17,7 @@ from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.local import open_runner
 from triton_parity.runtime.runner import SimulatedErrors, rows
-from triton_parity.validate import Location, golden
+from triton_parity.validate import Location, golden, golden_reader
 from triton_parity.validate.tolerance.cache import CachedSimulation
 from triton_parity.validate.tolerance.simulated_errors import build_simulation
 from triton_parity.validate.tolerance.simulator import simulation_of
@@ -83,7 +83,7 @@ def test_the_cache_returns_every_field(tmp_path, monkeypatch, simulated):
 
 def test_a_golden_file_returns_every_field_and_counts_only_ordinary_twins(tmp_path, simulated):
     path = write_golden(tmp_path / "pt.golden", simulated)
-    with golden.opened(path) as recording:
+    with golden_reader.opened(path) as recording:
         list(recording.dataset(None).read())
         assert_same(recording.simulated_errors(INPUTS), simulated)
         last = recording.simulated_errors(rows(INPUTS, [2]))
@@ -95,14 +95,14 @@ def test_a_golden_file_returns_every_field_and_counts_only_ordinary_twins(tmp_pa
 
 def test_samples_from_batches_with_other_answers_can_be_asked_together(tmp_path, simulated):
     other = replace(simulated, answers=[{"ids": each["ids"]} for each in simulated.answers])
-    with golden.opened(write_golden(tmp_path / "pt.golden", simulated, other)) as recording:
+    with golden_reader.opened(write_golden(tmp_path / "pt.golden", simulated, other)) as recording:
         inputs = np.stack([batch.inputs["x"][0] for batch in recording.dataset(None).read()])
         assert list(recording.simulated_errors({"x": inputs}).answers[1]) == ["ids"]
 
 
 def test_a_recording_keeps_only_the_batches_that_fit_its_budget(tmp_path, monkeypatch, simulated):
-    monkeypatch.setattr(golden, "_MAX_CACHED_BYTES", 1)
-    with golden.opened(write_golden(tmp_path / "pt.golden", *[simulated] * 3)) as recording:
+    monkeypatch.setattr(golden_reader, "_MAX_CACHED_BYTES", 1)
+    with golden_reader.opened(write_golden(tmp_path / "pt.golden", *[simulated] * 3)) as recording:
         list(recording.dataset(None).read())
         assert_same(recording.simulated_errors(INPUTS), simulated)
         assert list(recording._cached) == [0]
@@ -112,7 +112,7 @@ def test_a_released_golden_file_has_no_answers_and_can_be_recorded_again(tmp_pat
     again = tmp_path / "again.golden"
     validate.record(RELEASED_GOLDEN, output=again, location=Location(tmp_path))
     for path in (RELEASED_GOLDEN, again):
-        with golden.opened(path) as recording:
+        with golden_reader.opened(path) as recording:
             stored = recording.simulated_errors(next(recording.dataset(None).read()).inputs)
         assert (len(stored.errors), stored.answers, stored.last_has_fp16_sums) == (1, [], False)
 
