@@ -16,7 +16,7 @@ from triton_parity.core.precision import PRECISIONS
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton import findings
 from triton_parity.validate import DataOptions, Policy, Report, Strategy, golden, profiling
-from triton_parity.validate.measure.output_kinds import KINDS
+from triton_parity.validate.measure.output_kinds import COUNTED, KINDS
 from triton_parity.validate.reports import plots
 from triton_parity.validate.reports.render import ReportFormat
 from triton_parity.validate.reports.report import plain
@@ -98,7 +98,7 @@ def compare(
     All models get the same inputs. Exit 1 if any candidate's outputs differ beyond tolerance.
     """
     tolerances = {
-        check: shape_syntax.parse_numbers(value, "--tolerance")[0]
+        check: _tolerance(value)
         for check, value in options.parse_pairs(tolerance, "--tolerance").items()
     }
     policy = Policy(
@@ -130,7 +130,18 @@ def compare(
     if not report.passed:
         if save_worst:
             console.say("Replay the worst samples:", _replay(report, save_worst, where, precision))
+            kinds = report.candidates[0].evidence.kinds.values()
+            if any(kind in COUNTED for kind in kinds):
+                console.say("A check of how often something changes may pass on so few samples.")
         raise typer.Exit(1)
+
+
+def _tolerance(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        hint = "Write one number, such as 0.05. A fraction takes no percent sign."
+        raise InputError(f"Cannot read --tolerance '{text}'.", hint) from None
 
 
 def _write_reports(report: Report, paths: dict[ReportFormat, Path | None]) -> None:

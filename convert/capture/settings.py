@@ -114,6 +114,10 @@ class TraceSettings:
         is_binary = len(labels) == 2 and outputs[0].shape in ((), (1,))
         if returns_indexes or is_binary:
             return labels
+        # Boxes of [N, 4], or rows of a box, a score, a class and perhaps the image's index.
+        if any(len(spec.shape) == 2 and spec.shape[1] in (4, 6, 7) for spec in outputs):
+            log.warning("%s They are kept, as the classes of a detector's boxes.", problem)
+            return labels
         raise InputError(problem, "Give one name for each class, and no heading in a text file.")
 
 

@@ -89,12 +89,12 @@ _Contents = tuple[dict[str, StoredArray], Array | None]
 
 
 @contextmanager
-def _open_columns(path: Path, data_spec: DataSpec) -> Iterator[_Contents]:
+def _open_columns(path: Path, data_spec: DataSpec, *, with_labels: bool) -> Iterator[_Contents]:
     try:
         with ExitStack() as stack:
             file = stack.enter_context(path.open("rb"))
             if file.peek(2).startswith(b"PK"):
-                columns, classes = _open_archive(path, data_spec, stack)
+                columns, classes = _open_archive(path, data_spec, stack, with_labels=with_labels)
             else:
                 keys = to_inputs.choose_keys(["one array"], data_spec, path)
                 columns = dict.fromkeys(keys, StoredArray(file, path.stat().st_size, str(path)))
@@ -108,7 +108,9 @@ def _open_columns(path: Path, data_spec: DataSpec) -> Iterator[_Contents]:
         raise InputError(f"Cannot read {path}: {first_line(error)}.", "Save it again.") from None
 
 
-def _open_archive(path: Path, data_spec: DataSpec, stack: ExitStack) -> _Contents:
+def _open_archive(
+    path: Path, data_spec: DataSpec, stack: ExitStack, *, with_labels: bool
+) -> _Contents:
     archive = stack.enter_context(zipfile.ZipFile(path))
     check_expansion(archive, path)
     arrays = (member for member in archive.infolist() if member.filename.endswith(".npy"))
@@ -120,6 +122,8 @@ def _open_archive(path: Path, data_spec: DataSpec, stack: ExitStack) -> _Content
 
     keys = to_inputs.choose_keys(members, data_spec, path)
     columns = {name: open_column(key) for name, key in keys.items()}
+    if not with_labels:
+        return columns, None
     class_names: list[str] = []
     for key in set(to_inputs.CLASS_KEYS) & set(members):
         try:
@@ -137,7 +141,7 @@ def is_array_file(_path: Path, head: bytes) -> bool:
 
 
 def open_arrays(path: Path, data_spec: DataSpec) -> Dataset:
-    with _open_columns(path, data_spec) as (columns, classes):
+    with _open_columns(path, data_spec, with_labels=True) as (columns, classes):
         counts = {name: column.shape[0] for name, column in columns.items()}
     if classes is not None:
         counts["labels"] = len(classes)
@@ -148,7 +152,7 @@ def open_arrays(path: Path, data_spec: DataSpec) -> Dataset:
 
     def read() -> Iterator[Batch]:
         to_model_inputs = to_inputs.InputConverter(data_spec, path)
-        with _open_columns(path, data_spec) as (columns, classes):
+        with _open_columns(path, data_spec, with_labels=False) as (columns, _):
             step = chunk_rows(sum(column.row_bytes for column in columns.values()))
             for start in range(0, size, step):
                 stop = min(start + step, size)

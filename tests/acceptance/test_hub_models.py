@@ -168,7 +168,7 @@ def calibrated(name, folder, images):
     ("name", "survives_fp16"),
     [
         ("mobilenet_v3_small", True),
-        ("mobilenet_v3_large", False),
+        ("mobilenet_v3_large", True),
         ("efficientnet_b0", False),
         ("convnext_tiny", True),
         ("lraspp_mobilenet_v3_large", False),

@@ -244,3 +244,34 @@ def test_a_failure_to_name_a_cause_costs_nothing_else(monkeypatch, caplog):
     result = compare(anchors, on("y", lambda y: y * 2))
     assert (result.verdict, result.causes) == ("fail", ())
     assert "Could not name a cause" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["class-map", "ranking"])
+def test_fractions_cannot_be_given_a_kind_of_whole_numbers(kind):
+    with pytest.raises(InputError, match="holds fractions"):
+        compare(anchors, policy=Policy(output_kinds={"y": kind}))
+
+
+def test_a_tolerance_under_the_wrong_output_names_the_right_one():
+    result = compare(best_boxes, policy=Policy(tolerances={"b.score-error": 1}))
+    assert "that check goes by a" in " ".join(result.warnings)
+
+
+@pytest.mark.parametrize(
+    ("head", "change", "cause"),
+    [
+        (HEADS["labels"][0], lambda p: np.log(p / (1 - p)), "Sigmoid missing"),
+        (HEADS["labels"][0], sigmoid, "One sigmoid too many"),
+        (lambda z: {"y": z[:, :10]}, np.sort, "The same values in another order"),
+    ],
+)
+def test_the_cause_is_named(head, change, cause):
+    assert compare(head, on("y", change)).causes[0].startswith(cause)
+
+
+def test_a_lost_mask_is_not_called_identical():
+    head = masked(-np.inf)
+    signature = Signature((TensorSpec("x", "FP32", (12,)),), (TensorSpec("y", "FP32", (10,)),), 8)
+    report = validate.compare(Model(head, signature), Model(masked(0), signature), data=[ROWS])
+    assert failed(report.candidates[0]) == {"masks"}
+    assert report.candidates[0].warnings == ()

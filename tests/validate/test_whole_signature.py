@@ -1,6 +1,7 @@
 """Giving data must not weaken the verdict: sizes and padding that they lack are tried too."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -87,6 +88,23 @@ def test_padded_positions_do_not_count(tagger, filler):
     result = judge(tagger, fills, PADDED)
     assert failed(result) == set()
     assert f"{5 * (PADDED['mask'] == 0).sum():,} values" in " ".join(result.notes)
+
+
+@pytest.mark.parametrize(("filler", "failures"), [(-1e4, set()), (0, {"masks"})])
+def test_padding_that_the_reference_masks_must_stay_masked(tagger, filler, failures):
+    def filled_with(value):
+        return lambda model, ids, mask: model(ids, mask).masked_fill(mask[..., None] == 0, value)
+
+    model, artifact, _ = tagger
+    reference = ModuleRunner(partial(filled_with(-np.inf), model), artifact.signature, "reference")
+    assert failed(judge(tagger, filled_with(filler), PADDED, reference)) - {"sizes"} == failures
+
+
+def test_the_report_says_when_only_one_model_states_its_labels(tagger, tmp_path):
+    shapes = ["ids=10:int64:0..19", "mask=10:int64:0..1"]
+    artifact = convert.trace(tagger[0], input_shape=shapes, labels=list("abcde"), repo=tmp_path)
+    result = judge((tagger[0], artifact, tmp_path), sound, None)
+    assert "The class names could not be compared" in " ".join(result.notes)
 
 
 def test_a_size_that_the_candidate_does_not_declare_is_left_out(tagger):

@@ -2,66 +2,46 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from triton_parity.core.signature import Array
+from triton_parity.validate.checks import box_counts
 from triton_parity.validate.checks.numeric import finite, nearest_to_failing
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.checks.rate_limits import RateNoise, rate_check
+from triton_parity.validate.kinds.box_cutoff import Cutoff
 from triton_parity.validate.kinds.detections import (
     BOXES,
     SCORES,
     DetectionStats,
     Matched,
-    Unmatched,
+    class_name,
 )
 from triton_parity.validate.kinds.rates import Rates
 from triton_parity.validate.measure import metrics
 from triton_parity.validate.reports.report import Check, bounded_check
 from triton_parity.validate.tolerance import detection_noise
-from triton_parity.validate.tolerance.detection_noise import DetectionNoise
+from triton_parity.validate.tolerance.detection_noise import (
+    MAX_CHANGED,
+    MIN_CHANGED,
+    DetectionNoise,
+)
 from triton_parity.validate.tolerance.limits import MULTIPLE
 
 _CHECKS = {BOXES: "box-error", SCORES: "score-error"}
 _CONFIDENT = 0.5
-# A box that non-maximum suppression removed overlaps another by at least this.
-_SUPPRESSED_IOU = 0.2
-_MIN_CHANGED = 0.005
-_MAX_CHANGED = 0.2
 # FP16 gives many high scores one value, and so picks other boxes. Only a simulation shows how many.
 _UNSEEN_TIES = 0.03
 
 
-@dataclass(frozen=True)
-class _Cutoff:
-    """Where a detector's list ends: at a score threshold, or at a number of boxes."""
-
-    lowest_score: float
-    most_boxes: int
-    score_limit: float  # Scores this close together are tied.
-
-    @classmethod
-    def of(cls, samples: Sequence[Matched], score_limit: float) -> "_Cutoff":
-        sides = [side for each in samples for side in (each.lost, each.extra)]
-        lowest = min(side.other_lowest for side in sides)
-        return cls(lowest, max(side.other_count for side in sides), score_limit)
-
-    def tie_for_last(self, scores: Array, side: Unmatched) -> Array:
-        """Return which scores tie for the last place in the other model's list, if that is full."""
-        is_full = side.other_count == self.most_boxes
-        return np.asarray(is_full & (np.abs(scores - side.other_lowest) <= self.score_limit))
-
-    def unexplained(self, boxes: Unmatched) -> Array:
-        """Return which boxes are neither at the end of the list nor next to a rival box."""
-        at_end = self.tie_for_last(boxes.scores, boxes)
-        at_end |= boxes.scores <= self.lowest_score + self.score_limit
-        return np.asarray(~at_end & (boxes.overlaps < _SUPPRESSED_IOU))
-
-
 def checks(
-    output: str, stats: DetectionStats, noise: DetectionNoise, factor: float, policy: Policy
+    output: str,
+    stats: DetectionStats,
+    noise: DetectionNoise,
+    factor: float,
+    policy: Policy,
+    classes: Sequence[str],
 ) -> Iterator[Check]:
     yield finite(output, stats.not_finite, stats.reference_not_finite)
     if not stats.samples:
@@ -73,7 +53,7 @@ def checks(
         typical_limits[part] = policy.limit(*_check_of(part, output), measured)
         widening = max(1, typical_limits[part] / max(measured, metrics.TINY))
         limits[part] = MULTIPLE * own.worst * widening
-    cutoff = _Cutoff.of(stats.samples, limits[SCORES])
+    cutoff = Cutoff.of(stats.samples, limits[SCORES])
 
     # A pair that a tie has changed is two different boxes, unless that would leave no pair at all.
     tied = np.concatenate([_tied_pairs(each, limits, cutoff) for each in stats.samples])
@@ -92,22 +72,22 @@ def checks(
         return rate_check(name, output, count(stats.samples), rate_noise, policy, worst)
 
     is_simulated = noise.noise.is_simulated
-    changed = functools.partial(_changed, limits=limits, cutoff=cutoff)
+    changed = functools.partial(_changed, limits=limits, cutoff=cutoff, classes=classes)
     ties = functools.partial(_ties, limits=limits, cutoff=cutoff)
     yield nearest_to_failing(
         [
             rates(
                 "changed-boxes",
                 changed,
-                _MIN_CHANGED if is_simulated else _UNSEEN_TIES,
-                _MAX_CHANGED,
+                MIN_CHANGED if is_simulated else _UNSEEN_TIES,
+                MAX_CHANGED,
             ),
             rates("changed-boxes", ties, _UNSEEN_TIES if is_simulated else 1, 1),
+            rates("changed-boxes", _relabelled, _UNSEEN_TIES, 1),
         ]
     )
-    # A tie loses one box and adds another, so ties leave the number of boxes much as it was.
-    yield rates("box-count", _net_change, _MIN_CHANGED, _MAX_CHANGED)
-    yield _lost_boxes(output, stats.samples, noise, cutoff, policy)
+    yield box_counts.box_count(output, stats.samples, noise, limits, cutoff, factor, policy)
+    yield box_counts.lost_boxes(output, stats.samples, noise, cutoff, policy)
 
 
 def _check_of(part: str, boxes_output: str) -> tuple[str, str]:
@@ -115,7 +95,7 @@ def _check_of(part: str, boxes_output: str) -> tuple[str, str]:
     return (boxes_output, _CHECKS[part]) if part in _CHECKS else (part, "attribute-error")
 
 
-def _tied_pairs(sample: Matched, limits: Mapping[str, float], cutoff: _Cutoff) -> Array:
+def _tied_pairs(sample: Matched, limits: Mapping[str, float], cutoff: Cutoff) -> Array:
     """Return which pairs differ only as two boxes do that tie for the last place."""
     is_tied = cutoff.tie_for_last(sample.scores, sample.lost)
     is_tied &= sample.errors[SCORES] <= limits[SCORES]
@@ -123,13 +103,13 @@ def _tied_pairs(sample: Matched, limits: Mapping[str, float], cutoff: _Cutoff) -
     return np.asarray(is_tied & sample.changed(limits))
 
 
-def _tied(sample: Matched, limits: Mapping[str, float], cutoff: _Cutoff) -> Array:
+def _tied(sample: Matched, limits: Mapping[str, float], cutoff: Cutoff) -> Array:
     """The same for all of a sample's boxes: its pairs, then the lost ones, then the added ones."""
     unmatched = [cutoff.tie_for_last(side.scores, side) for side in (sample.lost, sample.extra)]
     return np.concatenate([_tied_pairs(sample, limits, cutoff), *unmatched])
 
 
-def _ties(samples: Sequence[Matched], limits: Mapping[str, float], cutoff: _Cutoff) -> Rates:
+def _ties(samples: Sequence[Matched], limits: Mapping[str, float], cutoff: Cutoff) -> Rates:
     rates = Rates()
     for each in samples:
         tied = int(_tied(each, limits, cutoff).sum())
@@ -137,7 +117,9 @@ def _ties(samples: Sequence[Matched], limits: Mapping[str, float], cutoff: _Cuto
     return rates
 
 
-def _changed(samples: Sequence[Matched], limits: Mapping[str, float], cutoff: _Cutoff) -> Rates:
+def _changed(
+    samples: Sequence[Matched], limits: Mapping[str, float], cutoff: Cutoff, classes: Sequence[str]
+) -> Rates:
     """Count the boxes that were lost, added, relabelled, moved or rescored, apart from ties."""
     rates = Rates()
     for each in samples:
@@ -151,31 +133,15 @@ def _changed(samples: Sequence[Matched], limits: Mapping[str, float], cutoff: _C
         rates.add(
             f"the boxes that score {_CONFIDENT} or more", int(confident.sum()), len(confident)
         )
-        rates.add_by_class("the boxes of class {:g}", labels, changed)
+        names = [class_name(label, classes) for label in labels.tolist()]
+        rates.add_by_class("the boxes of {}", np.array(names, str), changed)
     return rates
 
 
-def _net_change(samples: Sequence[Matched]) -> Rates:
-    net = sum(len(each.extra.scores) - len(each.lost.scores) for each in samples)
-    total = sum(each.count for each in samples)
+def _relabelled(samples: Sequence[Matched]) -> Rates:
+    """Count the confident boxes with another class. Each is an object of its own."""
+    flags = np.concatenate([each.relabelled[each.scores >= _CONFIDENT] for each in samples])
     rates = Rates()
-    rates.add("all boxes", abs(net), total, trials=total)
+    group = f"the classes of the boxes that score {_CONFIDENT} or more"
+    rates.add(group, int(flags.sum()), len(flags), trials=len(flags))
     return rates
-
-
-def _lost_boxes(
-    output: str, samples: Sequence[Matched], noise: DetectionNoise, cutoff: _Cutoff, policy: Policy
-) -> Check:
-    def count(of: Sequence[Matched]) -> Array:
-        """Return the lost and the added boxes of each sample."""
-        sides = [(each.lost, each.extra) for each in of]
-        return np.array([[cutoff.unexplained(side).sum() for side in pair] for pair in sides])
-
-    counts = count(samples)
-    # A two-stage detector's ties can bring up wholly new boxes, and then the trials have some too.
-    per_sample = max((count(own).sum(1).mean() * weight for own, weight in noise.trials), default=0)
-    limit = policy.limit(output, "lost-boxes", MULTIPLE * per_sample * len(samples))
-    ranked = np.argsort(-counts.sum(1), kind="stable")[: metrics.WORST]
-    worst = [samples[index].name for index in ranked if counts[index].any()]
-    detail = "{:,} lost and {:,} added".format(*counts.sum(0)) if counts.any() else ""
-    return bounded_check("lost-boxes", output, counts.sum(), limit, worst=worst, detail=detail)

@@ -97,7 +97,7 @@ def _group_checks(
         # A probability moves by at most a quarter of the change between two logits.
         limit = per_value / 4 if stats.kind == output_kinds.LOGITS else per_value
         yield largest("softmax-distance", limit, stats.classes.softmax_distance)
-        detail = f"{stats.classes.top[1].differs.count()} samples changed their top class"
+        detail = f"the top class changed in {stats.classes.top[1].differs.count()} sample(s)"
         yield largest("flip-margin", per_value, stats.classes.flip_margin, detail)
 
 

@@ -46,7 +46,7 @@ def rate_check(
         return Check(name, "not applicable", output, detail="there is nothing to count")
     values = np.array([rates[group].fraction for group in groups])
     allowed = np.array([min(MULTIPLE * noise.of(group), _MAX_RATE) for group in groups])
-    limits = _with_chance(allowed, np.array([rates[group].trials for group in groups]))
+    limits = with_chance(allowed, np.array([rates[group].trials for group in groups]))
     if (given := policy.given(output, name)) is not None:
         limits = np.full(len(groups), given)
     # A group that is too small to fail says nothing, even if all of it changed.
@@ -56,7 +56,7 @@ def rate_check(
     return bounded_check(name, output, values[index], limits[index], worst=worst, detail=detail)
 
 
-def _with_chance(rates: Array, trials: Array) -> Array:
+def with_chance(rates: Array, trials: Array) -> Array:
     """Return the highest fractions that chance gives at these rates, by Chernoff's bound."""
     surprise = math.log(len(rates) / _CHANCE)
     low, high = rates, np.ones(len(rates))

@@ -95,7 +95,7 @@ def output_checks(measured: Measured, policy: Policy, classes: Sequence[str]) ->
             )
         elif name in stats.detections:
             yield from detections.checks(
-                name, stats.detections[name], tolerances.detections[name], factor, policy
+                name, stats.detections[name], tolerances.detections[name], factor, policy, classes
             )
 
 

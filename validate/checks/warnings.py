@@ -13,6 +13,7 @@ from triton_parity.validate.reports.report import Check
 from triton_parity.validate.tolerance.limits import Tolerances
 
 _FEW_SAMPLES = 32
+_FEW_TO_COUNT = 8
 _TOO_EXACT = 200  # Errors this many times below FP16's noise come from FP32.
 _MIN_VARIATION = 10  # An output should vary with its input by at least this many times its noise.
 
@@ -39,6 +40,12 @@ def about_candidate(
 ) -> Iterator[str]:
     if tolerances.precision is FP16:
         yield from _too_exact_for_fp16(candidate, tolerances)
+    counted = [*candidate.stats.detections, *candidate.stats.discrete]
+    if counted and reference.sample_count < _FEW_TO_COUNT:
+        yield (
+            f"The checks on {listing(counted)} count how often something changes. On fewer than "
+            f"{_FEW_TO_COUNT} samples, even a gross fault can pass as chance."
+        )
     for name in candidate.stats.values:
         variation, noise = reference.variation[name], tolerances.values[name].noise
         if reference.sample_count > 1 and 0 < variation < _MIN_VARIATION * noise.worst:
@@ -56,8 +63,12 @@ def about_candidate(
 def about_tolerances(policy: Policy, checks: Sequence[Check]) -> Iterator[str]:
     """Warn of a tolerance for a check that this candidate's outputs do not get."""
     used = {key for check in checks for key in (check.name, f"{check.output}.{check.name}")}
-    if unused := [key for key in policy.tolerances if key not in used]:
-        yield f"The tolerance for {listing(unused)} had no effect, since no such check was made."
+    for key in policy.tolerances:
+        if key not in used:
+            name = key.rpartition(".")[2]
+            others = [check.output for check in checks if check.name == name and check.output]
+            why = f"that check goes by {listing(others)}" if others else "no such check was made"
+            yield f"The tolerance for {key} had no effect, since {why}."
 
 
 def _too_exact_for_fp16(candidate: CandidateRun, tolerances: Tolerances) -> Iterator[str]:
@@ -66,7 +77,8 @@ def _too_exact_for_fp16(candidate: CandidateRun, tolerances: Tolerances) -> Iter
         values.max() < tolerances.values[name].noise.worst / _TOO_EXACT
         for name, values in errors.items()
     )
-    if not errors or not is_too_exact:
+    masks_differ = any(stats.mask_faults.count() for stats in candidate.stats.values.values())
+    if not errors or not is_too_exact or masks_differ:
         return
     # Later samples go in other batch sizes than the reference's, which changes the last bit.
     differs = any(values[: len(candidate.first_samples)].any() for values in errors.values())

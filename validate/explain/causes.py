@@ -11,6 +11,7 @@ from triton_parity.core.precision import FP16, STORED_PRECISIONS
 from triton_parity.core.signature import Array
 from triton_parity.runtime.runner import Runner, run_all
 from triton_parity.validate.checks.verdict import Observations
+from triton_parity.validate.explain import detection_causes
 from triton_parity.validate.kinds.values import ValueStats
 from triton_parity.validate.measure import metrics, output_kinds
 from triton_parity.validate.measure.data_pass import CandidateRun
@@ -28,12 +29,19 @@ _MAX_VALUES = 1 << 21  # A cause is looked for in this many values at most.
 def recognise(
     reference: Runner, seen: Observations, checks: Sequence[Check], diagnose: str
 ) -> Iterator[str]:
-    """Yield at most one cause for each float output that failed. `diagnose` is that command."""
-    candidate = seen.candidate
+    """Yield at most one cause for each output that failed. `diagnose` is that command."""
     if any(check.failed and check.name == "lineage" for check in checks):
         return  # Other weights explain any difference, and that check says what to do.
+    for name, cause in _by_output(reference, seen, checks, diagnose):
+        yield f"{name}: {cause}" if len(seen.candidate.stats.names) > 1 else cause
+
+
+def _by_output(
+    reference: Runner, seen: Observations, checks: Sequence[Check], diagnose: str
+) -> Iterator[tuple[str, str]]:
+    candidate = seen.candidate
     for name, stats in candidate.stats.values.items():
-        failed = {check.name for check in checks if check.failed and check.output == name}
+        failed = _failed_on(name, checks)
         if not failed:
             continue
         noise = seen.tolerances.values[name]
@@ -44,7 +52,19 @@ def recognise(
             cause = cause or _reversed_channels(reference, samples[:4], name)
         cause = cause or _from_signal(failed) or _from_error_spread(stats, noise)
         if cause:
-            yield f"{name}: {cause}" if len(candidate.stats.names) > 1 else cause
+            yield name, cause
+    for name, detections in candidate.stats.detections.items():
+        failed = _failed_on(name, checks)
+        if cause := detection_causes.recognise(detections.samples, failed) if failed else None:
+            yield name, cause
+    for name in candidate.stats.discrete:
+        samples = _samples_of_one_shape(candidate, name) if _failed_on(name, checks) else []
+        if samples and (cause := _reversed_channels(reference, samples[:4], name)):
+            yield name, cause
+
+
+def _failed_on(output: str, checks: Sequence[Check]) -> set[str]:
+    return {check.name for check in checks if check.failed and check.output == output}
 
 
 def _samples_of_one_shape(candidate: CandidateRun, name: str) -> list[SampleResult]:
@@ -117,8 +137,10 @@ def _from_values(
         return None
     return (
         _softmax(expected, actual, kind)
+        or _sigmoid(expected, actual)
         or _scaled(expected, actual)
         or _permuted(expected, actual, classes)
+        or _reordered(expected, actual)
         or _shifted(expected, actual)
         or _coarser_precision(stacked[1])
     )
@@ -133,6 +155,26 @@ def _softmax(expected: Array, actual: Array, kind: str) -> str | None:
         return "Softmax inside: the candidate returns probabilities, and the reference logits."
     if expects_probabilities and _explains(error, output_kinds.softmax(actual) - expected):
         return "Softmax missing: it returns logits where the reference returns probabilities."
+    return None
+
+
+def _sigmoid(expected: Array, actual: Array) -> str | None:
+    def sigmoid(values: Array) -> Array:
+        return np.asarray((1 + np.tanh(values / 2)) / 2)
+
+    # Undoing it must leave little of the sigmoid's own variation, since the error itself is huge.
+    if _explains(expected - expected.mean(), sigmoid(actual) - expected):
+        return "Sigmoid missing: the candidate returns the values from before it."
+    if _explains(actual - actual.mean(), actual - sigmoid(expected)):
+        return "One sigmoid too many: the candidate returns the sigmoid of the reference's values."
+    return None
+
+
+def _reordered(expected: Array, actual: Array) -> str | None:
+    # Sorting brings any two similar rows closer, so only an error as small as rounding counts.
+    left_over = np.linalg.norm(np.sort(actual) - np.sort(expected))
+    if left_over < _MAX_LEFT_OVER**2 * np.linalg.norm(actual - expected):
+        return "The same values in another order, as from a top-k that is not sorted."
     return None
 
 
@@ -186,9 +228,15 @@ def _reversed_channels(reference: Runner, samples: Sequence[SampleResult], name:
         as_bgr = {**inputs, key: np.flip(array, layout.index("C") + 1)}
         with suppress(ParityError):
             answer = run_all(reference, as_bgr)[name]
-            if answer.shape == actual.shape and _explains(actual - expected, actual - answer):
+            if answer.shape == actual.shape and _explains(
+                _error(actual, expected), _error(actual, answer)
+            ):
                 return "Channels reversed: the candidate seems to swap red and blue (RGB and BGR)."
     return None
+
+
+def _error(actual: Array, expected: Array) -> Array:
+    return np.asarray(actual - expected if actual.dtype.kind == "f" else actual != expected)
 
 
 def _from_signal(failed: set[str]) -> str | None:
@@ -218,5 +266,5 @@ def _from_error_spread(stats: ValueStats, noise: ValueNoise) -> str | None:
         )
     return (
         f"Most samples are off, by {median_error / typical:.3g} times what rounding explains: "
-        "other weights, other preprocessing inside the model, or a coarser precision."
+        "other weights, other operations (such as preprocessing or a mask), or a coarser precision."
     )

@@ -6,10 +6,11 @@ import numpy as np
 
 from triton_parity.core.signature import Arrays
 from triton_parity.validate.checks.verdict import Measured, Observations
+from triton_parity.validate.kinds import detections
 from triton_parity.validate.kinds.boxes import DetectionLayout
 from triton_parity.validate.kinds.layout import Layout
 from triton_parity.validate.measure import output_kinds
-from triton_parity.validate.reports.report import Drawing, Evidence, Overlay
+from triton_parity.validate.reports.report import Drawing, Evidence, Overlay, SampleResult
 
 _MOST_BOXES = 20
 # A box is drawn if it scores at least this fraction of the sample's best.
@@ -23,8 +24,8 @@ def collect(seen: Observations, failed_edges: Sequence[Measured]) -> Evidence:
     worst += run.worst_samples or run.first_samples[:1]
     overlays = {}
     for each in worst:
-        expected = _drawing(run.stats.layout, each.expected, each.expected, seen.classes)
-        actual = _drawing(run.stats.layout, each.actual, each.expected, seen.classes)
+        expected = _drawing(run.stats.layout, each.expected, each, seen.classes)
+        actual = _drawing(run.stats.layout, each.actual, each, seen.classes)
         if expected and actual:
             overlays[each.sample.names[0]] = Overlay(expected, actual)
     groups = [group for stats in run.stats.values.values() for group in stats.groups.values()]
@@ -40,11 +41,14 @@ def collect(seen: Observations, failed_edges: Sequence[Measured]) -> Evidence:
 
 
 def _drawing(
-    layout: Layout, answer: Arrays, like: Arrays, classes: Sequence[str]
+    layout: Layout, answer: Arrays, result: SampleResult, classes: Sequence[str]
 ) -> Drawing | None:
+    """Draw `answer`, which is either side of the result."""
+    like = result.expected
     if layout.detections:
-        can_read = layout.detections.can_read(answer, like)
-        return _boxes(layout.detections, answer, classes) if can_read else None
+        other = result.actual if answer is like else like
+        can_read = layout.detections.can_read(result.actual, like)
+        return _boxes(layout.detections, answer, other, classes) if can_read else None
     for name, values in answer.items():
         if values.shape != like[name].shape or values.ndim < 3 or values.dtype.hasobject:
             continue
@@ -60,7 +64,9 @@ def _drawing(
     return None
 
 
-def _boxes(layout: DetectionLayout, answer: Arrays, classes: Sequence[str]) -> Drawing:
+def _boxes(
+    layout: DetectionLayout, answer: Arrays, other: Arrays, classes: Sequence[str]
+) -> Drawing:
     found = layout.read(answer, 0)
     if not found.is_finite:
         return Drawing(boxes=np.zeros((0, 4)))
@@ -70,4 +76,6 @@ def _boxes(layout: DetectionLayout, answer: Arrays, classes: Sequence[str]) -> D
     for label, score in zip(found.labels[best].astype(int), found.scores[best], strict=True):
         name = classes[label] if 0 <= label < len(classes) else f"class {label}"
         captions.append(f"{name} {score:.2f}" if layout.labels else f"{score:.2f}")
-    return Drawing(boxes=found.corners[best], captions=tuple(captions))
+    differs = detections.differing(found, layout.read(other, 0))[best]
+    differing = frozenset(np.flatnonzero(differs).tolist())
+    return Drawing(found.corners[best], tuple(captions), differing=differing)

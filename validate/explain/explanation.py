@@ -75,4 +75,6 @@ def _diagnose_command(seen: Observations, context: Context) -> str:
     words = ["validate", "diagnose", parent.name if parent else seen.reference.identity.name]
     if isinstance(context.data, str | os.PathLike):
         words += ["--data", os.fspath(context.data)]
+    if context.repo.path != Repository().path:
+        words += ["--repo", os.fspath(context.repo.path)]
     return shlex.join(words)

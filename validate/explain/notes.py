@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import listing
 from triton_parity.core.signature import Signature
 from triton_parity.validate.checks.verdict import Observations
 from triton_parity.validate.measure import edge_inputs
+from triton_parity.validate.measure.statements import Statements
 
 
 def notes(seen: Observations, signature: Signature) -> Iterator[str]:
@@ -15,6 +17,9 @@ def notes(seen: Observations, signature: Signature) -> Iterator[str]:
         by_kind.setdefault(kind, []).append(name)
     judged = "; ".join(f"{listing(names)} as {kind}" for kind, names in by_kind.items())
     yield f"Judged {judged}. If that is wrong, pass --output-kind."
+    if stats.layout.detections:
+        yield f"Boxes were read as {stats.layout.detections.box_format}."
+    yield from _stated_by_one_side(*seen.statements)
 
     for name, values in stats.values.items():
         if values.masked:
@@ -39,3 +44,16 @@ def notes(seen: Observations, signature: Signature) -> Iterator[str]:
             "output, and can fail a sound model that amplifies rounding. A golden file mends both: "
             "run `validate record` where the model's file is, and compare with that."
         )
+
+
+def _stated_by_one_side(reference: Statements, candidate: Statements) -> Iterator[str]:
+    models = (reference, candidate)
+    silent = {
+        "class names": [each.model for each in models if not each.labels],
+        "preprocessing": [
+            each.model for each in models if each.preprocessing in (None, Preprocessing())
+        ],
+    }
+    for what, names in silent.items():
+        if len(names) == 1:
+            yield f"The {what} could not be compared, since none could be read for {names[0]}."

@@ -7,12 +7,23 @@ from dataclasses import replace
 from triton_parity.validate.checks.policy import ADJUSTABLE_CHECKS, Policy
 from triton_parity.validate.checks.verdict import Observations, judge
 from triton_parity.validate.reports.report import Check
+from triton_parity.validate.tolerance.rate_noise import MAX_RATE
 
 # A near miss is at most this many times its tolerance. Anything more is no matter of tolerances.
 _NEAR_MISS = 2
 # Tolerances on agreement are rounded down to a hundredth of a percent.
 _AGREEMENT_STEP = 1e-4
 _ROUNDS = 3
+# These fractions have wide tolerances on few samples, so twice as much can be most of the output.
+_FRACTIONS = (
+    "changed-values",
+    "changed-classes",
+    "ranking-overlap",
+    "ranking-order",
+    "row-count",
+    "changed-boxes",
+    "box-count",
+)
 
 
 def tolerances_that_pass(
@@ -39,6 +50,10 @@ def tolerances_that_pass(
 
 def _is_near_miss(check: Check) -> bool:
     if check.name not in ADJUSTABLE_CHECKS or check.value is None or check.limit is None:
+        return False
+    if check.name == "ranking-shift":
+        return False  # An item that is lost altogether moves only to the end of the list.
+    if check.name in _FRACTIONS and check.value > MAX_RATE:
         return False
     if check.at_least:
         return 1 - check.value <= _NEAR_MISS * (1 - check.limit)

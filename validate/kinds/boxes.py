@@ -15,6 +15,10 @@ _MAX_PACKED_COLUMNS = 64
 _MIN_SORTED_PAIRS = 8  # Fewer neighbouring scores can be in order by chance.
 _PADDING_SCORES = (0, -1)
 
+CORNERS = "x1, y1, x2, y2"
+CENTRE_AND_SIZE = "centre x, centre y, width, height"
+CORNER_AND_SIZE = "left, top, width, height"
+
 
 @dataclass(frozen=True)
 class Field:
@@ -52,7 +56,7 @@ class DetectionLayout:
     labels: Field | None = None
     attributes: tuple[Field, ...] = ()
     count: str | None = None  # The output that says how many rows are real.
-    has_corners: bool = True  # If not, a box is its centre, width and height.
+    box_format: str = CORNERS
 
     @property
     def row_outputs(self) -> tuple[str, ...]:
@@ -80,10 +84,9 @@ class DetectionLayout:
         if self.count:
             real &= np.arange(len(scores)) < answer[self.count][row].reshape(-1)[0]
         boxes = self.boxes.read(answer, row)[real].astype("f8")
-        centres, halves = boxes[:, :2], boxes[:, 2:] / 2
         return Detected(
             boxes,
-            boxes if self.has_corners else np.hstack([centres - halves, centres + halves]),
+            _corners(boxes, self.box_format),
             scores[real],
             labels[real].astype("f8"),
             {each.output: each.read(answer, row)[real] for each in self.attributes},
@@ -111,8 +114,25 @@ def recognise(
         is_stated = any(each in given for each in layout.outputs)
         if is_stated or name in rows_vary or _is_convincing(answers, layout):
             boxes = np.concatenate([each.boxes for each in _read_all(answers, layout)])
-            return replace(layout, has_corners=bool((boxes[:, 2:] >= boxes[:, :2]).all()))
+            return replace(layout, box_format=_box_format(boxes))
     return None
+
+
+def _box_format(boxes: Array) -> str:
+    positions, sizes = boxes[:, :2], boxes[:, 2:]
+    if (sizes >= positions).all():
+        return CORNERS
+    # Read as centres, these boxes would have over a quarter of their size outside the image.
+    is_outside = (positions < sizes / 4).any(1)
+    return CORNER_AND_SIZE if is_outside.mean() > 0.1 else CENTRE_AND_SIZE
+
+
+def _corners(boxes: Array, box_format: str) -> Array:
+    if box_format == CORNERS:
+        return boxes
+    positions, sizes = boxes[:, :2], boxes[:, 2:]
+    starts = positions if box_format == CORNER_AND_SIZE else positions - sizes / 2
+    return np.hstack([starts, starts + sizes])
 
 
 def _has_one_width(answers: Sequence[Arrays], name: str) -> bool:

@@ -1,6 +1,6 @@
 """Detections: matching two models' boxes by overlap and class, whatever their order."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,6 +65,12 @@ class Matched:
         return float(sum(np.abs(each).sum() for each in gone) + sum(relative))
 
 
+def class_name(label: float, classes: Sequence[str]) -> str:
+    """Return a class's number, with its name if it has one."""
+    is_named = 0 <= label < len(classes)
+    return f"class {label:g} ({classes[int(label)]})" if is_named else f"class {label:g}"
+
+
 def iou(first: Array, second: Array) -> Array:
     """Return the intersection over union of each pair of boxes, which are given by corners."""
     low = np.maximum(first[:, None, :2], second[None, :, :2])
@@ -103,6 +109,15 @@ def match(name: str, expected: Detected, actual: Detected) -> Matched:
         lost=_unmatched(expected, before, overlaps, actual),
         extra=_unmatched(actual, after, overlaps.T, expected),
     )
+
+
+def differing(own: Detected, other: Detected) -> Array:
+    """Return which boxes the other model lacks, or has with a clear change."""
+    moved = np.abs(own.boxes[:, None] - other.boxes[None]).max(-1)
+    is_same = moved <= _SAME_PLACE * np.abs(own.boxes).max(initial=0)
+    is_same &= own.labels[:, None] == other.labels[None]
+    is_same &= np.abs(own.scores[:, None] - other.scores[None]) <= _CLEARLY
+    return np.asarray(~is_same.any(1))
 
 
 def _unmatched(own: Detected, paired: Array, overlaps: Array, other: Detected) -> Unmatched:

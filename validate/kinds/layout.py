@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.errors import InputError
 from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec
@@ -101,6 +103,13 @@ def _given_kind(spec: TensorSpec, kind: str, guessed: str, array: Array) -> str:
         raise InputError(f"The output {spec} is no list of indexes, so it cannot be a ranking.")
     if array.dtype.hasobject:
         return CLASS_MAP
+    if kind in (CLASS_MAP, RANKING) and array.dtype.kind == "f":
+        finite = array[np.isfinite(array)]
+        if (finite != finite.round()).any():
+            raise InputError(
+                f"The output {spec} holds fractions, and a {kind} holds whole numbers.",
+                "For scores and other amounts, the kind is `values`.",
+            )
     if kind in (*CLASSES, EMBEDDING) and kind != guessed:
         # These need one vector of floats for each sample.
         return CLASS_MAP if guessed == DISCRETE else VALUES

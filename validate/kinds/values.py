@@ -65,13 +65,15 @@ def align(expected: Array, actual: Array, real: Array | None = None) -> Aligned:
         agreed |= is_mask & (actual <= masked_outputs.THRESHOLD)
         is_infinite |= is_mask
     counted = real & ~is_infinite
+    # A mask on the padding keeps a later argmax or softmax off it, so it has to be there too.
+    required = real & is_infinite if is_mask is None else (real & is_infinite) | is_mask
     return Aligned(
         np.where(counted, expected, 0),
         np.where(counted, errors, 0),
         counted,
         padded=int(np.count_nonzero(~real)),
         masked=int(np.count_nonzero(real & agreed)),
-        mask_faults=metrics.flat(real & is_infinite & ~agreed).sum(1),
+        mask_faults=metrics.flat(required & ~agreed).sum(1),
     )
 
 

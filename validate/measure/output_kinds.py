@@ -20,6 +20,7 @@ DISCRETE = "discrete"
 
 KINDS = (LOGITS, PROBABILITIES, SIGMOID, EMBEDDING, VALUES, CLASS_MAP, RANKING, DETECTIONS)
 CLASSES = (LOGITS, PROBABILITIES)
+COUNTED = (CLASS_MAP, RANKING, DETECTIONS)  # Judged by how often they change.
 SIGMOID_THRESHOLD = 0.5
 # The decision on a sample whose scores are not finite. It equals no label, not even NO_LABEL.
 _NO_DECISION = -2

@@ -21,7 +21,7 @@ _FIX_BATCHING = (
     "and convert it again"
 )
 _FIX_STATE = "look for state or randomness in forward(), and convert it again"
-_FIX_DETECTIONS = "check its box decoding, score threshold and NMS, and convert it again"
+_FIX_DETECTIONS = "check its box decoding, classes, score threshold and NMS, and convert it again"
 
 # In the order of how much a failure tells. A summary is built from the first check that failed.
 EXPLANATIONS = {
@@ -102,7 +102,7 @@ EXPLANATIONS = {
     ),
     "box-count": Explanation(
         "How many more or fewer detections the candidate has in all, as a fraction.",
-        "The candidate finds steadily more or fewer detections in {output} than the reference",
+        "The number of detections in {output} differs from the reference's",
         _FIX_DETECTIONS,
     ),
     "changed-boxes": Explanation(
@@ -155,11 +155,6 @@ EXPLANATIONS = {
         "A class in {output} is lost or gained more often than near ties explain",
         _CONVERT_AGAIN,
     ),
-    "flip-margin": Explanation(
-        "Where the top class changed, how far ahead it was in the reference. A near tie may flip.",
-        "The top class in {output} changed for samples that were not close to a tie",
-        _CONVERT_AGAIN,
-    ),
     "decision-margin": Explanation(
         "Where a yes-or-no decision changed, how far the reference was from the threshold.",
         "A yes-or-no decision in {output} changed although it was not close",
@@ -168,6 +163,11 @@ EXPLANATIONS = {
     "typical-error": Explanation(
         "The typical (rms) difference from the reference, over all values.",
         "The values of {output} differ too much from the reference's",
+        _CONVERT_AGAIN,
+    ),
+    "flip-margin": Explanation(
+        "Where the top class changed, how far ahead it was in the reference. A near tie may flip.",
+        "The top class in {output} changed for samples that were not close to a tie",
         _CONVERT_AGAIN,
     ),
     "worst-error": Explanation(

@@ -16,7 +16,7 @@ _MAX_BOXES = 30
 _MAX_LEGEND = 8
 _BLANK = (238, 241, 245)
 _CHANGED = (220, 30, 30)
-_MAP_OPACITY = 0.6
+_MAP_OPACITY = 0.7
 
 Colour = tuple[int, int, int]
 
@@ -30,6 +30,7 @@ class Box:
     width: float
     height: float
     caption: str
+    differs: bool
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,8 @@ def _frame(
 
 def _panel(title: str, drawing: Drawing, canvas: Image.Image, frame: Array) -> Panel:
     if drawing.class_map is not None:
-        canvas = Image.blend(canvas, _coloured(drawing.class_map, canvas.size), _MAP_OPACITY)
+        grey = canvas.convert("L").convert("RGB")  # The image's colours would change the classes'.
+        canvas = Image.blend(grey, _coloured(drawing.class_map, canvas.size), _MAP_OPACITY)
     if drawing.boxes is None:
         return Panel(title, canvas)
     percents = _all_boxes(drawing) / np.tile(frame, 2) * 100
@@ -122,10 +124,13 @@ def _panel(title: str, drawing: Drawing, canvas: Image.Image, frame: Array) -> P
         top, bottom = np.sort(corners[1::2]).clip(0, 100).tolist()
         if np.isfinite(corners).all() and left < 100 and top < 100:
             caption = drawing.captions[index] if index < len(drawing.captions) else ""
-            boxes.append(Box(left, top, right - left, bottom - top, caption))
+            differs = index in drawing.differing
+            boxes.append(Box(left, top, right - left, bottom - top, caption, differs))
     remark = "1 box" if len(percents) == 1 else f"{len(percents)} boxes"
     if len(boxes) < len(percents):
         remark += f", {len(boxes)} drawn"
+    if drawing.differing:
+        remark += f", {len(drawing.differing)} differing (red)"
     return Panel(title, canvas, remark, tuple(boxes))
 
 

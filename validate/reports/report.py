@@ -37,7 +37,9 @@ class Check:
         if value is None:
             return ""
         is_percent = self.at_least or self.name in _SHOWN_AS_PERCENT
-        return f"{value:.2%}" if is_percent else f"{value:.3g}"
+        if is_percent:
+            return f"{value:.2%}"
+        return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{value:.3g}"
 
     @property
     def explanation(self) -> str:
@@ -107,6 +109,7 @@ class Drawing:
     boxes: Array | None = None
     captions: tuple[str, ...] = ()  # One for each box.
     class_map: Array | None = None  # [H, W] integers.
+    differing: frozenset[int] = frozenset()  # The boxes that the other model lacks or has changed.
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,10 @@ _FEW_PAIRS = 32  # With fewer, the simulated errors can be small by chance.
 # A near-tie makes a neighbouring box win. Its error is this many times that of most pairs.
 _OTHER_BOX = 10
 # If more boxes than this change, the trial is not used. Ties alone can change most of a short list.
-_MAX_CHANGED = 0.95
-_CHANGED = 0.005  # The fraction of boxes that ties and thresholds are assumed to change, at least.
+_BROKEN = 0.95
+# The least and the most of the boxes that ties and thresholds are assumed to change.
+MIN_CHANGED = 0.005
+MAX_CHANGED = 0.2
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,9 @@ def estimate(stats: DetectionStats, trials: Trials, factor: float) -> DetectionN
     reason, broke = trials.no_simulation, False
     for trial in trials.trials:
         samples = _match(stats, trial.first + trial.worst)
-        if _unmatched(_match_drift(stats, trial)) > _MAX_CHANGED:
+        if _unmatched(_match_drift(stats, trial)) > _BROKEN:
             reason = reason or STALE
-        elif not samples or _unmatched(samples) > _MAX_CHANGED:
+        elif not samples or _unmatched(samples) > _BROKEN:
             reason, broke = (
                 reason or "the reference itself breaks in FP16",
                 not trials.no_simulation,
@@ -55,7 +57,7 @@ def estimate(stats: DetectionStats, trials: Trials, factor: float) -> DetectionN
             used.append(trial)
     is_simulated = bool(used) and not trials.no_simulation
     source = defaults.source_of(trials, used) if used else defaults.source(str(reason))
-    changed = max([_CHANGED, *(_unmatched(samples) * weight for samples, weight in matched)])
+    changed = max([MIN_CHANGED, *(_unmatched(samples) * weight for samples, weight in matched)])
     changed = min(changed, MAX_RATE)
     parts = {
         part: _part_noise(stats, part, matched, is_simulated=is_simulated).scaled(factor)

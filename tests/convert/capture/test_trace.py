@@ -180,6 +180,14 @@ def test_settings_that_do_not_fit_are_refused(tmp_path, shapes):
         convert.trace(shapes.model, preprocessing=Preprocessing((0, 0), (1, 1)), repo=tmp_path)
 
 
+def test_a_detector_whose_rows_hold_the_class_takes_labels(tmp_path, caplog):
+    rows = torch.nn.Sequential(torch.nn.Linear(8, 60), torch.nn.Unflatten(1, (10, 6)))
+    options = {"input_shape": "8", "max_batch_size": 2, "repo": tmp_path}
+    artifact = convert.trace(rows.eval(), labels=["a", "b", "c"], **options)
+    assert artifact.manifest.labels == ("a", "b", "c")
+    assert "classes of a detector's boxes" in caplog.text
+
+
 def test_the_manifest_records_the_source(tmp_path):
     artifact = trace(f"{NETWORKS}:Plain", tmp_path, arguments={"classes": 5})
     stored = json.loads((artifact.folder / "manifest.json").read_text())
