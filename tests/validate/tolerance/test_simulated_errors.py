@@ -117,6 +117,13 @@ def test_a_released_golden_file_has_no_answers_and_can_be_recorded_again(tmp_pat
         assert (len(stored.errors), stored.answers, stored.last_has_fp16_sums) == (1, [], False)
 
 
+def test_a_stored_golden_file_gives_its_other_sizes():
+    with golden_reader.opened(RELEASED_GOLDEN.with_name("with-sizes.golden")) as recording:
+        answers = [recording.simulated_errors(each.inputs) for each in recording.edges().values()]
+    shapes = [each.errors[0]["output__0"].shape for each in answers]
+    assert shapes == [(4, 2, 3), (4, 8, 3), (4, 5, 3)]
+
+
 def test_a_file_that_is_already_open_is_loaded_only_once_more(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_PARITY_CACHE", str(tmp_path / "cache"))
     artifact = convert.trace(nn.Linear(256, 2), input_shape="256", repo=tmp_path / "repo")
