@@ -133,8 +133,9 @@ def _changed(
         rates.add(
             f"the boxes that score {_CONFIDENT} or more", int(confident.sum()), len(confident)
         )
-        names = [class_name(label, classes) for label in labels.tolist()]
-        rates.add_by_class("the boxes of {}", np.array(names, str), changed)
+        rates.add_by_class(
+            lambda label: f"the boxes of {class_name(label, classes)}", labels, changed
+        )
     return rates
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from triton_parity.core import output_diff
 from triton_parity.core.datasets import batches, preprocessing
 from triton_parity.core.errors import ParityError, listing
 from triton_parity.core.precision import FP16, STORED_PRECISIONS
@@ -55,10 +56,12 @@ def _by_output(
             yield name, cause
     for name, detections in candidate.stats.detections.items():
         failed = _failed_on(name, checks)
-        if cause := detection_causes.recognise(detections.samples, failed) if failed else None:
+        if failed and (cause := detection_causes.recognise(detections.samples, failed)):
             yield name, cause
     for name in candidate.stats.discrete:
-        samples = _samples_of_one_shape(candidate, name) if _failed_on(name, checks) else []
+        if not _failed_on(name, checks):
+            continue
+        samples = _samples_of_one_shape(candidate, name)
         if samples and (cause := _reversed_channels(reference, samples[:4], name)):
             yield name, cause
 
@@ -228,15 +231,11 @@ def _reversed_channels(reference: Runner, samples: Sequence[SampleResult], name:
         as_bgr = {**inputs, key: np.flip(array, layout.index("C") + 1)}
         with suppress(ParityError):
             answer = run_all(reference, as_bgr)[name]
-            if answer.shape == actual.shape and _explains(
-                _error(actual, expected), _error(actual, answer)
-            ):
+            if answer.shape != actual.shape:
+                continue
+            if _explains(output_diff.errors(expected, actual), output_diff.errors(answer, actual)):
                 return "Channels reversed: the candidate seems to swap red and blue (RGB and BGR)."
     return None
-
-
-def _error(actual: Array, expected: Array) -> Array:
-    return np.asarray(actual - expected if actual.dtype.kind == "f" else actual != expected)
 
 
 def _from_signal(failed: set[str]) -> str | None:

@@ -10,7 +10,7 @@ from triton_parity.validate.kinds import detections
 from triton_parity.validate.kinds.boxes import DetectionLayout
 from triton_parity.validate.kinds.layout import Layout
 from triton_parity.validate.measure import output_kinds
-from triton_parity.validate.reports.report import Drawing, Evidence, Overlay, SampleResult
+from triton_parity.validate.reports.report import Drawing, Evidence, Overlay
 
 _MOST_BOXES = 20
 # A box is drawn if it scores at least this fraction of the sample's best.
@@ -24,10 +24,8 @@ def collect(seen: Observations, failed_edges: Sequence[Measured]) -> Evidence:
     worst += run.worst_samples or run.first_samples[:1]
     overlays = {}
     for each in worst:
-        expected = _drawing(run.stats.layout, each.expected, each, seen.classes)
-        actual = _drawing(run.stats.layout, each.actual, each, seen.classes)
-        if expected and actual:
-            overlays[each.sample.names[0]] = Overlay(expected, actual)
+        if overlay := _overlay(run.stats.layout, each.expected, each.actual, seen.classes):
+            overlays[each.sample.names[0]] = overlay
     groups = [group for stats in run.stats.values.values() for group in stats.groups.values()]
     return Evidence(
         worst=tuple(worst),
@@ -40,15 +38,20 @@ def collect(seen: Observations, failed_edges: Sequence[Measured]) -> Evidence:
     )
 
 
-def _drawing(
-    layout: Layout, answer: Arrays, result: SampleResult, classes: Sequence[str]
-) -> Drawing | None:
-    """Draw `answer`, which is either side of the result."""
-    like = result.expected
-    if layout.detections:
-        other = result.actual if answer is like else like
-        can_read = layout.detections.can_read(result.actual, like)
-        return _boxes(layout.detections, answer, other, classes) if can_read else None
+def _overlay(
+    layout: Layout, expected: Arrays, actual: Arrays, classes: Sequence[str]
+) -> Overlay | None:
+    if found := layout.detections:
+        if not found.can_read(actual, expected):
+            return None
+        return Overlay(
+            _boxes(found, expected, actual, classes), _boxes(found, actual, expected, classes)
+        )
+    before, after = _class_map(layout, expected, expected), _class_map(layout, actual, expected)
+    return Overlay(before, after) if before and after else None
+
+
+def _class_map(layout: Layout, answer: Arrays, like: Arrays) -> Drawing | None:
     for name, values in answer.items():
         if values.shape != like[name].shape or values.ndim < 3 or values.dtype.hasobject:
             continue

@@ -83,9 +83,11 @@ class ClassMapStats:
         for before, after, counts in rows:
             before, after = before[counts], after[counts]
             changed = before != after
-            self.classes.add_by_class("the reference's class {}", before, changed)
-            self.classes.add_by_class("the candidate's class {}", after, changed)
+            self.classes.add_by_class("the reference's class {}".format, before, changed)
+            self.classes.add_by_class("the candidate's class {}".format, after, changed)
             if is_flags:
                 for side, flags in (("reference", before), ("candidate", after)):
                     raised = np.flatnonzero(flags)
-                    self.classes.add_by_class(f"the {side}'s flag {{}}", raised, changed[raised])
+                    self.classes.add_by_class(
+                        f"the {side}'s flag {{}}".format, raised, changed[raised]
+                    )

@@ -1,7 +1,9 @@
 """Counting how often something changed, for each class, rank or other group."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -46,10 +48,10 @@ class Rates:
             self._total[group] += total
             self._trials[group] += min(total, _TRIALS_PER_SAMPLE) if trials is None else trials
 
-    def add_by_class(self, wording: str, classes: Array, changed: Array) -> None:
-        """Add one sample's values, each to the group `wording.format(its class)`."""
+    def add_by_class(self, group_of: Callable[[Any], str], classes: Array, changed: Array) -> None:
+        """Add one sample's values, each to the group `group_of(its class)`."""
         found, indexes = np.unique(classes, return_inverse=True)
         totals = np.bincount(indexes).tolist()
         changes = np.bincount(indexes[changed], minlength=len(found)).tolist()
         for each, change, total in zip(found.tolist(), changes, totals, strict=True):
-            self.add(wording.format(each), change, total)
+            self.add(group_of(each), change, total)

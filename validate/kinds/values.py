@@ -61,12 +61,13 @@ def align(expected: Array, actual: Array, real: Array | None = None) -> Aligned:
 
     real = np.ones(expected.shape, bool) if real is None else real
     agreed = is_infinite & (actual == expected)
+    required = real & is_infinite
     if is_mask is not None:
+        # A mask on the padding keeps a later argmax or softmax off it, so it is required there too.
+        required |= is_mask
         agreed |= is_mask & (actual <= masked_outputs.THRESHOLD)
         is_infinite |= is_mask
     counted = real & ~is_infinite
-    # A mask on the padding keeps a later argmax or softmax off it, so it has to be there too.
-    required = real & is_infinite if is_mask is None else (real & is_infinite) | is_mask
     return Aligned(
         np.where(counted, expected, 0),
         np.where(counted, errors, 0),
