@@ -76,6 +76,17 @@ def compare(
     require_data: Annotated[
         bool, Option("--require-data", help="Stop rather than fall back to random inputs.")
     ] = False,
+    retrained: Annotated[
+        bool,
+        Option("--retrained", help="Ask whether new weights are no worse, on labelled data."),
+    ] = False,
+    max_drop: Annotated[
+        float | None,
+        Option(
+            metavar="FRACTION",
+            help="With --retrained, the most top-1 accuracy that may be lost. Default: 0.005.",
+        ),
+    ] = None,
     eager: Annotated[
         bool, Option("--eager", help="Run the reference from its PyTorch source, in eager mode.")
     ] = False,
@@ -107,6 +118,8 @@ def compare(
         output_kinds=options.parse_pairs(output_kind, "--output-kind"),
         min_top1=min_top1,
         require_data=require_data,
+        retrained=retrained,
+        max_drop=max_drop,
     )
     _prepare_outputs(json, junit, markdown, html, save_worst)
     names = [reference, *(candidates or ["trt"])]

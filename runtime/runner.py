@@ -101,6 +101,7 @@ class Identity:
         sharing_cores: For a model in this process that may run at the same time as others. Given
             their number, it returns a context in which new threads use that share of the cores.
         fixed_edges: With `fixed_data`, returns the samples of other sizes that it can answer too.
+        served_config: The Triton config that a server reports for the model.
     """
 
     name: str
@@ -130,6 +131,7 @@ class Identity:
     fixed_edges: Callable[[], Mapping[str, Batch]] | None = field(
         default=None, compare=False, repr=False
     )
+    served_config: Config | None = field(default=None, compare=False, repr=False)
 
     @property
     def meaning(self) -> Meaning:

@@ -12,7 +12,14 @@ from triton_parity.core.errors import InputError
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.signature import Signature
 from triton_parity.runtime.runner import Runner
-from triton_parity.validate import model_data, record_golden, runners, save_verdicts
+from triton_parity.validate import (
+    model_data,
+    python_models,
+    record_golden,
+    retraining,
+    runners,
+    save_verdicts,
+)
 from triton_parity.validate.checks import preconditions, warnings
 from triton_parity.validate.checks.policy import Policy, require_known_outputs
 from triton_parity.validate.checks.verdict import Measured, Observations, judge
@@ -30,15 +37,16 @@ from triton_parity.validate.measure import (
 from triton_parity.validate.measure.data_pass import Progress
 from triton_parity.validate.measure.resend import Resent, resend
 from triton_parity.validate.model_data import DataOptions
+from triton_parity.validate.python_models import ModelOrCallable
 from triton_parity.validate.reports.report import CandidateResult, Check, DataInfo, Report
-from triton_parity.validate.runners import Location, Model
+from triton_parity.validate.runners import Location
 from triton_parity.validate.tolerance.calibration import calibrate
 from triton_parity.validate.tolerance.simulator import Simulator
 
 
 def compare(
-    reference: Model = "pt",
-    candidates: Model | Sequence[Model] = "trt",
+    reference: ModelOrCallable = "pt",
+    candidates: ModelOrCallable | Sequence[ModelOrCallable] = "trt",
     *,
     data: Data | None = None,
     data_options: DataOptions | None = None,
@@ -54,8 +62,9 @@ def compare(
     The verdicts are also saved in the repository, where `promote` and `select` read them.
 
     Args:
-        reference: `NAME`, `NAME:VERSION`, the path of a golden file, or a Runner.
-        candidates: One model or several, each a `NAME`, a `NAME:VERSION` or a Runner.
+        reference: `NAME`, `NAME:VERSION`, the path of a golden file, a Runner, an `nn.Module`
+            or a function.
+        candidates: One model or several, each in any of those forms but a golden file.
         data: A path, or an iterable of samples or batches. By default, random inputs.
         data_options: How to read the data.
         location: The repository, and where named models run. By default, on a running server.
@@ -88,20 +97,28 @@ def compare(
         if eager:
             source = runners.open_eager(repo.get(str(reference)), trust_pickle=trust_pickle)
             reference = stack.enter_context(source)
-        opened = runners.open_models([reference, *candidates], location, will_simulate=True)
+        given = [reference, *candidates]
+        opened = python_models.open_models(
+            given, location, data, will_simulate=not policy.retrained
+        )
         models = stack.enter_context(opened)
         data_spec = model_data.data_spec_for(models, data_options or DataOptions())
         dataset = model_data.open_for_reference(models[0], data, data_spec)
         _require_usable(models, dataset, policy)
+        record = save_verdicts.prepare(models, location, policy)
+        if policy.retrained:
+            report = retraining.compare(models, dataset, data_spec, policy, save_worst, progress)
+            _confirm(models)
+            record(report)
+            return replace(report, seconds=round(time.monotonic() - started, 2))
         identities = [model.identity for model in models[1:]]
         simulator = stack.enter_context(closing(Simulator(models[0], identities)))
 
         report, observations = _run_steps(
             models, dataset, data_spec, policy, simulator, Context(repo, data), progress
         )
-        for model in models:
-            if model.identity.confirm:
-                model.identity.confirm()
+        _confirm(models)
+        record(report)
         if save_worst and not report.passed:
             failed = [
                 seen
@@ -109,8 +126,14 @@ def compare(
                 if result.verdict == "fail"
             ]
             record_golden.save_worst(save_worst, models[0], failed, data_spec, dataset, simulator)
-        save_verdicts.save(report, models[0].identity, identities, location)
     return replace(report, seconds=round(time.monotonic() - started, 2))
+
+
+def _confirm(models: Sequence[Runner]) -> None:
+    """Raise if a model was replaced while it ran."""
+    for model in models:
+        if model.identity.confirm:
+            model.identity.confirm()
 
 
 def _require_usable(models: Sequence[Runner], dataset: Dataset, policy: Policy) -> None:

@@ -1,12 +1,20 @@
 """Saving verdicts in the repository, where `promote`, `select` and `deploy` read them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from triton_parity.core.repository import results
-from triton_parity.runtime.runner import Identity
+from triton_parity.runtime.runner import Identity, Runner
 from triton_parity.validate import runners
+from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.reports.report import Report
 from triton_parity.validate.runners import Location
+
+
+def prepare(
+    models: Sequence[Runner], location: Location, policy: Policy
+) -> Callable[[Report], None]:
+    reference, *candidates = (model.identity for model in models)
+    return lambda report: save(report, reference, candidates, location)
 
 
 def save(

@@ -29,6 +29,8 @@ class Endpoint:
         ca_cert: The certificate of the authority that signed the server's.
         client_cert: The client's certificate, for mutual TLS.
         client_key: The private key of `client_cert`.
+        ip_address: The address to connect to. The URL's host name is still sent, and the server's
+            certificate is checked against it.
     """
 
     url: str | None = field(default=None, repr=False)
@@ -38,6 +40,7 @@ class Endpoint:
     ca_cert: files.StrPath | None = None
     client_cert: files.StrPath | None = None
     client_key: files.StrPath | None = None
+    ip_address: str | None = None
 
     @property
     def address(self) -> str:

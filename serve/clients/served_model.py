@@ -54,6 +54,7 @@ class ServedModel:
             concurrency=2 if config.max_batch_size > 1 else 4,
             confirm=self.confirm,
             served_labels=self._labels,
+            served_config=config,
         )
 
     def run(self, inputs: Arrays) -> dict[str, Array]:

@@ -54,6 +54,10 @@ class Policy:
             probabilities, sigmoid, embedding, values, class-map, ranking or detections.
         min_top1: The least top-1 accuracy, as a fraction, of the reference and of each candidate.
         require_data: Refuse to run on random inputs.
+        retrained: Ask whether each candidate is no worse than the reference on labelled data,
+            instead of whether it is the same model.
+        max_drop: With `retrained`, the most top-1 accuracy that may be lost, as a fraction. By
+            default 0.005.
     """
 
     precision: str | None = None
@@ -61,6 +65,8 @@ class Policy:
     output_kinds: Mapping[str, str] = field(default_factory=dict)
     min_top1: float | None = None
     require_data: bool = False
+    retrained: bool = False
+    max_drop: float | None = None
 
     def __post_init__(self) -> None:
         if self.precision is not None:
