@@ -1,6 +1,5 @@
 """The `convert` commands that inspect and maintain a model repository."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,8 +10,9 @@ from triton_parity.cli import commands, console, options
 from triton_parity.cli.options import DEFAULT_REPO, ServingFlags
 from triton_parity.core import files
 from triton_parity.core.errors import listing
+from triton_parity.core.repository import locations, store
 from triton_parity.core.repository.manifest import Manifest
-from triton_parity.core.repository.store import Repository, split_reference
+from triton_parity.core.repository.store import split_reference
 from triton_parity.validate.reports.report import plain
 
 FORMAT_VERSION = 1
@@ -20,6 +20,15 @@ _MAX_CLASSES_LISTED = 20
 _MAX_VERSIONS_LISTED = 1000
 Model = Annotated[str, Argument(help="The model's name.")]
 AnyModel = Annotated[str | None, Argument(help="A model's name. Default: all models.")]
+FolderOrBucket = Annotated[
+    str,
+    Option(
+        "--repo",
+        envvar="TRITON_PARITY_REPO",
+        metavar="PATH",
+        help="The model repository: a folder, or s3://BUCKET/PREFIX.",
+    ),
+]
 
 
 def config(
@@ -69,9 +78,9 @@ def _origin(manifest: Manifest) -> str | None:
 
 
 def list_(
-    model: AnyModel = None, json: options.Json = None, repo: options.Repo = DEFAULT_REPO
+    model: AnyModel = None, json: options.Json = None, repo: FolderOrBucket = store.DEFAULT
 ) -> None:
-    """Show each model's versions, and which are served."""
+    """Show each model's versions, which are served, and their verdicts."""
     versions = convert.list_versions(model, repo=repo)
     if json:
         entries = [
@@ -80,6 +89,8 @@ def list_(
                 "version": v.artifact.version,
                 "served": v.served,
                 "verdict": v.verdict,
+                "note": v.note,
+                "damaged": v.damaged,
                 "manifest": v.artifact.manifest.to_json() if v.artifact.manifest else None,
             }
             for v in versions
@@ -88,7 +99,7 @@ def list_(
     rows = []
     for each in versions:
         manifest = each.artifact.manifest
-        details: tuple[str | None, ...] = ("no manifest", "", "", "")
+        details: tuple[str | None, ...] = ("damaged" if each.damaged else "no manifest", "", "", "")
         if manifest:
             short_hash = manifest.sha256[:12]
             details = (manifest.description, _origin(manifest), short_hash, manifest.created)
@@ -96,6 +107,9 @@ def list_(
     if rows:
         headings = ("Version", "Served", "Verdict", "Description", "Made from", "sha256", "Created")
         console.table(headings, rows)
+        for each in versions:
+            if each.note and not each.damaged and (each.served or each.verdict):
+                console.say(f"{each.artifact}: {each.note}.", to=console.err)
     else:
         console.say(f"There are no models in {repo}.")
 
@@ -107,16 +121,20 @@ def rollback(
         Option(metavar="VERSION", help="The version to serve. Default: the previous one."),
     ] = None,
     edited_config: options.EditedConfig = "refuse",
-    repo: options.Repo = DEFAULT_REPO,
+    force: Annotated[
+        bool, Option("--force", help="Serve it even if it has failed. This is recorded.")
+    ] = False,
+    repo: FolderOrBucket = store.DEFAULT,
 ) -> None:
     """Serve an earlier version again, together with its config."""
     name, version = split_reference(model)
     artifact = convert.rollback(
-        name, version if to is None else to, edited_config=edited_config, repo=repo
+        name, version if to is None else to, edited_config=edited_config, force=force, repo=repo
     )
     console.say(f"'{name}' now serves version {artifact.version}.")
-    for stale in convert.stale_variants(artifact):
-        console.say(f"{stale} was made from other weights. Roll it back too, or rebuild it.")
+    with locations.opened(repo) as repository:
+        for stale in convert.stale_variants(repository.get(name)):
+            console.say(f"{stale} was made from other weights. Roll it back too, or rebuild it.")
 
 
 def prune(
@@ -134,20 +152,35 @@ def prune(
 
 
 def promote(
-    to: Annotated[Path, Option(metavar="REPOSITORY", help="The repository to copy into.")],
+    to: Annotated[
+        str, Option(metavar="REPOSITORY", help="Where to copy to: a folder, or s3://BUCKET/PREFIX.")
+    ],
     models: Annotated[
         list[str] | None, Argument(help="Models to copy. Default: all that passed.")
     ] = None,
     edited_config: options.EditedConfig = "refuse",
+    require_data: Annotated[
+        bool, Option("--require-data", help="Do not count a pass on random inputs.")
+    ] = False,
+    force: Annotated[
+        bool, Option("--force", help="Also copy models that have not passed. This is recorded.")
+    ] = False,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
     """Copy validated models into another repository. They must have passed `validate compare`."""
-    promoted = convert.promote(to, models or (), edited_config=edited_config, repo=repo)
+    promoted = convert.promote(
+        to,
+        models or (),
+        edited_config=edited_config,
+        require_data=require_data,
+        force=force,
+        repo=repo,
+    )
     console.say(f"{to} now serves {listing(promoted, _MAX_VERSIONS_LISTED)}.")
     promoted_names = {each.name for each in promoted}
-    left = [each for each in Repository(repo).current() if each.name not in promoted_names]
+    left = [each for each in store.Repository(repo).current() if each.name not in promoted_names]
     if left and not models:
-        console.say(f"Not copied, as they have not passed: {listing(left, _MAX_VERSIONS_LISTED)}.")
+        console.say(f"Not copied: {listing(left, _MAX_VERSIONS_LISTED)}.")
 
 
 def register(app: typer.Typer) -> None:

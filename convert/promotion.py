@@ -1,17 +1,23 @@
 """`convert promote`: copying the versions that passed `compare` into another repository."""
 
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from triton_parity.convert import publishing, variants, version_listing
+from triton_parity.convert import admission, publishing
+from triton_parity.convert.admission import Decision
 from triton_parity.convert.publishing import EditedConfig, Target
 from triton_parity.core import files
-from triton_parity.core.errors import InputError, RefusedError, listing
-from triton_parity.core.repository import atomic_write, results, store
+from triton_parity.core.errors import InputError, RefusedError
+from triton_parity.core.repository import atomic_write, coverage, locations, results, store
 from triton_parity.core.repository import manifest as manifests
 from triton_parity.core.repository.results import Results, VersionId
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.triton import config as configs
+
+log = logging.getLogger(__name__)
 
 
 def promote(
@@ -19,66 +25,111 @@ def promote(
     models: Sequence[str] = (),
     *,
     edited_config: EditedConfig = "refuse",
+    require_data: bool = False,
+    force: bool = False,
     repo: files.StrPath = store.DEFAULT,
 ) -> list[Artifact]:
     """Copy versions that passed `compare`, or were the reference of one, and return the copies.
 
+    A warning names each version that is left out, and each whose pass is a weak one.
+
     Args:
-        destination: The repository to copy into. A version keeps its number if that is free.
+        destination: The repository to copy into: a folder, or `s3://BUCKET/PREFIX`. A version
+            keeps its number if that is free.
         models: Each as NAME or NAME:VERSION. By default, every served version that passed.
         edited_config: What to do if a config in the destination was edited by hand.
+        require_data: Do not count a pass on random inputs.
+        force: Also promote versions that have not passed, or were rolled back, and record that.
         repo: The repository to copy from.
 
     Raises:
         RefusedError: One of `models` has not passed, or no model has.
+        InputError: A model is damaged, in either repository.
     """
-    source, live = Repository(repo).require(), Repository(destination)
-    if live.path.resolve().is_relative_to(source.path.resolve()):
-        raise InputError("The destination is, or lies inside, the repository itself.")
-    recorded = results.read(source)
-    chosen = _select_passed(source, models, recorded)
-    targets = {a.name: Target(live, a.name, edited_config=edited_config) for a, _ in chosen}
-    promoted: list[Artifact] = []
-    with atomic_write.writing(live, promoted) as scratch:
-        # Run every check that can fail before the first model switches.
-        results.read(live)
-        for artifact, _ in chosen:
-            _check_destination(artifact, targets[artifact.name])
-        copies = {}
-        for artifact, version_id in chosen:
-            copy = _copy(artifact, version_id.sha256, targets[artifact.name], scratch)
-            promoted.append(copy)
-            copies[version_id] = VersionId(copy.name, copy.version, version_id.sha256)
-        results.copy_verdicts(recorded, copies, live)
-    return promoted
+    source = Repository(repo).require()
+    models = [models] if isinstance(models, str) else models
+    with locations.opened(destination, write=True) as live:
+        if live.path.resolve().is_relative_to(source.path.resolve()):
+            raise InputError("The destination is, or lies inside, the repository itself.")
+        if not live.path.exists():  # Refuse before the lock creates it.
+            _admit(source, live, models, results.read(source), require_data, force)
+        promoted: list[Artifact] = []
+        with atomic_write.writing(live, promoted) as scratch:
+            recorded = results.read(source)
+            chosen, left_out = _admit(source, live, models, recorded, require_data, force)
+            targets = [Target(live, d.artifact.name, edited_config=edited_config) for d in chosen]
+            # Run every check that can fail before the first model switches.
+            for decision, target in zip(chosen, targets, strict=True):
+                _check_destination(decision.artifact, target)
+            overrides = tuple(each.override() for each in chosen if each.objection)
+            if overrides:
+                results.merge(live, Results(overrides=overrides))
+            copies = {}
+            for decision, target in zip(chosen, targets, strict=True):
+                original = decision.model.id
+                copy = _copy(decision.artifact, original.sha256, target, scratch)
+                promoted.append(copy)
+                copies[original] = replace(original, version=copy.version)
+            results.copy_verdicts(source, recorded, copies, live)
+        notes = _notes(chosen, promoted) + [_why_left_out(each, live) for each in left_out]
+    if overrides:
+        history = [replace(each, destination=str(destination)) for each in overrides]
+        results.record(source, overrides=history)
+    for note in notes:
+        log.warning("%s", note)
+    return [locations.located(each, destination) for each in promoted]
 
 
-def _select_passed(
-    source: Repository, models: Sequence[str], recorded: Results
-) -> list[tuple[Artifact, VersionId]]:
-    """Return the versions to promote. A stale variant counts only if named as NAME:VERSION."""
-    if not models:
-        version_listing.warn_of_unreadable(source)
-    requested = [source.get(model) for model in models] or source.current()
-    stale = [each for model in source.current() for each in variants.stale_variants(model)]
-    passed, failed = [], []
-    for artifact in requested:
-        version_id = VersionId.of(artifact)
-        if recorded.passed(version_id) and (artifact not in stale or str(artifact) in models):
-            passed.append((artifact, version_id))
-        else:
-            failed.append(artifact)
-    if not passed or (failed and models):
-        raise RefusedError(
-            f"Nothing was promoted: {listing(failed) or 'no model'} did not pass "
-            "`validate compare`, or it or its parent has changed since.",
-            "Run: validate compare REFERENCE CANDIDATE --data DATA",
-        )
-    return passed
+def _admit(
+    source: Repository,
+    live: Repository,
+    models: Sequence[str],
+    recorded: Results,
+    require_data: bool,
+    force: bool,
+) -> tuple[list[Decision], list[Decision]]:
+    """Return the versions to promote, and those to leave out. Raise if none may be promoted."""
+    decisions = admission.decide(source, live, models, recorded, require_data=require_data)
+    refused = [each for each in decisions if each.objection and not (force and each.can_be_forced)]
+    chosen = [each for each in decisions if each not in refused]
+    if not decisions:
+        raise RefusedError(f"Nothing was promoted: {source.path} has no models.", "Check --repo.")
+    if refused and (models or not chosen):
+        reasons = "".join(f"\n  {each.artifact}: {each.objection}." for each in refused)
+        hints = dict.fromkeys(each.hint for each in refused)
+        if any(each.can_be_forced for each in refused):
+            hints["--force promotes a model all the same, and is recorded."] = None
+        raise RefusedError(f"Nothing was promoted:{reasons}", "\n".join(hints))
+    return chosen, refused
+
+
+def _notes(chosen: Sequence[Decision], promoted: Sequence[Artifact]) -> list[str]:
+    notes = []
+    for decision, copy in zip(chosen, promoted, strict=True):
+        original, standing = decision.artifact, decision.standing
+        if decision.objection:
+            notes.append(f"{original} is promoted by --force, although {decision.objection}.")
+        elif standing.status == "forced":
+            notes.append(f"{original}: {standing.reason}.")
+        notes += (f"{original}: {caveat}." for caveat in standing.caveats)
+        if coverage.of(copy)[coverage.CONFIG] != decision.model.covered[coverage.CONFIG]:
+            notes.append(f"{original} is served under a config that no verdict has covered.")
+    return notes
+
+
+def _why_left_out(decision: Decision, live: Repository) -> str:
+    note = f"{decision.artifact} is not promoted: {decision.objection}."
+    with suppress(InputError):
+        served = live.find(decision.artifact.name)
+        is_failed = decision.standing.status == "fail"
+        if is_failed and served and VersionId.of(served).sha256 == decision.model.id.sha256:
+            return f"{note} The destination serves it already, as {served}: roll that back."
+    return f"{note} {decision.hint}"
 
 
 def _check_destination(artifact: Artifact, target: Target) -> None:
-    _served_version(target)  # Raises if the config was edited by hand, or a file is damaged.
+    target.repo.find(target.name)  # Raises if a file there is damaged.
+    target.base_config()  # Raises if the config was edited by hand.
     publishing.require_servable(artifact.name, artifact.config, artifact.path)
     # Warm-up files belong to no version, so they are not copied with one.
     for sample in artifact.config.model_warmup:
@@ -114,11 +165,7 @@ def _prepare_copy(
     artifact: Artifact, sha256: str, target: Target, version: int
 ) -> tuple[dict[str, Path], configs.Config, str]:
     """Return the copy's files by name, the config that serves it, and that config's text."""
-    content = {
-        path.relative_to(artifact.folder).as_posix(): path
-        for path in artifact.folder.rglob("*")
-        if path.is_file() and path.name not in (store.LAST_CONFIG, store.REJECTED)
-    }
+    content = artifact.content
     base, generated = target.base_config()
     config = configs.copy(artifact.config if generated or base is None else base)
     if generated:

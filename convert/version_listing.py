@@ -1,57 +1,88 @@
 """`convert list`: each model's versions, with their verdicts."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError
-from triton_parity.core.repository import results, store
-from triton_parity.core.repository.results import VersionId
+from triton_parity.core.repository import gate, locations, results, store
+from triton_parity.core.repository.results import Results
 from triton_parity.core.repository.store import Artifact, Repository
+from triton_parity.core.triton import config as configs
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Version:
-    """A version of a model. `verdict` is the latest from `validate compare` on this exact file."""
+    """A version of a model, and how it stands with the gate.
+
+    Attributes:
+        artifact: The version. If it is damaged, only its name, number and folder are known.
+        served: Whether the model's config serves it.
+        verdict: `pass`, `fail`, `forced`, or None if nothing covers it as it is now.
+        note: Why it has not passed, what weakens its pass, and whether it was rolled back.
+        damaged: Whether its manifest or config cannot be read, or its model file is missing.
+    """
 
     artifact: Artifact
     served: bool
     verdict: str | None
+    note: str = ""
+    damaged: bool = False
 
 
 def list_versions(name: str | None = None, *, repo: files.StrPath = store.DEFAULT) -> list[Version]:
     """Return each model's versions, oldest first.
 
     Args:
-        name: The model to list. By default, every model that can be read.
-        repo: The model repository.
+        name: The model to list. By default, every model.
+        repo: The model repository: a folder, or `s3://BUCKET/PREFIX`.
     """
-    repository = Repository(repo).require()
-    recorded = results.read(repository)
-    compared = {(each.subject.name, each.subject.version) for each in recorded.verdicts}
-    if not name:
-        warn_of_unreadable(repository)
-    models = [repository.get(name)] if name else repository.current()
-    listed = []
-    for model in models:
-        present = store.versions(model.folder.parent)
-        served = store.served_versions(repository.get(model.name).config, present)
-        for number in present:
-            artifact = repository.get(f"{model.name}:{number}")
-            # A VersionId hashes the file, so make one only where a verdict may exist.
-            was_compared = (model.name, number) in compared
-            latest = recorded.verdict(VersionId.of(artifact)) if was_compared else None
-            listed.append(Version(artifact, number in served, latest.verdict if latest else None))
+    with locations.opened(repo) as repository:
+        recorded = results.read_with_origins(repository.require())
+        listed = []
+        for model in [repository.get(name).name] if name else repository.names():
+            present = store.versions(repository.path / model)
+            served = _served(repository, model, present)
+            for number in present:
+                version = _version(repository, model, number, number in served, recorded)
+                artifact = locations.located(version.artifact, repo)
+                note = version.note.replace(str(version.artifact.folder), str(artifact.folder))
+                if version.damaged:
+                    log.warning("%s cannot be read. %s", artifact, note)
+                listed.append(replace(version, artifact=artifact, note=note))
     return listed
+
+
+def _served(repository: Repository, name: str, present: list[int]) -> list[int]:
+    path = repository.path / name / configs.FILE
+    try:
+        config = configs.read(path) if path.exists() else configs.new()
+    except InputError:  # Each version's note says so.
+        return []
+    return store.served_versions(config, present)
+
+
+def _version(
+    repository: Repository, name: str, number: int, served: bool, recorded: Results
+) -> Version:
+    try:
+        artifact = repository.get(f"{name}:{number}")
+    except InputError as error:
+        unread = Artifact(name, number, repository.path / name / str(number), configs.new(), None)
+        return Version(unread, served, None, error.message, damaged=True)
+    if artifact.manifest and not artifact.is_whole:
+        return Version(artifact, served, None, "It has no model file.", damaged=True)
+    standing = gate.standing(artifact, recorded, lineage=served)
+    notes = [standing.reason, *standing.caveats]
+    if (artifact.folder / store.REJECTED).exists():
+        notes.append("it was rolled back")
+    verdict = standing.status if standing.status in ("pass", "fail", "forced") else None
+    return Version(artifact, served, verdict, "; ".join(filter(None, notes)))
 
 
 def warn_of_unreadable(repository: Repository) -> None:
     """Name the models that `Repository.current` leaves out because their files are damaged."""
-    for name in repository.names():
-        if store.versions(repository.path / name):
-            try:
-                repository.get(name)
-            except InputError as error:
-                log.warning("'%s' is left out. %s %s", name, error.message, error.hint)
+    for name, error in repository.damaged().items():
+        log.warning("'%s' is left out. %s %s", name, error.message, error.hint)

@@ -1,5 +1,6 @@
 """`validate select`: the fastest of the variants that are still the same model."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +8,11 @@ from typing import Literal
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError, RefusedError
-from triton_parity.core.repository import results, store
+from triton_parity.core.repository import gate, results, store
 from triton_parity.core.repository.results import Results, VersionId
 from triton_parity.core.repository.store import Artifact, Repository
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -65,17 +68,21 @@ def select(
         repo: The model repository.
 
     Raises:
-        RefusedError: No model is within the latency budget.
+        RefusedError: The reference has failed, or no model is within the latency budget.
         InputError: No model has both a verdict and a profile.
     """
     repository = Repository(repo)
     strategy = strategy or Strategy()
     original = repository.get(reference)
+    for name, error in repository.damaged().items():
+        log.warning("'%s' cannot be considered. %s %s", name, error.message, error.hint)
+    gate.refuse_failed(original)
     considered = contenders(original, strategy)
     winner = best(considered, strategy)
+    gate.require_deployable(winner)
     choice = results.Choice(VersionId.of(original), VersionId.of(winner), str(strategy))
     with repository.locked():
-        results.merge(repository, choices=[choice])
+        results.merge(repository, Results(choices=(choice,)))
     return Selection(winner, strategy, tuple(considered))
 
 
@@ -113,12 +120,20 @@ def _contender(
 
 
 def _why_not_equivalent(artifact: Artifact, reference: Artifact, saved: Results) -> str | None:
+    standing = gate.standing(artifact, saved)
+    if standing.status == "fail":
+        return standing.reason
     if artifact.folder == reference.folder:
         return None
-    verdict = saved.verdict(VersionId.of(artifact))
-    if verdict is None or verdict.reference != VersionId.of(reference):
-        return f"this version was not compared with {reference}"
-    return None if verdict.verdict == "pass" else "it failed `compare`"
+    if standing.status == "changed":
+        return standing.reason
+    # A pass under --eager has no file as its reference, and counts for the model's parent.
+    parent = artifact.manifest.parent if artifact.manifest else None
+    own = VersionId.of(reference)
+    is_parent = parent is not None and parent.sha256 == own.sha256
+    if any(each.reference == own or (is_parent and not each.reference) for each in standing.passes):
+        return None
+    return f"this version was not compared with {reference}"
 
 
 def best(considered: Sequence[Contender], strategy: Strategy) -> Artifact:
@@ -142,12 +157,16 @@ def _score(contender: Contender, strategy: Strategy) -> float:
 
 
 def chosen(reference: Artifact) -> Artifact | None:
-    """Return what `select` chose for this reference, if that version is served and passes."""
+    """Return what `select` chose for this reference, if that version is served and passes.
+
+    Raises RefusedError if it has failed since, so that no other model is deployed unnoticed.
+    """
     saved = results.read(reference.repo)
     for choice in saved.choices:
         if choice.reference != VersionId.of(reference):
             continue
         artifact = reference.repo.find(choice.subject.name)
         if artifact and VersionId.of(artifact) == choice.subject:
+            gate.refuse_failed(artifact)
             return None if _why_not_equivalent(artifact, reference, saved) else artifact
     return None

@@ -102,8 +102,8 @@ def add_version(
             files.write_text(scratch / "model" / configs.FILE, config)
         (scratch / "model").rename(model)
         return
-    if config is not None:
-        _pin_served_versions(model, scratch)
+    if config is not None and (pinned := pinned_config(model)):
+        replace_config(model, pinned, scratch)
     is_new_model = not model.exists()
     target = model / str(version)
     staging = scratch / "version" if outside else model / _STAGING
@@ -138,12 +138,16 @@ def _config_and_served_versions(model: Path) -> tuple[configs.Config | None, lis
     return config, store.served_versions(config, present)
 
 
-def _pin_served_versions(model: Path, scratch: Path) -> None:
-    """Pin the current versions. Under a "latest" policy, Triton would load a new one at once."""
+def pinned_config(model: Path) -> str | None:
+    """Return the model's config with its current versions pinned, unless they are already.
+
+    Under a "latest" policy, Triton would load a new version at once.
+    """
     config, served = _config_and_served_versions(model)
-    if config is not None and served and not config.version_policy.HasField("specific"):
-        configs.pin(config, served)
-        replace_config(model, configs.render(config), scratch)
+    if config is None or not served or config.version_policy.HasField("specific"):
+        return None
+    configs.pin(config, served)
+    return configs.render(config)
 
 
 def replace_config(model: Path, config: str, scratch: Path) -> None:

@@ -1,5 +1,6 @@
 """Reading a model repository the way Triton does."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,13 +20,18 @@ from triton_parity.core.triton import input_bounds
 from triton_parity.core.triton.config import Config
 
 DEFAULT = "model_repository"
+LOCK = ".triton-parity.lock"
 LABELS = "labels.txt"
 MAX_LABEL_BYTES = 64 * files.MIB
 # The config that a version was last served with, kept in its folder when another takes over.
 LAST_CONFIG = "last-config.pbtxt"
 # Marks a version that was rolled back from, so that it is served again only if it is named.
 REJECTED = "rolled-back"
+# Begins the name of an empty file that stands for a failure which the results file had no room for.
+UNSAVED_FAILURE = "failed-compare"
 _MAX_NAME_BYTES = 200
+# `Path` turns the two slashes of a URL into one.
+_URL = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
 
 
 def check_name(name: str) -> str:
@@ -106,6 +112,24 @@ class Artifact:
         return self.folder / name
 
     @property
+    def is_whole(self) -> bool:
+        """False if the model file is missing, as after a promotion to a bucket that was killed."""
+        return self.path.exists() or self.config.platform == "ensemble"
+
+    @property
+    def content(self) -> dict[str, Path]:
+        """The version's files by their paths in its folder, without this tool's notes on it."""
+        notes = (LAST_CONFIG, REJECTED)
+        found = {}
+        for folder, children, names in os.walk(self.folder, followlinks=True):
+            children[:] = [child for child in children if child != "__pycache__"]
+            for name in names:
+                path = Path(folder, name)
+                if path.is_file() and name not in notes and not name.startswith(UNSAVED_FAILURE):
+                    found[path.relative_to(self.folder).as_posix()] = path
+        return found
+
+    @property
     def signature(self) -> Signature:
         """The config's inputs and outputs, with the manifest's bounds if the two agree."""
         return configs.signature_of(self.config, self.manifest.signature if self.manifest else None)
@@ -130,6 +154,12 @@ class Repository:
 
     def __init__(self, path: StrPath = DEFAULT) -> None:
         self.path = files.as_path(path, "model repository")
+        if _URL.match(os.fspath(path)):
+            raise InputError(
+                f"The model repository must be a folder here, and '{os.fspath(path)}' is a URL.",
+                "Only `convert promote --to`, `convert list`, `convert rollback` and "
+                "`deploy kserve` take a bucket, as s3://BUCKET/PREFIX.",
+            )
 
     def require(self) -> "Repository":
         if not self.path.is_dir():
@@ -145,7 +175,7 @@ class Repository:
     def locked(self) -> Iterator[None]:
         """Hold the write lock. It is a plain file at the top level, which Triton ignores."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.path / ".triton-parity.lock"):
+        with FileLock(self.path / LOCK):
             yield
 
     def get(self, reference: str) -> Artifact:
@@ -191,6 +221,25 @@ class Repository:
             with suppress(InputError):
                 artifacts.append(self.get(name))
         return artifacts
+
+    def damaged(self) -> dict[str, InputError]:
+        """Return the models that `current` leaves out although they have versions, and why."""
+        errors = {}
+        for name in self.names():
+            if versions(self.path / name):
+                try:
+                    self.get(name)
+                except InputError as error:
+                    errors[name] = error
+        return errors
+
+    def readable(self) -> list[Artifact]:
+        """Like `current`, but raise InputError if that would leave a damaged model out."""
+        damaged = self.damaged()
+        if damaged:
+            lines = (f"'{name}' cannot be read. {each.message}" for name, each in damaged.items())
+            raise InputError("\n".join(lines), next(iter(damaged.values())).hint)
+        return self.current()
 
     def variants_of(self, name: str) -> list[Artifact]:
         variants = []

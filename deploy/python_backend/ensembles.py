@@ -29,7 +29,7 @@ def ensemble(
         repo: The model repository.
     """
     store = Repository(repo)
-    artifact = generate.resolve(store, model)
+    artifact = generate.deployable(store, model)
     signature, labels = artifact.signature, artifact.labels
     scores = publishing.labelled_output(signature, len(labels)) if labels else None
     if len(signature.inputs) != 1 or scores is None or len(scores.shape) != 1:

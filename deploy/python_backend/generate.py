@@ -10,7 +10,7 @@ from typing import Any
 from triton_parity.convert.publishing import Target
 from triton_parity.core import files
 from triton_parity.core.errors import InputError
-from triton_parity.core.repository import atomic_write, store
+from triton_parity.core.repository import atomic_write, gate, store
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import TensorSpec
 from triton_parity.core.triton import config as configs
@@ -33,6 +33,13 @@ def resolve(repo: Repository, model: str | None) -> Artifact:
     if model:
         return artifact
     return selection.chosen(artifact) or artifact
+
+
+def deployable(repo: Repository, model: str | None) -> Artifact:
+    """Like `resolve`, but refuse a model that has failed, and warn of one that is unjudged."""
+    artifact = resolve(repo, model)
+    gate.require_deployable(artifact)
+    return artifact
 
 
 def declarations(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:

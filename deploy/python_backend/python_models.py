@@ -37,7 +37,7 @@ def python_model(
         repo: The model repository.
     """
     store = Repository(repo)
-    artifact = generate.resolve(store, model)
+    artifact = generate.deployable(store, model)
     try:
         detect.require_torchscript(artifact.path)
     except InputError as error:

@@ -12,7 +12,7 @@ import numpy as np
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError, UnavailableError, listing, missing_extra
-from triton_parity.core.repository import results, store
+from triton_parity.core.repository import gate, results, store
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import NUMPY_TYPES
 from triton_parity.core.triton import config as configs
@@ -141,9 +141,12 @@ class PyTritonAdapter:
         strategy: Strategy | None = None,
         runner_return_type: TensorType = TensorType.NUMPY,
     ) -> None:
+        gate.refuse_failed(package.reference)
+        artifact = package.best(strategy)
+        gate.require_deployable(artifact)
         if importlib.util.find_spec("pytriton"):
             _prepare_pytriton()
-        self._runner = ActivatedRunner(package.best(strategy), TensorType(runner_return_type))
+        self._runner = ActivatedRunner(artifact, TensorType(runner_return_type))
         self._model_config = self._runner.artifact.config
         limit = self._model_config.max_batch_size or ModelConfig.max_batch_size
         self._config = ModelConfig(batching=self.batching, max_batch_size=limit)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError, RefusedError
-from triton_parity.core.repository import store
+from triton_parity.core.repository import gate, store
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.triton.releases import Release
 from triton_parity.deploy.python_backend import generate
@@ -65,7 +65,11 @@ def package(
         raise InputError("One endpoint serves one model or ensemble.", "Pass --multi-model.")
     image = image or image_uri.uri(region, target)
     groups = [_with_members(repository, artifact) for artifact in chosen]
-    for artifact in {each.name: each for group in groups for each in group}.values():
+    members = {each.name: each for group in groups for each in group}.values()
+    for artifact in members:
+        for version in _served_versions(artifact):
+            gate.require_deployable(repository.get(f"{artifact.name}:{version}"))
+    for artifact in members:
         _require_servable(repository, artifact, target)
     archives = _archive_paths(repository, chosen, output, multi_model)
     for archive, group in zip(archives, groups, strict=True):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 import zipfile
 from contextlib import suppress
@@ -99,7 +100,8 @@ def test_commands_name_a_damaged_manifest(stored, cli, tmp_path, text):
         assert f"{path} is damaged" in done.err
     listed = cli("convert", "list", "--repo", stored)
     assert "pt:1" in listed.out
-    assert f"'fp16' is left out. {path} is damaged" in listed.err
+    assert re.search("fp16:1 +yes +damaged", listed.out)
+    assert f"fp16:1 cannot be read. {path} is damaged" in listed.err
 
 
 def test_a_wrong_type_is_named_with_its_place():
