@@ -1,4 +1,5 @@
 import os
+import resource
 import shutil
 import sys
 import threading
@@ -47,6 +48,17 @@ def tree(folder):
         path for path in Path(folder).rglob("*") if path.parent != Path(folder) or path.is_dir()
     )
     return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in found}
+
+
+@contextmanager
+def files_limited_to(size):
+    """Make any write beyond this size fail, as it does on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def wait_until(condition, seconds=90):

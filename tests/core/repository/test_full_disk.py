@@ -1,28 +1,15 @@
 """A write that runs out of space loses nothing, and its message says what has changed."""
 
 import errno
-import resource
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from helpers import constant_model, tree
+from helpers import constant_model, files_limited_to, tree
 
 from triton_parity import convert, deploy, validate
 from triton_parity.core import UnavailableError, files
 from triton_parity.core.repository import atomic_write, results
 from triton_parity.core.repository.store import Repository
-
-
-@contextmanager
-def files_limited_to(size):
-    """Make any write beyond this size fail, as it does on a full disk."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def no_space(*_):
