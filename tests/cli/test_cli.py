@@ -133,6 +133,17 @@ def test_the_public_surface_only_grows():
         assert set(names) <= set(now[owner]), owner
 
 
+def test_results_of_format_2_still_open():
+    recorded = results.read(Repository(STORED / "format-2"))
+    failure = recorded.verdicts[0]
+    assert (failure.verdict, failure.question, failure.samples) == ("fail", "parity", 8)
+    assert sorted(failure.covered) == ["config", "labels of output__0", "manifest.json"]
+    assert failure.tolerances == ("--tolerance worst-error=0",)
+    assert recorded.overrides[0].failures == (failure.id,)
+    assert list(map(str, recorded.rolled_back)) == ["pt:2"]
+    assert recorded.origins == ("/srv/staging",)
+
+
 def test_what_format_1_stored_still_opens(tmp_path):
     store = Repository(STORED / "format-1")
     variant = store.get("fp16")

@@ -230,9 +230,10 @@ def test_any_field_of_an_engines_report_is_usable_or_a_clear_error():
                 assert len(Network.from_json(manifest.options["network"]).batch) == 3
 
 
-def test_any_field_of_the_results_is_usable_or_a_clear_error(stored):
+@pytest.mark.parametrize("format", ["format-1", "format-2"])
+def test_any_field_of_the_results_is_usable_or_a_clear_error(stored, format):
     path = stored / results.FILE
-    for text in every_change(json.loads(path.read_text())):
+    for text in every_change(json.loads((STORED.with_name(format) / results.FILE).read_text())):
         path.write_text(text)
         try:
             recorded = results.read(Repository(stored))
