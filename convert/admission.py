@@ -74,7 +74,9 @@ def decide(
 def _missing_file(artifact: Artifact) -> str:
     """Name a file that Triton needs. It can complete a config for any backend but libtorch."""
     model = artifact.folder.parent
-    needs_config = artifact.manifest or artifact.path.name == configs.DEFAULT_FILES["pytorch"]
+    is_python = (artifact.folder / configs.DEFAULT_FILES["python"]).exists()
+    is_libtorch = artifact.path.name == configs.DEFAULT_FILES["pytorch"] and not is_python
+    needs_config = is_libtorch or (artifact.manifest and not is_python)
     if needs_config and not (model / configs.FILE).is_file():
         return f"it has no {configs.FILE}"
     needed = [model / each.label_filename for each in artifact.config.output if each.label_filename]

@@ -227,6 +227,17 @@ def test_a_model_with_no_config_is_not_promoted_even_by_force(project):
     assert not project.live.exists()
 
 
+def test_a_python_model_needs_no_config_and_its_code_is_covered(project, real_server):
+    generated = deploy.python_model("pt", repo=project.repo)
+    location = Location(project.repo, "start-server")
+    assert validate.compare("pt", "pt_python", location=location).passed
+    assert project.promote("pt_python") == ["pt_python:1"]
+    assert convert.list_versions("pt_python", repo=project.live)[0].verdict == "pass"
+    with (generated.folder / "model.py").open("a") as file:
+        file.write("SCALE = 2\n")
+    project.refuses("pt_python", "changed since")
+
+
 def test_a_served_pass_covers_only_the_config_that_was_served(project, real_server, caplog):
     with EmbeddedServer(project.repo, models=["pt", "fp16"]) as server:
         location = Location(project.repo, server=Endpoint(server.url))
