@@ -25,6 +25,11 @@ _FIX_DETECTIONS = "check its box decoding, classes, score threshold and NMS, and
 
 # In the order of how much a failure tells. A summary is built from the first check that failed.
 EXPLANATIONS = {
+    "replicas": Explanation(
+        "Whether every replica serves the same model.",
+        "A replica serves another model than the rest",
+        "reload or replace the replica that is named",
+    ),
     "contract": Explanation(
         "Whether both models take and return the same shapes and types, as their configs declare.",
         "The shapes or types differ between the two models, or from a config",
