@@ -13,12 +13,14 @@ from triton_parity.validate.diagnosis import CAVEAT
 from triton_parity.validate.profiling import ModelProfile
 from triton_parity.validate.reports.render import percent
 from triton_parity.validate.reports.report import CandidateResult, Check
+from triton_parity.validate.reports.retrain_result import RetrainResult
 from triton_parity.validate.selection import Selection
 
 # How many of the worst modules `diagnose` shows, for each measure.
 _SHOWN_BY_HEADROOM = 6
 _SHOWN_BY_GROWTH = 4
 _SHOWN_BY_UNDERFLOW = 3
+_SHOWN_OF_RETRAIN = 5  # Classes, and samples.
 _STATUS_TEXT = {"pass": "pass", "fail": "FAIL", "not applicable": "n/a"}
 
 
@@ -66,7 +68,7 @@ def dry_run(network: Network, options: EngineOptions) -> None:
 def report(result: Report, *, all_checks: bool = False) -> None:
     """Print the result of `compare`. Without `all_checks`, passing checks are only counted."""
     for candidate in result.failures_first:
-        _candidate(candidate, result.reference.title, all_checks)
+        _candidate(candidate, result, all_checks)
     reference = result.reference
     rows = [(reference.title, reference.description, percent(reference.top1), "", "reference")]
     for each in result.failures_first:
@@ -85,11 +87,13 @@ def report(result: Report, *, all_checks: bool = False) -> None:
     )
 
 
-def _candidate(candidate: CandidateResult, reference: str, all_checks: bool) -> None:
-    heading = f"{candidate.title} against {reference}, at {candidate.precision.upper()} tolerances:"
+def _candidate(candidate: CandidateResult, result: Report, all_checks: bool) -> None:
+    heading = f"{candidate.title} against {result.reference.title}, {candidate.judged_as}:"
     console.say(heading, candidate.verdict.upper())
     if candidate.summary:
         console.say(candidate.summary)
+    if hint := result.retrain_hint(candidate):
+        console.say(hint)
     for cause in candidate.causes:
         console.say("Likely cause:", cause)
     for stage in candidate.hops:
@@ -99,6 +103,8 @@ def _candidate(candidate: CandidateResult, reference: str, all_checks: bool) -> 
     shown = candidate.failed_checks + (candidate.other_checks if all_checks else ())
     if shown:
         _checks(shown, several_outputs)
+    if candidate.retrain and candidate.retrain.samples:
+        _retrain(candidate.retrain)
     if candidate.other_checks and not all_checks:
         console.say(f"{candidate.other_checks_text}; `compare --all-checks` lists them.")
     for output, source in candidate.limits.items():
@@ -111,6 +117,28 @@ def _candidate(candidate: CandidateResult, reference: str, all_checks: bool) -> 
     for warning in candidate.warnings:
         console.say("Warning:", warning)
     console.say()
+
+
+def _retrain(retrain: RetrainResult) -> None:
+    """Print the change in accuracy, the classes that lost most, and the first samples lost."""
+    console.say(retrain.text)
+    worse = [each for each in retrain.classes_by_drop if each.lost > each.gained]
+    if worse:
+        rows = [
+            (each.name, f"{each.samples:,}", percent(each.old_top1), percent(each.new_top1))
+            for each in worse[:_SHOWN_OF_RETRAIN]
+        ]
+        console.say()
+        console.table(("Classes that lost most", "Samples", "Old top-1", "New top-1"), rows)
+    if shown := retrain.regressions[:_SHOWN_OF_RETRAIN]:
+        console.say()
+        console.table(
+            ("From right to wrong", "Label", "Now"),
+            [(each.sample, each.label, each.predicted) for each in shown],
+        )
+        if retrain.lost > len(shown):
+            console.say(f"These are {len(shown)} of {retrain.lost:,}; --json lists them all.")
+        console.say()
 
 
 def _checks(checks: Sequence[Check], several_outputs: bool) -> None:

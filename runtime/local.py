@@ -48,7 +48,7 @@ def device_for(config: Config) -> str:
     return "cpu" if on_cpu else script_io.default_device()
 
 
-def _failure(identity: Identity, cause: str, hint: str = "") -> UnavailableError:
+def failure(identity: Identity | str, cause: str, hint: str = "") -> UnavailableError:
     if is_out_of_memory(cause):
         hint = "Free some memory, or lower the model's batch limit."
         return UnavailableError(f"{identity} ran out of memory: {cause}", hint)
@@ -126,7 +126,7 @@ class FileRunner:
             values[tensor.name] = to_value(given, self.executor.device)
         (reply,) = self.executor.execute([values])
         if isinstance(reply, ModelError):
-            raise _failure(self.identity, reply.message, reply.hint)
+            raise failure(self.identity, reply.message, reply.hint)
         outputs = {}
         for tensor in config.output:
             value = reply[tensor.name]
@@ -179,7 +179,7 @@ class ModuleRunner:
             with torch.no_grad(), script_io.optimizing(False):
                 returned = self._module(*arguments)
         except Exception as error:  # The user's code can raise anything.
-            raise _failure(self.identity, last_line(error)) from error
+            raise failure(self.identity, last_line(error)) from error
         values = returned if isinstance(returned, tuple) else (returned,)
         return {
             spec.name: script_io.to_numpy(value if spec.batch_axis else value[None])

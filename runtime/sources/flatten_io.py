@@ -103,27 +103,27 @@ class Call:
 
 
 @dataclass(frozen=True)
-class _Parameters:
+class Parameters:
     names: list[str]
     required: list[str]  # The names without a default.
     has_kwargs: bool = False
 
 
-def _parameters(model: Any) -> _Parameters:
+def parameters_of(model: Any) -> Parameters:
     if isinstance(model, torch.jit.ScriptModule):
         names = [argument.name for argument in script_io.arguments(model)]
         schema = model.forward.schema.arguments[1:]  # type: ignore[attr-defined]
-        return _Parameters(names, [each.name for each in schema if not each.has_default_value()])
+        return Parameters(names, [each.name for each in schema if not each.has_default_value()])
     declared = inspect.signature(model.forward).parameters.values()
     named = [p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     required = [p.name for p in named if p.default is p.empty]
     has_kwargs = any(p.kind is p.VAR_KEYWORD for p in declared)
-    return _Parameters([p.name for p in named], required, has_kwargs)
+    return Parameters([p.name for p in named], required, has_kwargs)
 
 
 def plan_call(model: Any, inputs: Sequence[TensorSpec]) -> Call:
     """Name the inputs that have no name, and work out how to pass them."""
-    parameters = _parameters(model)
+    parameters = parameters_of(model)
     names = _name_inputs(inputs, parameters.names)
     nested_arguments.check_names(names)
     arguments = set(map(nested_arguments.argument_of, names))
@@ -154,7 +154,7 @@ def _name_inputs(inputs: Sequence[TensorSpec], parameters: Sequence[str]) -> lis
     return names
 
 
-def _choose_style(parameters: _Parameters, arguments: set[str], *, all_named: bool) -> CallStyle:
+def _choose_style(parameters: Parameters, arguments: set[str], *, all_named: bool) -> CallStyle:
     """Use keywords if forward() takes these names, and a dict if it has too few parameters."""
     matching = arguments.intersection(parameters.names)
     if matching and (matching == arguments or parameters.has_kwargs):

@@ -20,9 +20,11 @@ _STD_TOLERANCE = 2 * _MEAN_TOLERANCE
 Size = tuple[int, ...]
 
 
-def checks(reference: Statements, candidate: Statements) -> Iterator[Check]:
+def checks(
+    reference: Statements, candidate: Statements, *, retrained: bool = False
+) -> Iterator[Check]:
     yield _labels(reference, candidate)
-    yield _preprocessing(reference, candidate)
+    yield _preprocessing(reference, candidate, retrained=retrained)
 
 
 def _labels(reference: Statements, candidate: Statements) -> Check:
@@ -122,7 +124,7 @@ def _agreement(pairs: Sequence[tuple[LabelList, LabelList]]) -> str:
     return text
 
 
-def _preprocessing(reference: Statements, candidate: Statements) -> Check:
+def _preprocessing(reference: Statements, candidate: Statements, *, retrained: bool) -> Check:
     expected = reference.preprocessing or Preprocessing()
     actual = candidate.preprocessing or Preprocessing()
     models = ((reference.model, expected), (candidate.model, actual))
@@ -144,6 +146,8 @@ def _preprocessing(reference: Statements, candidate: Statements) -> Check:
         )
         flags = listing(f"--{name}" for name, _, _ in differences)
         advice = f"Publish the one that is wrong again, with the other's {flags}"
+        if retrained:
+            advice = f"Clients would have to change their {flags} as the new weights go live"
         return Check("preprocessing", "fail", detail=f"{detail}. {advice}")
 
     remarks = []

@@ -39,7 +39,11 @@ ADJUSTABLE_CHECKS = (
     "box-count",
     "lost-boxes",
     "accuracy-drop",
+    "class-drop",
 )
+# Those that a retrain uses. All but the first set the tolerance of the batching checks.
+_RETRAIN_TOLERANCES = ("class-drop", "worst-error", "changed-values", "changed-boxes")
+DEFAULT_MAX_DROP = 0.005
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Policy:
     Attributes:
         precision: The precision whose error is tolerated: bf16, fp16, tf32 or fp32. By default it
             is the coarser of the two models', and a candidate with no manifest counts as fp16.
+            With `retrained`, it applies only to the batching checks.
         tolerances: Tolerances to use in place of measured ones, by `CHECK` or `OUTPUT.CHECK`.
         output_kinds: By output name, for outputs whose kind is guessed wrongly: logits,
             probabilities, sigmoid, embedding, values, class-map, ranking or detections.
@@ -81,6 +86,30 @@ class Policy:
             if not 0 <= value < math.inf:
                 raise InputError(
                     f"The tolerance for {key} must be finite and 0 or more, not {value}."
+                )
+        if self.retrained:
+            self._require_retrain_options()
+        elif self.max_drop is not None:
+            raise InputError(
+                "--max-drop applies only with --retrained.", "Add --retrained, or drop --max-drop."
+            )
+
+    def _require_retrain_options(self) -> None:
+        if self.max_drop is not None and not 0 <= self.max_drop < 1:
+            raise InputError(
+                f"--max-drop is a fraction from 0 to below 1, not {self.max_drop:g}.",
+                "For half a percentage point, write 0.005.",
+            )
+        for key, value in self.tolerances.items():
+            name = key.rpartition(".")[2]
+            if name not in _RETRAIN_TOLERANCES:
+                raise InputError(
+                    f"--tolerance {key} means nothing with --retrained, which makes no such check.",
+                    "Drop it. --max-drop sets the accuracy that may be lost.",
+                )
+            if name == "class-drop" and value > 1:
+                raise InputError(
+                    f"The tolerance for {key} is a fraction such as 0.2, not {value:g}."
                 )
 
     def given(self, output: str | None, name: str) -> float | None:

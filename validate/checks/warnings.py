@@ -29,6 +29,16 @@ def about_run(reference: ReferenceRun, dataset: Dataset) -> Iterator[str]:
             f"Only {reference.sample_count} sample(s): a fault that affects only some inputs can "
             "be missed. Finding one that affects 1 input in 1,000 takes 1,000 samples or more."
         )
+    yield from _about_data(reference, dataset)
+
+
+def about_retrain_run(reference: ReferenceRun, dataset: Dataset) -> Iterator[str]:
+    if unlabelled := reference.sample_count - reference.accuracy.count:
+        yield f"{unlabelled:,} sample(s) have no label, and count for nothing in the accuracy."
+    yield from _about_data(reference, dataset)
+
+
+def _about_data(reference: ReferenceRun, dataset: Dataset) -> Iterator[str]:
     if dataset.skipped:
         names = listing(dataset.skipped)
         yield f"{len(dataset.skipped)} unreadable image(s) were left out: {names}."
@@ -53,7 +63,12 @@ def about_candidate(
                 f"'{name}' hardly varies with the input, by {variation:.2g} at most, "
                 "so faults can hide in the noise. The reference may be untrained."
             )
-    if resent and resent.refusal:
+    if resent:
+        yield from about_batches(resent)
+
+
+def about_batches(resent: Resent) -> Iterator[str]:
+    if resent.refusal:
         yield (
             f"Batches above {resent.largest_tried} were not tried, though the model takes "
             f"{resent.batch_limit}. {resent.refusal}"
@@ -82,9 +97,10 @@ def _too_exact_for_fp16(candidate: CandidateRun, tolerances: Tolerances) -> Iter
         return
     # Later samples go in other batch sizes than the reference's, which changes the last bit.
     differs = any(values[: len(candidate.first_samples)].any() for values in errors.values())
+    of_engines = "TensorRT 11 ignores enabled_precisions; `convert trt` casts the graph. "
     yield (
         f"It is {'as close as FP32 to' if differs else 'bit-identical to'} "
         "the reference, so it most likely computes in FP32, yet FP16 tolerances were used. "
-        "TensorRT 11 ignores enabled_precisions; `convert trt` casts the graph. "
+        f"{'' if candidate.identity.is_eager else of_engines}"
         "If FP32 is meant, pass --precision fp32."
     )

@@ -84,6 +84,8 @@ class _AnsweredBatch:
 
 # Works out the layout from the kept samples and the reference's answers to them.
 Recognise = Callable[[Sequence[Batch], Sequence[Arrays]], Layout]
+# Called with a candidate's index, a batch, the reference's answer and the candidate's.
+OnAnswer = Callable[[int, Batch, Arrays, Arrays], None]
 
 
 def contract_fault(spec: TensorSpec, array: Array | None, count: int) -> str | None:
@@ -109,11 +111,12 @@ def measure(
     recognise: Recognise,
     progress: Progress,
     on_first_batches: Callable[[list[Batch]], None],
+    on_answer: OnAnswer | None = None,
 ) -> tuple[ReferenceRun, list[CandidateRun]]:
     """Send the same tensors to every model, once, and total each candidate's errors.
 
     `on_first_batches` is called once, as soon as the kept samples are known, so that work on them
-    can overlap the rest of the pass.
+    can overlap the rest of the pass. `on_answer` gets the outputs that can be compared.
     """
     runners: list[Runner] = [reference, *candidates]
     sweep = send_batches.SizeSweep.plan(runners, dataset.size, after=_MAX_KEPT)
@@ -144,9 +147,11 @@ def measure(
             decisions = _add_reference(reference_run, reference.signature, answered)
             for index, run in enumerate(runs):
                 if is_active(index + 1):
-                    _add_candidate(
+                    actual = _add_candidate(
                         run, candidates[index], answered.replies[index], answered, decisions
                     )
+                    if on_answer:
+                        on_answer(index, answered.batch, answered.expected, actual)
             progress(reference_run.sample_count, dataset.size)
 
     joined = b"".join(digest.digest() for digest in digests.values())
@@ -240,11 +245,12 @@ def _add_candidate(
     answer: Arrays | ModelError,
     answered: _AnsweredBatch,
     decisions: Array | None,
-) -> None:
+) -> Arrays:
+    """Add a batch, and return the candidate's outputs that can be compared."""
     batch, expected = answered.batch, answered.expected
     if isinstance(answer, ModelError):
         run.error = f"on the {len(batch)} samples from {batch.names[0]}: {answer.message}"
-        return
+        return {}
     actual = _comparable_outputs(run, candidate, answer, answered)
 
     @functools.cache
@@ -258,6 +264,7 @@ def _add_candidate(
         own, other = actual[deciding], expected[deciding]
         if (own.dtype.kind, own.shape) == (other.dtype.kind, other.shape):
             run.accuracy.add(batch.labels, output_kinds.decisions(own), decisions)
+    return actual
 
 
 def _comparable_outputs(

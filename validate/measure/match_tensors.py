@@ -31,8 +31,8 @@ class MatchedRunner:
 def match(reference: Signature, candidate: Runner) -> MatchedRunner:
     """Match the tensors by name, and those that are left by position."""
     signature = candidate.signature
-    inputs = _pairs(reference.inputs, signature.inputs)
-    outputs = _pairs(reference.outputs, signature.outputs)
+    inputs = pair(reference.inputs, signature.inputs)
+    outputs = pair(reference.outputs, signature.outputs)
 
     input_mismatches = _mismatches("input", inputs)
     if len(signature.inputs) != len(reference.inputs):
@@ -55,7 +55,8 @@ def match(reference: Signature, candidate: Runner) -> MatchedRunner:
     )
 
 
-def _pairs(reference: Sequence[TensorSpec], candidate: Sequence[TensorSpec]) -> list[Pair]:
+def pair(reference: Sequence[TensorSpec], candidate: Sequence[TensorSpec]) -> list[Pair]:
+    """Pair tensors by name, and then by position. Those without a partner are left out."""
     unmatched = {spec.name: spec for spec in candidate}
     by_name, left_over = [], []
     for spec in reference:

@@ -250,6 +250,16 @@ EXPLANATIONS = {
         "The candidate is less accurate than the reference, by more than chance explains",
         _CONVERT_AGAIN,
     ),
+    "class-drop": Explanation(
+        "The accuracy that a retrain lost on its worst class. It fails only beyond chance.",
+        "The new model has lost much of a class that the old one got right",
+        "look at that class in the training data, and train again",
+    ),
+    "accuracy-change": Explanation(
+        "The change in a retrain's accuracy. Its paired interval must lie above minus --max-drop.",
+        "The new model has lost more accuracy than --max-drop allows",
+        "look at the samples that went from right to wrong, and train again",
+    ),
     "reference-top1": Explanation(
         "The reference's accuracy on the labelled data, against --min-top1.",
         "The reference's own accuracy is below --min-top1",
@@ -260,6 +270,17 @@ EXPLANATIONS = {
         "The candidate's accuracy is below --min-top1",
         _CONVERT_AGAIN,
     ),
+    "enough-samples": Explanation(
+        "Whether there are enough labelled samples to tell if a retrain is no worse.",
+        "There are too few labelled samples to tell whether the new model is no worse",
+        "compare again on more labelled data",
+    ),
+}
+# Converting a retrain again would not mend these.
+_RETRAIN_ADVICE = {
+    "preprocessing": "train with the old preprocessing, or publish it under another name",
+    "finite": "check whether the training diverged",
+    "min-top1": "train again",
 }
 
 
@@ -275,10 +296,12 @@ def rank(name: str) -> int:
     return list(EXPLANATIONS).index(name) if name in EXPLANATIONS else len(EXPLANATIONS)
 
 
-def summary(name: str, output: str | None, cause: str | None) -> str:
+def summary(name: str, output: str | None, cause: str | None, *, retrained: bool = False) -> str:
     """Return one sentence on what differs and what to do, from a failed check and its cause."""
     explanation = of(name)
     failure = explanation.failure.replace("{output}", f"'{output}'" if output else "the output")
+    if retrained and name in _RETRAIN_ADVICE:
+        return f"{failure}; {_RETRAIN_ADVICE[name]}."
     if not cause:
         return f"{failure}; {explanation.advice}."
     # A cause opens with a headline, before a colon or a full stop, and may end with a command.

@@ -9,11 +9,12 @@ from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.repository.manifest import library_versions, now
 from triton_parity.core.signature import Array
-from triton_parity.validate.reports import explanations
+from triton_parity.validate.reports import explanations, plain_text
+from triton_parity.validate.reports.retrain_result import RetrainResult
 
 FORMAT_VERSION = 1
 Status = Literal["pass", "fail", "not applicable"]
-_SHOWN_AS_PERCENT = ("accuracy-drop",)  # As is every check with `at_least`.
+_SHOWN_AS_PERCENT = ("accuracy-drop", "class-drop")  # As is every check with `at_least`.
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,12 @@ class CandidateResult(ModelInfo):
     would_pass: Mapping[str, float] = field(default_factory=dict)  # Tolerances, if any would do.
     evidence: Evidence = field(default_factory=Evidence, repr=False, compare=False)
     notes: tuple[str, ...] = ()  # What was covered, what was excused, and what the run cannot see.
+    retrain: RetrainResult | None = None  # Only with `--retrained`.
+
+    @property
+    def judged_as(self) -> str:
+        """The standard that it was held to, as words to follow its title."""
+        return "as a retrain" if self.retrain else f"at {self.precision.upper()} tolerances"
 
     @property
     def verdict(self) -> str:
@@ -192,7 +199,8 @@ class CandidateResult(ModelInfo):
         if not self.failed_checks:
             return ""
         check = self.failed_checks[0]
-        return explanations.summary(check.name, check.output, self._cause_of(check.output))
+        cause, retrained = self._cause_of(check.output), self.retrain is not None
+        return explanations.summary(check.name, check.output, cause, retrained=retrained)
 
     def _cause_of(self, output: str | None) -> str | None:
         """Return an output's first cause. With several outputs, a cause begins with its name."""
@@ -247,6 +255,38 @@ class Report:
     classes: tuple[str, ...] = field(default=(), repr=False)
     preprocessing: Preprocessing | None = None
 
+    def __repr__(self) -> str:
+        """Name the failed checks, briefly enough for pytest to show all of it."""
+        return plain_text.one_line(self)
+
+    def __str__(self) -> str:
+        """Return the verdict, and each failed check with its figures."""
+        return plain_text.in_full(self)
+
+    @property
+    def retrained(self) -> bool:
+        """Whether the candidates were judged as retrains, and not as the same model."""
+        return any(candidate.retrain for candidate in self.candidates)
+
+    @property
+    def subject(self) -> str:
+        """What was asked, as a heading."""
+        if self.retrained:
+            return f"Retrain of {self.reference.title}"
+        return f"Parity with {self.reference.title}"
+
+    def retrain_hint(self, candidate: CandidateResult) -> str:
+        """Point to `--retrained` if another version of the reference gave other outputs."""
+        reference = self.reference
+        is_new_version = candidate.name == reference.name and candidate.version != reference.version
+        outputs_differ = any(check.output for check in candidate.failed_checks)
+        if self.retrained or not (is_new_version and outputs_differ):
+            return ""
+        return (
+            f"If {candidate.title} was trained again, its outputs are meant to differ. "
+            "Pass --retrained, with labelled data, to ask whether it is no worse."
+        )
+
     @property
     def passed(self) -> bool:
         return all(candidate.verdict == "pass" for candidate in self.candidates)
@@ -263,6 +303,7 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         """Return the report as `--json` writes it. NaN and infinity become null."""
         fields = {name: value for name, value in vars(self).items() if name != "classes"}
+        fields["retrained"] = self.retrained
         fields["candidates"] = [
             {"verdict": each.verdict, "summary": each.summary}
             | {name: value for name, value in vars(each).items() if name != "evidence"}
