@@ -1,5 +1,6 @@
 """`validate compare --retrained`: whether new weights are no worse than the old ones."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,10 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
+from triton_parity.core.datasets.readers import Data
 from triton_parity.core.errors import InputError, listing
+from triton_parity.core.repository.store import Repository
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.runtime.runner import Runner
-from triton_parity.validate import retrain_batching, runners
+from triton_parity.validate import golden, retrain_batching, runners
 from triton_parity.validate.checks import accuracy, meaning, preconditions, retrain, warnings
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.kinds import layout
@@ -54,15 +57,27 @@ class _OldModel:
     class_names: tuple[str, ...]
 
 
-def require_usable(policy: Policy, *, has_data: bool, save_worst: Path | None) -> None:
-    """Raise InputError for what a retrain cannot be judged with. This needs no model."""
-    if policy.retrained and save_worst:
+def require_options(
+    policy: Policy, reference: object, data: Data | None, save_worst: Path | None, repo: Repository
+) -> None:
+    """Raise InputError for what a retrain cannot be judged with, before any model is opened."""
+    if not policy.retrained:
+        return
+    if isinstance(reference, str | os.PathLike):
+        may_bring_data = golden.names_golden_file(reference, repo)
+    else:
+        may_bring_data = True  # A Runner can have samples of its own.
+    _require_usable(has_data=data is not None or may_bring_data, save_worst=save_worst)
+
+
+def _require_usable(*, has_data: bool, save_worst: Path | None) -> None:
+    if save_worst:
         raise InputError(
             "--save-worst does not go with --retrained: on the worst samples alone, any retrain "
             "would fail.",
             "Drop it. --json lists every sample that went from right to wrong.",
         )
-    if policy.retrained and not has_data:
+    if not has_data:
         message = "--retrained needs labelled data, and these would be random inputs."
         raise InputError(message, _GIVE_LABELS)
 
@@ -76,7 +91,7 @@ def compare(
     progress: Progress,
 ) -> Report:
     """Judge each later model as a retrain of the first."""
-    require_usable(policy, has_data=not dataset.generated, save_worst=save_worst)
+    _require_usable(has_data=not dataset.generated, save_worst=save_worst)
     reference = models[0]
     candidates = [match_tensors.match(reference.signature, model) for model in models[1:]]
     run, runs, outcomes = _measure(reference, candidates, dataset, data_spec, policy, progress)
