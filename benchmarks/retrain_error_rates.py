@@ -28,13 +28,16 @@ class Case:
     accuracy: float = 0.92
     change: float = 0
     share_lost: float = 0  # Of the last class's right answers.
+    rare_noise: float = 0  # Further noise in the classes that have under 10 samples.
+    shift_factor: float = 1
 
 
 def draw(case: Case, rng: np.random.Generator) -> dict[int, Counts]:
     count = len(case.sizes)
     labels = np.repeat(np.arange(count), case.sizes)
     shared = rng.normal(size=len(labels)) + rng.normal(0, CLASS_SPREAD, count)[labels]
-    shift = CLASS_SHIFT * case.noise / FROM_SCRATCH
+    is_rare = np.array(case.sizes)[labels] < 10
+    shift = case.shift_factor * CLASS_SHIFT * case.noise / FROM_SCRATCH
     spread = NormalDist(0, np.linalg.norm([1, CLASS_SPREAD, shift, case.noise]))
 
     def right(accuracy: float) -> np.ndarray:
@@ -42,6 +45,7 @@ def draw(case: Case, rng: np.random.Generator) -> dict[int, Counts]:
         # What one class gains the others lose, so that the overall change is the stated one.
         shifts -= np.average(shifts, weights=case.sizes)
         own = rng.normal(0, case.noise, len(labels)) + shifts[labels]
+        own += is_rare * rng.normal(0, case.rare_noise, len(labels))
         return shared + own < spread.inv_cdf(accuracy)
 
     old, new = right(case.accuracy), right(case.accuracy + case.change)
@@ -78,6 +82,10 @@ CASES = [
     Case("As good, 1,000 x 50, top-1 76%", [50] * 1000, FROM_SCRATCH, 0.76),
     Case("As good, 1,000 x 5, top-1 76%", [5] * 1000, FROM_SCRATCH, 0.76),
     Case("As good, 1,000 classes of 4 to 4,000", LONG_TAIL, FROM_SCRATCH),
+    Case("As good, 3 times the shift of classes", TEN, FROM_SCRATCH, shift_factor=3),
+    Case(
+        "Fine-tuned, 5 unsteady classes of 2 to 6", [*TEN, 2, 3, 4, 5, 6], FINE_TUNED, rare_noise=1
+    ),
     Case("0.5 points worse, 10 x 1,000", TEN, FROM_SCRATCH, change=-0.005),
     Case("1 point worse, 10 x 100, fine-tuned", [100] * 10, FINE_TUNED, change=-0.01),
     Case("2 points worse, 10 x 1,000", TEN, FROM_SCRATCH, change=-0.02),

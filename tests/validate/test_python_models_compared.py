@@ -165,7 +165,7 @@ def test_keyword_inputs_and_nested_outputs(tmp_path):
     [
         (lambda y: y[:, :3], "contract", "[3]"),
         (lambda y: y.argmax(1), "contract", "INT64"),
-        (lambda y: y.mean(0), "contract", "declares"),
+        (lambda y: y.mean(0), "contract", "it returned [4]"),
         (lambda y: None, "answers", "NoneType"),
         (lambda y: {}["logits"], "answers", "KeyError"),
         (lambda y: y - y.mean(0) / 10, "alone", ""),

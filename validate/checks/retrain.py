@@ -9,7 +9,7 @@ from triton_parity.validate.checks import retrain_statistics
 from triton_parity.validate.checks.policy import DEFAULT_MAX_DROP, Policy
 from triton_parity.validate.checks.retrain_statistics import AccuracyFinding, ClassFinding, Outcome
 from triton_parity.validate.measure.metrics import WORST
-from triton_parity.validate.measure.paired_outcomes import Counts, PairedOutcomes
+from triton_parity.validate.measure.paired_outcomes import Counts, LostSample, PairedOutcomes
 from triton_parity.validate.reports.report import Check, Status, bounded_check
 from triton_parity.validate.reports.retrain_result import ClassResult, Regression, RetrainResult
 
@@ -64,7 +64,7 @@ def judge(outcomes: PairedOutcomes, names: Sequence[str], policy: Policy) -> Jud
     worst = tuple(each.name for each in lost[:WORST])
     checks = [
         _accuracy_change(total, overall, max_drop, worst),
-        _class_drop(findings, classes, worst),
+        _class_drop(findings, classes, lost),
         _enough_samples(result, overall, findings, classes),
     ]
     if policy.min_top1 is not None:
@@ -105,7 +105,9 @@ def _accuracy_change(
 
 
 def _class_drop(
-    findings: Mapping[int, ClassFinding], classes: Mapping[int, ClassResult], worst: tuple[str, ...]
+    findings: Mapping[int, ClassFinding],
+    classes: Mapping[int, ClassResult],
+    lost: Sequence[LostSample],
 ) -> Check:
     def drop(label: int) -> float:
         return classes[label].old_top1 - classes[label].new_top1
@@ -117,6 +119,7 @@ def _class_drop(
         detail += ", which chance explains"
     if others := [each for each in ranked[1:] if findings[each].outcome == "worse"]:
         detail += f"; also lost: {listing(classes[each].name for each in others)}"
+    worst = tuple(each.name for each in lost if each.label == label)[:WORST]
     status, value = _STATUS[finding.outcome], max(drop(label), 0)
     return Check("class-drop", status, None, value, finding.allowed_drop, False, detail, worst)
 

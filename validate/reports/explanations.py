@@ -250,15 +250,15 @@ EXPLANATIONS = {
         "The candidate is less accurate than the reference, by more than chance explains",
         _CONVERT_AGAIN,
     ),
-    "class-drop": Explanation(
-        "The accuracy that a retrain lost on its worst class. It fails only beyond chance.",
-        "The new model has lost much of a class that the old one got right",
-        "look at that class in the training data, and train again",
-    ),
     "accuracy-change": Explanation(
         "The change in a retrain's accuracy. Its paired interval must lie above minus --max-drop.",
         "The new model has lost more accuracy than --max-drop allows",
         "look at the samples that went from right to wrong, and train again",
+    ),
+    "class-drop": Explanation(
+        "The accuracy that a retrain lost on its worst class. It fails only beyond chance.",
+        "The new model has lost much of a class that the old one got right",
+        "look at that class in the training data, and train again",
     ),
     "reference-top1": Explanation(
         "The reference's accuracy on the labelled data, against --min-top1.",

@@ -52,7 +52,7 @@ class RetrainResult:
         low, high = self.interval
         return (
             f"Top-1 accuracy changed by {self.change:+.2%} ({self.confidence:.0%} interval "
-            f"{low:+.2%} to {high:+.2%}), and may drop by {self.max_drop:.2%}. "
+            f"{low:+.2%} to {high:+.2%}); --max-drop is {self.max_drop:.2%}. "
             f"Of {self.samples:,} labelled sample(s), {self.lost:,} went from right to wrong, "
             f"and {self.gained:,} from wrong to right."
         )
