@@ -7,6 +7,7 @@ Each reading of them is therefore tried on the reference, until one gives an ans
 import os
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -137,6 +138,20 @@ def _readings(
         is_sample = has_one_label or all(len(each.shape) < 2 for each in values.values())
     if not values:
         raise InputError("The data hold labels, and no input.")
+    readings = _readings_of(values, options, is_sample=is_sample)
+    if len(values) > 1 and len(parameters.required) <= 1:
+        # One of the arrays may be the input, and the rest such things as the samples' names.
+        one_input = DataSpec(Signature(_IMAGES[0], ()))
+        with suppress(InputError):
+            (key,) = to_inputs.choose_keys(values, one_input, "").values()
+            readings += _readings_of({key: values[key]}, options, is_sample=is_sample)
+    return readings
+
+
+def _readings_of(
+    values: Mapping[str, _Value], options: DataOptions, *, is_sample: bool
+) -> list[Inputs]:
+    """Read the values as batches, as single samples, and as pixels if they could be."""
 
     def specs(skipped: int) -> Inputs:
         return tuple(

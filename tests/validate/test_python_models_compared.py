@@ -231,6 +231,7 @@ LABELS = mlp()(X).argmax(1)
         (lambda: [X], None),
         (lambda: X.double().numpy(), None),
         (lambda: {"input": X, "labels": LABELS}, 1),
+        (lambda: [{"x": X, "id": list(range(len(X)))}], None),
         (lambda: list(zip(X, LABELS.tolist(), strict=True)), 1),
         (lambda: DataLoader(TensorDataset(X, LABELS), batch_size=16), 1),
         (lambda: iter(X), None),

@@ -80,6 +80,13 @@ def test_agreeing_on_a_few_samples_is_no_pass(count):
     assert judge(samples(result.retrain.samples_needed)).verdict == "pass"
 
 
+def test_the_number_that_is_asked_for_mostly_settles_it():
+    needed = retrain_statistics.judge_accuracy(Counts(500, 450, 10, 10), 0.005).samples_needed
+    draws = np.random.default_rng(0).multinomial(needed, (0.02, 0.02, 0.96), 300).tolist()
+    found = (retrain_statistics.judge_accuracy(Counts(needed, 0, *d[:2]), 0.005) for d in draws)
+    assert 0.72 < np.mean([each.outcome == "no worse" for each in found]) < 0.88
+
+
 def test_no_number_is_promised_where_none_would_do():
     result = judge(samples(100), max_drop=0)
     assert result.retrain.samples_needed is None

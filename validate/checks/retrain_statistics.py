@@ -24,6 +24,7 @@ _CHANCE_TO_DOUBT = 0.05
 # How alike the classes' rates of churn are taken to be: the sum of a beta's two parameters.
 _CHURN_CONCENTRATION = 10
 _MIN_CHURN = 0.01
+_POWER = 0.8  # The chance that the number of samples that a report asks for settles the question.
 _MOST_SAMPLES = 10**9
 _NORMAL = NormalDist()
 
@@ -75,8 +76,7 @@ def interval(counts: Counts, confidence: float) -> tuple[float, float]:
     return end(-1), end(1)
 
 
-def _outcome(samples: float, lost: float, gained: float, max_drop: float) -> Outcome:
-    score = _score(samples, lost, gained, -max_drop)
+def _outcome(score: float) -> Outcome:
     if score >= _z(_CONFIDENCE_TO_PASS):
         return "no worse"
     return "worse" if score <= -_z(_CONFIDENCE_TO_FAIL) else "unknown"
@@ -84,7 +84,7 @@ def _outcome(samples: float, lost: float, gained: float, max_drop: float) -> Out
 
 def judge_accuracy(counts: Counts, max_drop: float) -> AccuracyFinding:
     """The outcome is unknown exactly if the interval has `-max_drop` inside it."""
-    outcome = _outcome(counts.samples, counts.lost, counts.gained, max_drop)
+    outcome = _outcome(_score(counts.samples, counts.lost, counts.gained, -max_drop))
     confidence = _CONFIDENCE_TO_FAIL if counts.change < -max_drop else _CONFIDENCE_TO_PASS
     needed = _samples_needed(counts, max_drop) if outcome == "unknown" else None
     return AccuracyFinding(outcome, interval(counts, confidence), confidence, needed)
@@ -97,7 +97,16 @@ def _samples_needed(counts: Counts, max_drop: float) -> int | None:
     """
 
     def to_settle(loss_rate: float, gain_rate: float) -> int | None:
-        return _least(lambda n: _outcome(n, n * loss_rate, n * gain_rate, max_drop) != "unknown")
+        def is_enough(samples: int) -> bool:
+            lost, gained = samples * loss_rate, samples * gain_rate
+            distance = abs(gained - lost + samples * max_drop)  # From the limit, in samples.
+            bad_luck = _NORMAL.inv_cdf(_POWER) * math.sqrt(lost + gained)
+            if distance <= bad_luck:
+                return False
+            score = _score(samples, lost, gained, -max_drop)
+            return _outcome(score * (1 - bad_luck / distance)) != "unknown"
+
+        return _least(is_enough)
 
     loss_rate, gain_rate = counts.lost / counts.samples, counts.gained / counts.samples
     even = (loss_rate + gain_rate) / 2
