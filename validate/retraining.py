@@ -11,18 +11,17 @@ from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
 from triton_parity.core.datasets.readers import Data
 from triton_parity.core.errors import InputError, listing
 from triton_parity.core.repository.store import Repository
-from triton_parity.core.signature import Array, Arrays
+from triton_parity.core.signature import Arrays
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate import golden, retrain_batching, runners
 from triton_parity.validate.checks import accuracy, meaning, preconditions, retrain, warnings
 from triton_parity.validate.checks.policy import Policy
-from triton_parity.validate.kinds import layout
+from triton_parity.validate.kinds import layout, sigmoid
 from triton_parity.validate.kinds.layout import Layout
 from triton_parity.validate.measure import (
     constant_reference,
     data_pass,
     match_tensors,
-    output_kinds,
     speedup,
     statements,
 )
@@ -231,26 +230,19 @@ def _judge(
 
 
 def _changed_scores(run: CandidateRun, output: str) -> Iterator[str]:
-    """Report a softmax too many or too few, which keeps the accuracy and breaks clients."""
+    """Report a softmax or sigmoid added or removed, which keeps the accuracy and breaks clients."""
     answered = [each for each in run.first_samples if output in each.actual]
-    old, new = (
-        [each.expected[output] for each in answered],
-        [each.actual[output] for each in answered],
-    )
-    if not answered or any(each.dtype.kind != "f" or np.isnan(each).any() for each in (*old, *new)):
+    if not answered:
         return
-    was_sigmoid = run.stats.layout.kinds[output] == output_kinds.SIGMOID
-    if was_sigmoid and any(each.min() < 0 or each.max() > 1 for each in new):
-        yield f"'{output}' was a sigmoid, and now has values outside 0..1"
-    were, are = (all(map(_are_probabilities, answers)) for answers in (old, new))
-    if were and not are:
-        yield f"'{output}' held probabilities that sum to 1, and no longer does"
-    elif are and not were:
-        yield f"'{output}' now holds probabilities that sum to 1, and did not before"
-
-
-def _are_probabilities(scores: Array) -> bool:
-    return bool(scores.size > 1 and scores.min() >= 0 and abs(scores.sum(dtype="f8") - 1) < 0.02)
+    old = np.concatenate([each.expected[output].ravel() for each in answered])
+    new = np.concatenate([each.actual[output].ravel() for each in answered])
+    are_scores = all(each.dtype.kind == "f" and not np.isnan(each).any() for each in (old, new))
+    if not are_scores or new.min() == new.max():
+        return  # Other checks say more about NaN, and about a constant.
+    if sigmoid.looks_like([old]) and not sigmoid.looks_like([new]):
+        yield f"'{output}' held probabilities, and now has values outside 0..1"
+    elif sigmoid.looks_like([new]) and not sigmoid.looks_like([old]):
+        yield f"'{output}' had values outside 0..1, and now holds probabilities"
 
 
 def _renamed(candidate: MatchedRunner) -> Iterator[str]:

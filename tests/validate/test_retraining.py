@@ -111,6 +111,7 @@ def test_classes_that_could_not_be_checked_are_named():
     [
         (lambda y: y[:, :3], "contract"),
         (lambda y: y.softmax(1), "contract"),
+        (lambda y: y.sigmoid(), "contract"),
         (lambda y: y + y.mean(0) / 100, "alone"),
         (lambda y: y + torch.rand_like(y) / 10, "repeated"),
         (lambda y: torch.where(y < -0.5, torch.nan, y), "finite"),
@@ -123,6 +124,11 @@ def test_an_accurate_model_can_still_be_broken(change, check):
         return change(Reads(1)(x))
 
     assert check in failed(judge(samples(1000, gained=20), new=new))
+
+
+def test_dropping_the_softmax_breaks_the_contract():
+    result = judge(samples(800), old=nn.Sequential(Reads(0), nn.Softmax(1)))
+    assert failed(result) == {"contract"}
 
 
 def test_scores_on_another_scale_are_no_fault():
