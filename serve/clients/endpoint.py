@@ -4,6 +4,7 @@ import base64
 import ipaddress
 import os
 import re
+import urllib.request
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -57,6 +58,7 @@ class Address:
     port: int
     prefix: str
     headers: dict[str, str] = field(repr=False)
+    ip_address: str | None = None
 
     @classmethod
     def of(cls, endpoint: Endpoint) -> "Address":
@@ -85,19 +87,46 @@ class Address:
             files.require_file(path, "certificate file")
         prefix = parts.path.rstrip("/").removesuffix("/v2")
         port = port or _DEFAULT_PORTS[parts.scheme]
-        return cls(parts.scheme, parts.hostname, port, prefix, headers)
+        return cls(parts.scheme, parts.hostname, port, prefix, headers, _ip_address_of(endpoint))
 
     @property
     def authority(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        """The host and port that the URL names."""
+        return _host_and_port(self.host, self.port)
+
+    @property
+    def target(self) -> str:
+        """The host and port to connect to."""
+        if self.ip_address is None:
+            return self.authority
+        # A URL writes the % before an IPv6 zone as %25.
+        return _host_and_port(self.ip_address.replace("%", "%25"), self.port)
+
+    @property
+    def bypasses_proxy(self) -> bool:
+        hosts = filter(None, (self.host, self.ip_address))
+        return self.is_loopback or any(urllib.request.proxy_bypass(host) for host in hosts)
 
     @property
     def is_loopback(self) -> bool:
         try:
-            address = ipaddress.ip_address(self.host)
+            address = ipaddress.ip_address(self.ip_address or self.host)
         except ValueError:
             return self.host == "localhost" or self.host.endswith(".localhost")
         return address.is_loopback or address.is_unspecified
+
+
+def _host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _ip_address_of(endpoint: Endpoint) -> str | None:
+    if endpoint.ip_address is None:
+        return None
+    try:
+        return str(ipaddress.ip_address(endpoint.ip_address))
+    except ValueError:
+        raise InputError(f"'{endpoint.ip_address}' is not an IPv4 or IPv6 address.") from None
 
 
 class Transport(Protocol):

@@ -23,22 +23,24 @@ _TRANSIENT_STATUSES = ("UNAVAILABLE", "INTERNAL", "UNKNOWN", "RESOURCE_EXHAUSTED
 class GrpcTransport:
     def __init__(self, endpoint: Endpoint, address: Address) -> None:
         secure = address.scheme == "grpcs" or bool(endpoint.ca_cert and not address.scheme)
-        self.url = f"{'grpcs' if secure else 'grpc'}://{address.authority}"
+        self.url = f"{'grpcs' if secure else 'grpc'}://{address.target}"
         self._timeout = endpoint.timeout
         self._metadata = [(name.lower(), value) for name, value in address.headers.items()]
-        options = [
+        options: list[tuple[str, int | str]] = [
             ("grpc.max_send_message_length", -1),
             ("grpc.max_receive_message_length", -1),
-            ("grpc.enable_http_proxy", int(not address.is_loopback)),
+            ("grpc.enable_http_proxy", int(not address.bypasses_proxy)),
             ("grpc.max_reconnect_backoff_ms", 500),
         ]
+        if address.ip_address:  # gRPC also checks the server's certificate against this name.
+            options.append(("grpc.default_authority", address.authority))
         if secure:
             paths = (endpoint.ca_cert, endpoint.client_key, endpoint.client_cert)
             contents = [Path(path).read_bytes() if path else None for path in paths]
             credentials = grpc.ssl_channel_credentials(*contents)
-            self._channel = grpc.secure_channel(address.authority, credentials, options)
+            self._channel = grpc.secure_channel(address.target, credentials, options)
         else:
-            self._channel = grpc.insecure_channel(address.authority, options)
+            self._channel = grpc.insecure_channel(address.target, options)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def _call(self, method: Any, request: Any) -> Any:

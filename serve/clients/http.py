@@ -26,14 +26,18 @@ HEADER_SIZE = "Inference-Header-Content-Length"
 class HttpTransport:
     def __init__(self, endpoint: Endpoint, address: Address) -> None:
         scheme = address.scheme or ("https" if endpoint.ca_cert else "http")
-        self.url = f"{scheme}://{address.authority}{address.prefix}"
+        self.url = f"{scheme}://{address.target}{address.prefix}"
         self._timeout, self._headers = endpoint.timeout, address.headers
         options: dict[str, Any] = {"maxsize": 256, "retries": False}
         if scheme == "https":
             options |= {"ca_certs": endpoint.ca_cert, "cert_file": endpoint.client_cert}
             options |= {"key_file": endpoint.client_key}
-        direct = address.is_loopback or urllib.request.proxy_bypass(address.host)
-        proxy = None if direct else urllib.request.getproxies().get(scheme)
+        if address.ip_address:
+            options |= {"server_hostname": address.host} if scheme == "https" else {}
+            if "host" not in map(str.lower, self._headers):
+                host = address.authority.removesuffix(":443" if scheme == "https" else ":80")
+                self._headers = {"Host": host, **self._headers}
+        proxy = None if address.bypasses_proxy else urllib.request.getproxies().get(scheme)
         self._pool = urllib3.PoolManager(**options)
         if proxy:
             proxy = proxy if "://" in proxy else f"http://{proxy}"
