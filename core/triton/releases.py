@@ -56,6 +56,12 @@ _TENSORRT = {
 }
 
 
+def with_tensorrt(version: str) -> list["Release"]:
+    """Return the images that are known to have this version of TensorRT, newest first."""
+    tags = [tag for tag, own in _TENSORRT.items() if f"{version}.".startswith(f"{own}.")]
+    return [Release(tag) for tag in sorted(tags, reverse=True)]
+
+
 @dataclass(frozen=True, order=True)
 class Release:
     """A monthly image, named by its tag: `26.10`."""

@@ -1,4 +1,4 @@
-"""The inference protocol's HTTP body: a JSON header, then the tensors in binary.
+"""The inference protocol's HTTP body: all JSON, or a JSON header and then the tensors in binary.
 
 tritonclient's own parser trusts every size, so a short reply would surface as a numpy error.
 """
@@ -9,8 +9,10 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
+from triton_parity.core.errors import InputError
 from triton_parity.core.precision import BF16
 from triton_parity.core.signature import NUMPY_TYPES, Array, Arrays, triton_type
 
@@ -18,6 +20,8 @@ from triton_parity.core.signature import NUMPY_TYPES, Array, Arrays, triton_type
 _LENGTH = struct.Struct("<I")
 # What reading a header of the wrong structure can raise.
 _HEADER_ERRORS = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
+# JSON has no NaN or infinity. Servers write null, or one of these words, in their place.
+_NOT_FINITE = {None: math.nan, "NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
 class MalformedError(ValueError):
@@ -69,6 +73,61 @@ def encode_request(
     return b"".join([text, *blobs]), len(text)
 
 
+def encode_json_request(inputs: Arrays) -> bytes:
+    """Return a request that needs no extension: each tensor is a flat JSON list."""
+    entries = [
+        {
+            "name": name,
+            "datatype": triton_type(array.dtype),
+            "shape": array.shape,
+            "data": _to_json(name, array),
+        }
+        for name, array in inputs.items()
+    ]
+    return msgspec.json.encode({"inputs": entries})
+
+
+def _to_json(name: str, array: Array) -> object:
+    values = array.ravel().tolist()
+    if triton_type(array.dtype) == "BYTES":
+        try:
+            return [item.decode() if isinstance(item, bytes) else str(item) for item in values]
+        except UnicodeDecodeError:
+            message = f"'{name}' holds bytes that are not text, which JSON cannot carry."
+            raise InputError(message, "Use the server's gRPC port.") from None
+    if not np.isfinite(array).all():  # msgspec would write null for NaN and infinity alike.
+        return msgspec.Raw(json.dumps(values))
+    return values
+
+
+def decode_json_reply(body: bytes) -> tuple[str, dict[str, Array]]:
+    """Return the version that an all-JSON reply names, or "", and its flat or nested tensors."""
+    try:
+        reply = json.loads(body)
+        if reply.get("error"):
+            raise MalformedError(f"it is an error from the server: {reply['error']}")
+        tensors = {}
+        for entry in reply["outputs"]:
+            name, dtype = entry["name"], entry["datatype"]
+            if not isinstance(name, str) or name in tensors:
+                raise MalformedError(f"the tensor name {name!r} is repeated or is not a string")
+            values = _as_numbers(dtype, np.array(entry["data"], dtype=object).ravel().tolist())
+            tensors[name] = from_values(name, dtype, entry["shape"], values)
+    except MalformedError:
+        raise
+    except _HEADER_ERRORS as error:
+        raise MalformedError(f"it is cut or malformed ({error!r})") from None
+    version = reply.get("model_version")
+    return "" if version is None else str(version), tensors
+
+
+def _as_numbers(dtype: str, values: list[Any]) -> list[Any]:
+    """Undo what servers do to numbers in JSON: null for NaN, and 3.0 for the integer 3."""
+    if dtype.startswith(("FP", "BF")):
+        return [each if type(each) is float else _NOT_FINITE.get(each, each) for each in values]
+    return [int(each) if type(each) is float and each.is_integer() else each for each in values]
+
+
 def decode(body: bytes, header_size: int | None = None) -> tuple[dict[str, Any], dict[str, Array]]:
     """Return the header and tensors of a request or a reply. `header_size` may be unknown."""
     try:
@@ -100,7 +159,7 @@ def _decode(body: bytes, header_size: int | None) -> tuple[dict[str, Any], dict[
         if not isinstance(name, str) or name in tensors:
             raise MalformedError(f"the tensor name {name!r} is repeated or is not a string")
         if size is None:
-            tensors[name] = _from_json(name, dtype, shape, entry["data"])
+            tensors[name] = from_values(name, dtype, shape, entry["data"])
         else:
             tensors[name] = decode_tensor(name, dtype, shape, body[offset : offset + size])
             offset += size
@@ -149,13 +208,17 @@ def decode_tensor(name: str, dtype: str, shape: Sequence[int], raw: bytes) -> Ar
     return array.astype(np.float32) if dtype == "BF16" else array
 
 
-def _from_json(name: str, dtype: str, shape: Sequence[int], data: Any) -> Array:
+def from_values(name: str, dtype: str, shape: Sequence[int], data: Any) -> Array:
+    """Build a tensor from a flat or nested list, as JSON and gRPC's typed contents give it."""
     count = _element_count(name, dtype, shape)
     flat = np.array(data, dtype=object).ravel()
     if flat.size != count:
         raise MalformedError(f"'{name}' has {flat.size} values, and {list(shape)} needs {count}")
     if dtype == "BYTES":
-        items = [item.encode("utf-8", "surrogateescape") for item in flat]
+        items = [
+            item if isinstance(item, bytes) else item.encode("utf-8", "surrogateescape")
+            for item in flat
+        ]
         return np.array(items, dtype=object).reshape(shape)
     allowed = (int, float) if dtype.startswith(("FP", "BF")) else (int, bool)
     if any(type(item) not in allowed for item in flat):

@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any
 
 import urllib3
@@ -16,6 +17,18 @@ def make_abortable(manager: urllib3.PoolManager) -> None:
 
 
 class _Connection(HTTPConnection):
+    _reusable = True
+
+    def getresponse(self) -> Any:
+        reply = super().getresponse()
+        # After an error in a model, uvicorn closes the connection, with no header to say so.
+        self._reusable = reply.status != HTTPStatus.INTERNAL_SERVER_ERROR
+        return reply
+
+    @property
+    def is_connected(self) -> bool:
+        return self._reusable and super().is_connected
+
     def send(self, data: Any) -> None:
         if self.sock is None:
             self.connect()

@@ -129,12 +129,44 @@ def _ip_address_of(endpoint: Endpoint) -> str | None:
         raise InputError(f"'{endpoint.ip_address}' is not an IPv4 or IPv6 address.") from None
 
 
+@dataclass(frozen=True)
+class TensorMetadata:
+    """An input or an output as a server states it. The shape includes any batch dimension."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What the Open Inference Protocol says about a model. Any part may be empty."""
+
+    versions: tuple[str, ...] = ()
+    inputs: tuple[TensorMetadata, ...] = ()
+    outputs: tuple[TensorMetadata, ...] = ()
+
+
 class Transport(Protocol):
-    """Triton's API over one protocol."""
+    """The Open Inference Protocol and Triton's extensions, over HTTP or gRPC.
+
+    An empty `version` leaves the choice to the server.
+    """
 
     url: str
 
     def ping(self) -> None: ...
+
+    def extensions(self) -> list[str]: ...
+
+    def metadata(self, name: str, version: str) -> ModelMetadata: ...
+
+    def is_ready(self, name: str, version: str) -> bool: ...
+
+    def infer_standard(
+        self, name: str, version: str, inputs: Arrays
+    ) -> tuple[str, dict[str, Array]]:
+        """Infer with no extension. Return the version that the reply names, and the outputs."""
 
     def index(self) -> list[dict[str, Any]]: ...
 

@@ -1,4 +1,4 @@
-"""Triton's gRPC API, through tritonclient's generated stubs."""
+"""The gRPC API, through tritonclient's generated stubs."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,8 +13,8 @@ from triton_parity.core.errors import UnavailableError, shortened
 from triton_parity.core.signature import Array, Arrays, triton_type
 from triton_parity.core.triton import wire
 from triton_parity.core.triton.config import Config
-from triton_parity.serve.clients import request_errors, request_pool
-from triton_parity.serve.clients.endpoint import Address, Endpoint
+from triton_parity.serve.clients import grpc_tensors, request_errors, request_pool
+from triton_parity.serve.clients.endpoint import Address, Endpoint, ModelMetadata, TensorMetadata
 from triton_parity.serve.clients.request_errors import RejectedError, TransientError
 
 _TRANSIENT_STATUSES = ("UNAVAILABLE", "INTERNAL", "UNKNOWN", "RESOURCE_EXHAUSTED")
@@ -71,10 +71,38 @@ class GrpcTransport:
         transient = status in _TRANSIENT_STATUSES and "unknown model" not in details
         error_type = TransientError if transient else RejectedError
         message = f"The server at {self.url} answered {status}: {details}"
-        return error_type(message, cause=request_errors.cause_of(details))
+        return error_type(message, cause=request_errors.cause_of(details), status=status)
 
     def ping(self) -> None:
         self._call(self._stub.ServerLive, messages.ServerLiveRequest())
+
+    def extensions(self) -> list[str]:
+        reply = self._call(self._stub.ServerMetadata, messages.ServerMetadataRequest())
+        return list(reply.extensions)
+
+    def metadata(self, name: str, version: str) -> ModelMetadata:
+        request = messages.ModelMetadataRequest(name=name, version=version)
+        reply = self._call(self._stub.ModelMetadata, request)
+        inputs, outputs = (
+            tuple(TensorMetadata(each.name, each.datatype, tuple(each.shape)) for each in side)
+            for side in (reply.inputs, reply.outputs)
+        )
+        return ModelMetadata(tuple(reply.versions), inputs, outputs)
+
+    def is_ready(self, name: str, version: str) -> bool:
+        request = messages.ModelReadyRequest(name=name, version=version)
+        return bool(self._call(self._stub.ModelReady, request).ready)
+
+    def infer_standard(
+        self, name: str, version: str, inputs: Arrays
+    ) -> tuple[str, dict[str, Array]]:
+        request = messages.ModelInferRequest(model_name=name, model_version=version)
+        grpc_tensors.add_inputs(request, inputs)
+        reply = self._call(self._stub.ModelInfer, request)
+        try:
+            return reply.model_version, grpc_tensors.outputs_of(reply)
+        except ValueError as error:
+            raise request_errors.damaged_reply(self.url, name, error) from None
 
     def index(self) -> list[dict[str, Any]]:
         reply = self._call(self._stub.RepositoryIndex, messages.RepositoryIndexRequest())

@@ -1,4 +1,4 @@
-"""Triton's HTTP API, on urllib3, because tritonclient's HTTP client works in one thread only."""
+"""The HTTP API, on urllib3, because tritonclient's HTTP client works in one thread only."""
 
 import json
 import time
@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
 import urllib3
 from google.protobuf import json_format
 
@@ -17,8 +18,8 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import wire
 from triton_parity.core.triton.config import Config
 from triton_parity.serve.clients import connections, request_errors, request_pool
-from triton_parity.serve.clients.endpoint import Address, Endpoint
-from triton_parity.serve.clients.request_errors import RejectedError, TransientError
+from triton_parity.serve.clients.endpoint import Address, Endpoint, ModelMetadata, TensorMetadata
+from triton_parity.serve.clients.request_errors import RejectedError, RequestError, TransientError
 
 HEADER_SIZE = "Inference-Header-Content-Length"
 
@@ -87,9 +88,10 @@ class HttpTransport:
         if status == 413:
             hint = "Raise the limit on a request's body in the proxy in front of the server."
             return request_errors.too_large(self.url, "HTTP 413.", hint)
-        error_type = TransientError if status >= 500 or status == 429 else RejectedError
+        transient = status == 429 or (status >= 500 and status != 501)
+        error_type = TransientError if transient else RejectedError
         message = f"The server at {self.url} answered HTTP {status}: {reason}"
-        return error_type(message, cause=request_errors.cause_of(reason))
+        return error_type(message, cause=request_errors.cause_of(reason), status=status)
 
     def _explain(self, error: urllib3.exceptions.HTTPError) -> UnavailableError:
         """Return the error for a request that got no complete reply."""
@@ -132,6 +134,44 @@ class HttpTransport:
             hint = "Is this Triton's HTTP port?"
             raise request_errors.WrongProtocolError(error.message, hint) from None
 
+    def extensions(self) -> list[str]:
+        content, _ = self._call("")
+        try:
+            return list(map(str, json.loads(content).get("extensions") or ()))
+        except (ValueError, AttributeError, TypeError):
+            raise RejectedError(f"The metadata of {self.url} cannot be read.") from None
+
+    def metadata(self, name: str, version: str) -> ModelMetadata:
+        fields = self._json(_model_path(name, version), dict)
+        try:
+            inputs, outputs = (
+                msgspec.convert(fields.get(side) or (), tuple[TensorMetadata, ...], strict=False)
+                for side in ("inputs", "outputs")
+            )
+            return ModelMetadata(tuple(map(str, fields.get("versions") or ())), inputs, outputs)
+        except (msgspec.ValidationError, TypeError) as error:
+            message = f"Cannot read the metadata of '{name}' at {self.url}: {error}."
+            raise UnavailableError(message) from None
+
+    def is_ready(self, name: str, version: str) -> bool:
+        try:
+            self._call(f"{_model_path(name, version)}/ready")
+        except RequestError as error:
+            if error.status in (400, 503):
+                return False
+            raise
+        return True
+
+    def infer_standard(
+        self, name: str, version: str, inputs: Arrays
+    ) -> tuple[str, dict[str, Array]]:
+        path, body = f"{_model_path(name, version)}/infer", wire.encode_json_request(inputs)
+        content, _ = self._call(path, body, {"Content-Type": "application/json"})
+        try:
+            return wire.decode_json_reply(content)
+        except ValueError as error:
+            raise request_errors.damaged_reply(self.url, name, error) from None
+
     def index(self) -> list[dict[str, Any]]:
         return list(self._json("/repository/index", list, b"{}"))
 
@@ -167,7 +207,8 @@ class HttpTransport:
 
 
 def _model_path(name: str, version: str) -> str:
-    return f"/models/{quote(name)}/versions/{quote(version)}"
+    path = f"/models/{quote(name)}"
+    return f"{path}/versions/{quote(version, safe='')}" if version else path
 
 
 def _reason(content: bytes) -> str:

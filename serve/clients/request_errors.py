@@ -41,11 +41,29 @@ def cause_of(reason: str) -> Cause:
 
 
 class RequestError(UnavailableError):
-    """A request failed. `cause` is known only if the server gave a reason."""
+    """A request failed. `cause` is known only if the server gave a reason.
 
-    def __init__(self, message: str, hint: str = "", cause: Cause = Cause.UNKNOWN) -> None:
+    `status` is the reply's HTTP status or the name of its gRPC status, and None with no reply.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        hint: str = "",
+        cause: Cause = Cause.UNKNOWN,
+        status: int | str | None = None,
+    ) -> None:
         super().__init__(message, hint)
-        self.cause = cause
+        self.cause, self.status = cause, status
+
+    @property
+    def is_not_found(self) -> bool:
+        """Whether the server has no such model, or takes no such request at all."""
+        return self.status in (404, 405, 501, "NOT_FOUND", "UNIMPLEMENTED")
+
+
+class DeniedError(UnavailableError):
+    """The server wants credentials, or other ones."""
 
 
 class RejectedError(RequestError):
@@ -88,7 +106,7 @@ def denied(url: str, status: object, reason: str = "") -> UnavailableError:
     """Return the error for denied access. For a restricted API, Triton's reason names a header."""
     header = re.search(r"restricted, expecting header '([\w.-]+)'", reason)
     example = f"{header[1]}: ..." if header else "Authorization: Bearer ..."
-    return UnavailableError(
+    return DeniedError(
         f"The server at {url} denied access ({status}).",
         f"Pass its credentials: --header '{example}'",
     )

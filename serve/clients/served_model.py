@@ -1,145 +1,36 @@
-"""Connecting to a server, and running one of its models as a Runner."""
+"""Connecting to a server, and opening one of its models as a Runner."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any
+from functools import cached_property
 
 from triton_parity.core import files
-from triton_parity.core.errors import ModelError, UnavailableError, last_line
-from triton_parity.core.repository.store import DEFAULT, Artifact, Repository
-from triton_parity.core.signature import Array, Arrays
-from triton_parity.core.triton import classification
-from triton_parity.core.triton import config as configs
-from triton_parity.core.triton.config import Config
-from triton_parity.runtime.runner import Identity, exchange, to_request
-from triton_parity.serve.clients import model_states, request_errors
+from triton_parity.core.errors import InputError, UnavailableError
+from triton_parity.core.repository.store import DEFAULT, Repository, check_name
+from triton_parity.core.signature import Signature
+from triton_parity.serve.clients import model_states, request_errors, standard_model
 from triton_parity.serve.clients.endpoint import Address, Endpoint, Transport
-from triton_parity.serve.clients.find_version import VersionSearch, matches_hash
+from triton_parity.serve.clients.find_version import VersionSearch
 from triton_parity.serve.clients.grpc import GrpcTransport
 from triton_parity.serve.clients.http import HttpTransport
-from triton_parity.serve.clients.request_errors import Cause, RejectedError, RequestError, retrying
+from triton_parity.serve.clients.request_errors import DeniedError, RequestError, retrying
+from triton_parity.serve.clients.triton_model import ServedModel
+
+__all__ = ["ServedModel", "Server", "connect", "open_server", "open_transport", "split_served"]
+
+_TRITON_EXTENSIONS = {"model_configuration", "binary_tensor_data"}
 
 
-class ServedModel:
-    """One version of a model on a server, as a Runner. Use `connect` to get one.
-
-    Attributes:
-        config: The Triton config that the server reported.
-        signature: The model's inputs, outputs and batch limit.
-        identity: The model's name, version and server.
-
-    Args:
-        transport: The open connection.
-        name: The model's name.
-        version: The version that every reply must come from.
-        local: The repository's copy of that version, if there is one.
-    """
-
-    def __init__(
-        self, transport: Transport, name: str, version: str, config: Config, local: Artifact | None
-    ) -> None:
-        self._transport, self.config = transport, config
-        if local and not matches_hash(local, config):
-            local = None
-        manifest = local.manifest if local else None
-        digests = [manifest.sha256] if manifest else configs.hashes(config)
-        self.signature = configs.signature_of(config, manifest.signature if manifest else None)
-        self.identity = Identity(
-            name,
-            version,
-            location=transport.url,
-            device=_device(config),
-            sha256=digests[0] if len(digests) == 1 else None,
-            artifact=local,
-            concurrency=2 if config.max_batch_size > 1 else 4,
-            confirm=self.confirm,
-            served_labels=self._labels,
-            served_config=config,
-        )
-
-    def run(self, inputs: Arrays) -> dict[str, Array]:
-        """Send one batch, and return the outputs by name.
-
-        Args:
-            inputs: Arrays by name. The first dimension counts the samples.
-
-        Raises:
-            ModelError: The model failed on the batch.
-            UnavailableError: The server failed, or no longer serves this version.
-        """
-        return exchange(self.config, self.signature, inputs, self._send)
-
-    def _send(self, request: Arrays) -> Arrays:
-        name, version = self.identity.name, str(self.identity.version)
-        try:
-            actual, outputs = retrying(lambda: self._transport.infer(name, version, request))
-        except RequestError as error:
-            raise self._explain(error) from None
-        if actual != version:
-            raise self._replaced(f"version {actual} answered")
-        return outputs
-
-    def _labels(self, sample: Arrays) -> dict[str, tuple[str, ...]]:
-        """Ask for the class names of each output that has a label file, in one request."""
-        counts = {
-            output.name: count
-            for output in self.config.output
-            if output.label_filename and (count := classification.count_to_request(output))
-        }
-        if not counts:
-            return {}
-        name, version = self.identity.name, str(self.identity.version)
-        request = to_request(self.config, self.signature, sample)
-        _, reply = self._transport.infer(name, version, request, counts)
-        try:
-            return {each: classification.names_by_index(reply[each]) for each in counts}
-        except KeyError as error:
-            raise UnavailableError(f"the reply lacks {error}") from None
-        except ValueError as error:
-            raise UnavailableError(str(error)) from None
-
-    def _explain(self, error: RequestError) -> UnavailableError:
-        if error.cause is Cause.OUT_OF_MEMORY:
-            return UnavailableError(
-                f"{self.identity} ran out of memory: {last_line(error.message)}",
-                "Free some memory on the server, or lower the model's batch limit.",
-            )
-        if error.cause is Cause.MODEL_FAULT:
-            return ModelError(f"{self.identity} failed: {last_line(error.message)}")
-        if error.cause is Cause.NOT_LOADED:
-            return self._replaced(last_line(error.message))
-        return UnavailableError(f"{self.identity}: {error.message}", error.hint)
-
-    def _replaced(self, evidence: str) -> UnavailableError:
-        return UnavailableError(
-            f"{self.identity} was unloaded or replaced during the run: {evidence}",
-            "Run it again once the repository has stopped changing.",
-        )
-
-    def confirm(self) -> None:
-        """Raise unless the server still has this version, under the same config."""
-        name, version = self.identity.name, str(self.identity.version)
-        try:
-            config = retrying(lambda: self._transport.config(name, version))
-        except RejectedError as error:
-            raise self._replaced(error.message) from None
-        if config != self.config:
-            raise self._replaced("its config changed")
-
-    def statistics(self) -> dict[str, Any]:
-        """Return Triton's own counters for this version."""
-        name, version = self.identity.name, str(self.identity.version)
-        return retrying(lambda: self._transport.statistics(name, version))
-
-
-def _device(config: Config) -> str:
-    if not config.instance_group:
-        return "unknown"
-    return "cpu" if all(group.kind == group.KIND_CPU for group in config.instance_group) else "gpu"
+def split_served(reference: str) -> tuple[str, str | None]:
+    """Split `NAME` or `NAME:VERSION`. Unlike a repository's, a server's version can be any text."""
+    name, colon, version = reference.partition(":")
+    if colon and (version in ("", ".", "..") or not version.isprintable()):
+        raise InputError(f"In {reference!r}, the version cannot be read.", "Write NAME:VERSION.")
+    return check_name(name), version or None
 
 
 class Server:
-    """A connection to a running Triton. It never loads or unloads a model."""
+    """A connection to Triton or another inference server. It never loads or unloads a model."""
 
     def __init__(self, transport: Transport, wait: float, server_log: Callable[[], str]) -> None:
         self.transport, self._wait, self._read_log = transport, wait, server_log
@@ -147,8 +38,38 @@ class Server:
     def states(self) -> list[model_states.ModelState]:
         return model_states.on_server(self.transport, self._read_log)
 
-    def model(self, reference: str, repo: files.StrPath = DEFAULT) -> ServedModel:
-        """Return `NAME:VERSION`, or `NAME` once the server has loaded the repository's version."""
+    @cached_property
+    def lacks_extensions(self) -> bool:
+        """Whether the server's own metadata say that it lacks Triton's extensions."""
+        try:
+            return not _TRITON_EXTENSIONS.issubset(self.transport.extensions())
+        except (RequestError, DeniedError):  # A gateway may pass on only the requests for models.
+            return False
+
+    def _gives_config(self, name: str) -> bool:
+        """Return False if the server, or a gateway in front of it, has no route for configs."""
+        if self.lacks_extensions:
+            return False
+        try:
+            self.transport.config(name, "")
+        except RequestError as error:
+            return not error.is_not_found or "unknown model" in error.message
+        except DeniedError:
+            pass  # The search for the version reports it.
+        return True
+
+    def model(
+        self, reference: str, repo: files.StrPath = DEFAULT, like: Signature | None = None
+    ) -> ServedModel:
+        """Return `NAME:VERSION`, or `NAME` once Triton has loaded the repository's version.
+
+        `like` is the signature to assume if neither the server nor the repository has one.
+        """
+        name, requested = split_served(reference)
+        if not self._gives_config(name):
+            return standard_model.open_model(
+                self.transport, name, requested, Repository(repo), like=like, wait=self._wait
+            )
         search = VersionSearch(self.transport, self._read_log, reference, Repository(repo))
         served = search.wait(self._wait)
         version = str(served.version)
@@ -196,10 +117,14 @@ def connect(
 ) -> Iterator[ServedModel]:
     """Connect to a server for a `with` block, and yield one of its models as a Runner.
 
+    The server is Triton, or any other that speaks the Open Inference Protocol.
+
     Args:
-        model: `NAME:VERSION`, or `NAME` for the repository's version, once the server has it.
+        model: `NAME:VERSION`, or `NAME` for the repository's version, once Triton has it. Another
+            server's versions can be any text, and it chooses the version for `NAME` itself.
         url: The server. By default TRITON_URL, or localhost:8000.
-        repo: The local repository. Its manifest is used if the served config has the same hash.
+        repo: The local repository. Its manifest is used if the served config has the same hash,
+            and for what a server without configs does not state.
     """
     with open_server(url or Endpoint()) as server:
         yield server.model(model, repo)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from triton_parity.core import files
-from triton_parity.core.errors import InputError, last_line
+from triton_parity.core.errors import InputError, UnavailableError, last_line
 from triton_parity.core.repository import store
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton import config as configs
@@ -75,6 +75,12 @@ def lint_server(server: Endpoint | str, *, release: str | None = None) -> list[F
     """
     models = []
     with open_server(server) as client:
+        if client.lacks_extensions:
+            raise UnavailableError(
+                f"The server at {client.transport.url} lacks Triton's extensions, so it has no "
+                "configs to lint.",
+                "Lint the model's folder, or check its answers with `validate compare`.",
+            )
         client.transport.index()
         for state in client.states():
             model = _Model(state.name)
