@@ -46,7 +46,7 @@ class Server:
         except (RequestError, DeniedError):  # A gateway may pass on only the requests for models.
             return False
 
-    def _gives_config(self, name: str) -> bool:
+    def gives_config(self, name: str) -> bool:
         """Return False if the server, or a gateway in front of it, has no route for configs."""
         if self.lacks_extensions:
             return False
@@ -66,7 +66,7 @@ class Server:
         `like` is the signature to assume if neither the server nor the repository has one.
         """
         name, requested = split_served(reference)
-        if not self._gives_config(name):
+        if not self.gives_config(name):
             return standard_model.open_model(
                 self.transport, name, requested, Repository(repo), like=like, wait=self._wait
             )
