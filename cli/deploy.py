@@ -1,6 +1,7 @@
 """The `deploy` commands."""
 
 import json as jsonlib
+import shlex
 import sys
 import threading
 from contextlib import suppress
@@ -17,7 +18,7 @@ from triton_parity.cli import commands, console, options, sagemaker
 from triton_parity.cli.options import DEFAULT_REPO, DataFlags, LocationFlags
 from triton_parity.cli.sagemaker import EndpointFlags
 from triton_parity.core import InputError, files
-from triton_parity.core.errors import missing_extra
+from triton_parity.core.errors import listing, missing_extra
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton.releases import Release
 from triton_parity.deploy.python_backend import generate
@@ -25,7 +26,7 @@ from triton_parity.deploy.python_backend.generate import Generated
 from triton_parity.deploy.sagemaker import archives, batch_job, endpoints
 from triton_parity.serve.embedded.server import HOST, claim_port
 
-app = commands.group("Deploy models to SageMaker, PyTriton or the Python backend.")
+app = commands.group("Deploy models to KServe, SageMaker, PyTriton or the Python backend.")
 _SELECTED_HELP = "Default: the model `validate select` chose, or pt."
 Selected = Annotated[str | None, Argument(help=_SELECTED_HELP)]
 MAX_BODY_BYTES = 1 << 30
@@ -232,6 +233,63 @@ def package(
             f'  "InferenceAmiVersion": "{packaged.inference_ami_version}"',
             to=console.err,
         )
+
+
+@commands.command(app)
+def kserve(
+    repo: Annotated[
+        str,
+        Option(
+            metavar="PATH",
+            envvar="TRITON_PARITY_REPO",
+            help="The promoted repository: a folder, or s3://BUCKET/PREFIX.",
+        ),
+    ] = str(DEFAULT_REPO),
+    storage_uri: Annotated[
+        str | None,
+        Option(metavar="URI", help="Where the cluster reads it. Default: the s3:// of --repo."),
+    ] = None,
+    name: Annotated[
+        str | None, Option(help="The InferenceService's name. Default: the repository's.")
+    ] = None,
+    namespace: Annotated[str | None, Option(help="Its Kubernetes namespace.")] = None,
+    service_account: Annotated[
+        str | None, Option(metavar="NAME", help="The service account that can read the storage.")
+    ] = None,
+    release: Annotated[
+        str | None,
+        Option(metavar="YY.MM", help="The Triton image's tag. Default: what the engines need."),
+    ] = None,
+    gpu: Annotated[bool, Option("--gpu", help="Ask for a GPU even if no model needs one.")] = False,
+    memory: Annotated[
+        str | None, Option(metavar="8Gi", help="The server's memory. Default: KServe's.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="Where to write. Default: standard output."),
+    ] = None,
+) -> None:
+    """Write a KServe InferenceService, as YAML. It serves a promoted repository with Triton."""
+    service = deploy.kserve(
+        repo,
+        storage_uri=storage_uri,
+        name=name,
+        namespace=namespace,
+        service_account=service_account,
+        release=release,
+        gpu=gpu,
+        memory=memory,
+        output=output,
+    )
+    if output is None:
+        sys.stdout.write(service.yaml)
+    hardware = f"{service.gpus} GPU(s)" if service.gpus else "no GPU"
+    models = listing(service.models)
+    console.say(
+        f"'{service.name}': {models} on Triton {service.release}, {hardware}.", to=console.err
+    )
+    if output is not None:
+        console.say(f"Run: kubectl apply -f {shlex.quote(str(output))}", to=console.err)
 
 
 @commands.command(app)

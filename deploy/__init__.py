@@ -1,6 +1,7 @@
-"""Deploying a validated model: PyTriton, Python-backend models, MMS handlers and SageMaker."""
+"""Deploying a validated model: PyTriton, Python models, MMS handlers, SageMaker and KServe."""
 
 from triton_parity.core.triton.serving_options import QueuePolicy, TimeoutAction
+from triton_parity.deploy.kserve_service import InferenceService, kserve
 from triton_parity.deploy.python_backend.conda_env import pack_environment
 from triton_parity.deploy.python_backend.ensembles import ensemble
 from triton_parity.deploy.python_backend.handlers import call_handler, handler
@@ -15,6 +16,7 @@ from triton_parity.deploy.sagemaker.endpoints import AsyncEndpoint, RealtimeEndp
 __all__ = [
     "AsyncEndpoint",
     "DynamicBatcher",
+    "InferenceService",
     "ModelConfig",
     "Package",
     "PyTritonAdapter",
@@ -28,6 +30,7 @@ __all__ = [
     "encode",
     "ensemble",
     "handler",
+    "kserve",
     "pack_environment",
     "package",
     "python_function",

@@ -1,5 +1,7 @@
 """The real kserve and mlserver packages, which have none of Triton's extensions."""
 
+import json
+import shutil
 import socket
 import subprocess
 from contextlib import suppress
@@ -12,7 +14,7 @@ import torch
 from helpers import ROOT, failed, wait_until
 from PIL import Image
 
-from triton_parity import convert, serve, validate
+from triton_parity import convert, deploy, serve, validate
 from triton_parity.core import InputError, ParityError, Preprocessing
 from triton_parity.serve.clients import request_errors
 from triton_parity.serve.embedded.server import claim_port
@@ -132,3 +134,22 @@ def test_the_commands(small, url, cli, tmp_path):
     done = cli("validate", "lint", "--url", url)
     assert done.code == 3
     assert "no configs to lint" in done.err
+
+
+def test_the_inference_service_fits_kserves_own_types(small, tmp_path):
+    def read(text):
+        command = [own_environment.python_with("kserve"), ROOT / "tests/programs/kserve_types.py"]
+        env = own_environment.variables()
+        return subprocess.run(command, input=text, env=env, capture_output=True, text=True)
+
+    repo = shutil.copytree(small.repo, tmp_path / "live")
+    with (repo / "pt" / "config.pbtxt").open("a") as file:
+        file.write("response_cache { enable: true }")
+    options = {"namespace": "ml", "service_account": "reader", "gpu": True, "memory": "8Gi"}
+    service = deploy.kserve(repo, storage_uri="s3://bucket/live", **options)
+    done = read(service.yaml)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["spec"]["predictor"]["model"].items() >= (
+        service.document["spec"]["predictor"]["model"].items()
+    )
+    assert "KeyError" in read(service.yaml.replace("storageUri", "storageURL")).stderr
