@@ -13,9 +13,9 @@ import yaml
 
 
 def build(value, type_name):
-    if match := re.fullmatch(r"list\[(.*)\]", type_name):
+    if match := re.fullmatch(r"[lL]ist\[(.*)\]", type_name):
         return [build(item, match[1]) for item in require(value, list)]
-    if match := re.fullmatch(r"dict\(str, (.*)\)", type_name):
+    if match := re.fullmatch(r"[dD]ict[(\[]str, (.*)[)\]]", type_name):
         return {key: build(item, match[1]) for key, item in require(value, dict).items()}
     if type_name in ("str", "int", "bool"):
         return require(value, {"str": str, "int": int, "bool": bool}[type_name])
