@@ -10,7 +10,20 @@ import pytest
 from filelock import FileLock
 
 FOLDER = Path(os.environ["TRITON_PARITY_CACHE"], "test-environments")
-PACKAGES = {"kserve": "kserve==0.21.0", "mlserver": "mlserver==1.7.0"}
+# These have only pre-releases. Left to itself, pip searches them for minutes and can give up.
+_OPENTELEMETRY = [
+    f"opentelemetry-{part}==0.67b1"
+    for part in (
+        "instrumentation",
+        "instrumentation-asgi",
+        "instrumentation-fastapi",
+        "instrumentation-grpc",
+        "semantic-conventions",
+        "util-http",
+        "exporter-otlp-common",
+    )
+]
+PACKAGES = {"kserve": ["kserve==0.21.0"], "mlserver": ["mlserver==1.7.0", *_OPENTELEMETRY]}
 
 
 def variables():
@@ -22,12 +35,20 @@ def variables():
 def python_with(package):
     """The Python of an environment that has this package. Skips the test if it cannot be built."""
     folder = FOLDER / f"{package}-{sys.implementation.cache_tag}"
-    python, marker = folder / "bin" / "python", folder / PACKAGES[package]
+    python, marker = folder / "bin" / "python", folder / PACKAGES[package][0]
     FOLDER.mkdir(parents=True, exist_ok=True)
     with FileLock(FOLDER / f"{package}.lock"):
         if not marker.exists():
             venv.create(folder, clear=True, symlinks=True, with_pip=True)
-            command = [python, "-m", "pip", "install", "--quiet", "--no-compile", PACKAGES[package]]
+            command = [
+                python,
+                "-m",
+                "pip",
+                "install",
+                "--quiet",
+                "--no-compile",
+                *PACKAGES[package],
+            ]
             done = subprocess.run(command, env=variables(), capture_output=True, text=True)
             if done.returncode:
                 pytest.skip(f"pip cannot install {package}: {done.stderr.strip()[-300:]}")

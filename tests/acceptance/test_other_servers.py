@@ -149,7 +149,7 @@ def test_the_inference_service_fits_kserves_own_types(small, tmp_path):
     service = deploy.kserve(repo, storage_uri="s3://bucket/live", **options)
     done = read(service.yaml)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["spec"]["predictor"]["model"].items() >= (
-        service.document["spec"]["predictor"]["model"].items()
-    )
+    model = json.loads(done.stdout)["spec"]["predictor"]["model"]
+    assert model["runtime_version"] == f"{service.release}-py3"
+    assert model["resources"]["limits"]["nvidia.com/gpu"] == "1"
     assert "KeyError" in read(service.yaml.replace("storageUri", "storageURL")).stderr

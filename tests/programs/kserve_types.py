@@ -35,4 +35,4 @@ def require(value, expected):
 
 
 service = build(yaml.safe_load(sys.stdin), "V1beta1InferenceService")
-print(json.dumps(kubernetes.client.ApiClient().sanitize_for_serialization(service)))
+print(json.dumps(service.to_dict()))
