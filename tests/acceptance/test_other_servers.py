@@ -153,3 +153,21 @@ def test_the_inference_service_fits_kserves_own_types(small, tmp_path):
     assert model["runtime_version"] == f"{service.release}-py3"
     assert model["resources"]["limits"]["nvidia.com/gpu"] == "1"
     assert "KeyError" in read(service.yaml.replace("storageUri", "storageURL")).stderr
+
+
+def test_versions_places_and_replicas_on_the_command_line(small, running, url, cli):
+    def compare(*words):
+        return cli("validate", "compare", *words, "--repo", small.repo).code
+
+    sound = current(running, "sound")
+    assert compare("pt@local", f"{sound}@{url}", f"pt@{url}") == 0
+    assert compare("pt@local", current(running, "bgr"), "--url", url) == 1
+    both = [f"--url={scheme}://127.0.0.1:{port}" for scheme, port in running.ports.items()]
+    assert compare("pt@local", "pt", sound, *both) == 0
+
+
+def test_the_reference_stands_in_for_empty_metadata(small, url, cli, tmp_path):
+    convert.trace(small.repo / "pt/1/model.pt", input_shape="3,8,8", name="mine", repo=tmp_path)
+    assert (
+        cli("validate", "compare", "mine@local", "pt", "--url", url, "--repo", tmp_path).code == 0
+    )
