@@ -1,4 +1,4 @@
-"""Triton's HTTP API, on urllib3, because tritonclient's HTTP client works in one thread only."""
+"""The HTTP API, on urllib3, because tritonclient's HTTP client works in one thread only."""
 
 import json
 import time
@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
 import urllib3
 from google.protobuf import json_format
 
@@ -17,8 +18,8 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import wire
 from triton_parity.core.triton.config import Config
 from triton_parity.serve.clients import connections, request_errors, request_pool
-from triton_parity.serve.clients.endpoint import Address, Endpoint
-from triton_parity.serve.clients.request_errors import RejectedError, TransientError
+from triton_parity.serve.clients.endpoint import Address, Endpoint, ModelMetadata, TensorMetadata
+from triton_parity.serve.clients.request_errors import RejectedError, RequestError, TransientError
 
 HEADER_SIZE = "Inference-Header-Content-Length"
 
@@ -26,14 +27,18 @@ HEADER_SIZE = "Inference-Header-Content-Length"
 class HttpTransport:
     def __init__(self, endpoint: Endpoint, address: Address) -> None:
         scheme = address.scheme or ("https" if endpoint.ca_cert else "http")
-        self.url = f"{scheme}://{address.authority}{address.prefix}"
+        self.url = f"{scheme}://{address.target}{address.prefix}"
         self._timeout, self._headers = endpoint.timeout, address.headers
         options: dict[str, Any] = {"maxsize": 256, "retries": False}
         if scheme == "https":
             options |= {"ca_certs": endpoint.ca_cert, "cert_file": endpoint.client_cert}
             options |= {"key_file": endpoint.client_key}
-        direct = address.is_loopback or urllib.request.proxy_bypass(address.host)
-        proxy = None if direct else urllib.request.getproxies().get(scheme)
+        if address.ip_address:
+            options |= {"server_hostname": address.host} if scheme == "https" else {}
+            if "host" not in map(str.lower, self._headers):
+                host = address.authority.removesuffix(":443" if scheme == "https" else ":80")
+                self._headers = {"Host": host, **self._headers}
+        proxy = None if address.bypasses_proxy else urllib.request.getproxies().get(scheme)
         self._pool = urllib3.PoolManager(**options)
         if proxy:
             proxy = proxy if "://" in proxy else f"http://{proxy}"
@@ -83,9 +88,10 @@ class HttpTransport:
         if status == 413:
             hint = "Raise the limit on a request's body in the proxy in front of the server."
             return request_errors.too_large(self.url, "HTTP 413.", hint)
-        error_type = TransientError if status >= 500 or status == 429 else RejectedError
+        transient = status == 429 or (status >= 500 and status != 501)
+        error_type = TransientError if transient else RejectedError
         message = f"The server at {self.url} answered HTTP {status}: {reason}"
-        return error_type(message, cause=request_errors.cause_of(reason))
+        return error_type(message, cause=request_errors.cause_of(reason), status=status)
 
     def _explain(self, error: urllib3.exceptions.HTTPError) -> UnavailableError:
         """Return the error for a request that got no complete reply."""
@@ -128,6 +134,44 @@ class HttpTransport:
             hint = "Is this Triton's HTTP port?"
             raise request_errors.WrongProtocolError(error.message, hint) from None
 
+    def extensions(self) -> list[str]:
+        content, _ = self._call("")
+        try:
+            return list(map(str, json.loads(content).get("extensions") or ()))
+        except (ValueError, AttributeError, TypeError):
+            raise RejectedError(f"The metadata of {self.url} cannot be read.") from None
+
+    def metadata(self, name: str, version: str) -> ModelMetadata:
+        fields = self._json(_model_path(name, version), dict)
+        try:
+            inputs, outputs = (
+                msgspec.convert(fields.get(side) or (), tuple[TensorMetadata, ...], strict=False)
+                for side in ("inputs", "outputs")
+            )
+            return ModelMetadata(tuple(map(str, fields.get("versions") or ())), inputs, outputs)
+        except (msgspec.ValidationError, TypeError) as error:
+            message = f"Cannot read the metadata of '{name}' at {self.url}: {error}."
+            raise UnavailableError(message) from None
+
+    def is_ready(self, name: str, version: str) -> bool:
+        try:
+            self._call(f"{_model_path(name, version)}/ready")
+        except RequestError as error:
+            if error.status in (400, 503):
+                return False
+            raise
+        return True
+
+    def infer_standard(
+        self, name: str, version: str, inputs: Arrays
+    ) -> tuple[str, dict[str, Array]]:
+        path, body = f"{_model_path(name, version)}/infer", wire.encode_json_request(inputs)
+        content, _ = self._call(path, body, {"Content-Type": "application/json"})
+        try:
+            return wire.decode_json_reply(content)
+        except ValueError as error:
+            raise request_errors.damaged_reply(self.url, name, error) from None
+
     def index(self) -> list[dict[str, Any]]:
         return list(self._json("/repository/index", list, b"{}"))
 
@@ -163,7 +207,8 @@ class HttpTransport:
 
 
 def _model_path(name: str, version: str) -> str:
-    return f"/models/{quote(name)}/versions/{quote(version)}"
+    path = f"/models/{quote(name)}"
+    return f"{path}/versions/{quote(version, safe='')}" if version else path
 
 
 def _reason(content: bytes) -> str:

@@ -1,0 +1,56 @@
+"""Packages that conflict with this project's, each in a virtual environment of its own."""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+FOLDER = Path(os.environ["TRITON_PARITY_CACHE"], "test-environments")
+# These have only pre-releases. Left to itself, pip searches them for minutes and can give up.
+_OPENTELEMETRY = [
+    f"opentelemetry-{part}==0.67b1"
+    for part in (
+        "instrumentation",
+        "instrumentation-asgi",
+        "instrumentation-fastapi",
+        "instrumentation-grpc",
+        "semantic-conventions",
+        "util-http",
+        "exporter-otlp-common",
+    )
+]
+PACKAGES = {"kserve": ["kserve==0.21.0"], "mlserver": ["mlserver==1.7.0", *_OPENTELEMETRY]}
+
+
+def variables():
+    """This process's variables, without those that point into the main environment."""
+    kept = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    return kept | {"PIP_CONSTRAINT": os.devnull, "OTEL_SDK_DISABLED": "true"}
+
+
+def python_with(package):
+    """The Python of an environment that has this package. Skips the test if it cannot be built."""
+    folder = FOLDER / f"{package}-{sys.implementation.cache_tag}"
+    python, marker = folder / "bin" / "python", folder / PACKAGES[package][0]
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with FileLock(FOLDER / f"{package}.lock"):
+        if not marker.exists():
+            venv.create(folder, clear=True, symlinks=True, with_pip=True)
+            command = [
+                python,
+                "-m",
+                "pip",
+                "install",
+                "--quiet",
+                "--no-compile",
+                *PACKAGES[package],
+            ]
+            done = subprocess.run(command, env=variables(), capture_output=True, text=True)
+            if done.returncode:
+                pytest.skip(f"pip cannot install {package}: {done.stderr.strip()[-300:]}")
+            marker.touch()
+    return python
