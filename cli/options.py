@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -133,7 +133,12 @@ class DataFlags(PreprocessingFlags):
 @dataclass(frozen=True)
 class ServerFlags:
     url: Annotated[
-        str | None, Option(help="Triton's HTTP or gRPC URL. Default: TRITON_URL or localhost:8000.")
+        list[str] | None,
+        Option(
+            "--url",
+            metavar="URL",
+            help="Triton's HTTP or gRPC URL. Default: TRITON_URL or localhost:8000.",
+        ),
     ] = None
     header: Annotated[
         list[str] | None, Option(metavar="'NAME: VALUE'", help="A request header. Repeatable.")
@@ -145,8 +150,10 @@ class ServerFlags:
     client_key: Annotated[Path | None, Option(help="Private key of --client-cert.")] = None
 
     def endpoint(self) -> Endpoint:
+        if self.url and len(self.url) > 1:
+            raise InputError("Only `compare` takes several servers.", "Give one, with --url.")
         return Endpoint(
-            url=self.url,
+            url=self.url[0] if self.url else None,
             headers=parse_pairs(self.header, "--header", ":"),
             timeout=self.timeout,
             wait=self.wait,
@@ -172,6 +179,28 @@ class LocationFlags(ServerFlags):
         if self.start_server:
             return Location(self.repo, "start-server", self.endpoint())
         return Location(self.repo, "server", self.endpoint())
+
+
+@dataclass(frozen=True)
+class ReplicaFlags(LocationFlags):
+    url: Annotated[
+        list[str] | None,
+        Option(
+            "--url",
+            metavar="URL",
+            help="Triton's HTTP or gRPC URL. Repeat it for each replica. "
+            "Default: TRITON_URL or localhost:8000.",
+        ),
+    ] = None
+    all_addresses: Annotated[
+        bool,
+        Option("--all-addresses", help="Take each address of a URL's host name as a replica."),
+    ] = False
+
+    def location(self) -> Location:
+        urls = self.url or []
+        first = LocationFlags.location(replace(self, url=urls[:1]))
+        return replace(first, replicas=tuple(urls[1:]), all_addresses=self.all_addresses)
 
 
 @dataclass(frozen=True)

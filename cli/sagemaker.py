@@ -12,7 +12,7 @@ from triton_parity.core import InputError
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.deploy import AsyncEndpoint, RealtimeEndpoint
 from triton_parity.deploy.python_backend import generate
-from triton_parity.validate import Runner
+from triton_parity.validate import Runner, golden, places
 
 SCHEME = "sagemaker://"
 
@@ -60,7 +60,7 @@ class EndpointFlags:
                 name, _, local_name = model.removeprefix(SCHEME).partition("/")
                 like_reference = index > 0 and not local_name
                 if like_reference and _is_in_repository(models[0], store):
-                    local_name = models[0]
+                    local_name = places.parse(models[0]).reference
                 runner = self._open(name, generate.resolve(store, local_name or None), stack)
                 if like_reference:
                     runner.identity = replace(runner.identity, artifact=None)
@@ -89,4 +89,6 @@ class EndpointFlags:
 
 
 def _is_in_repository(model: str, store: Repository) -> bool:
-    return "/" not in model and model.partition(":")[0] in store.names()
+    if model.startswith(SCHEME) or golden.names_golden_file(model, store):
+        return False
+    return places.parse(model).name in store.names()

@@ -8,21 +8,22 @@ import typer
 from typer import Argument, Option
 
 from triton_parity import validate
-from triton_parity.cli import commands, console, defaults, options, show
-from triton_parity.cli.options import DEFAULT_REPO, DataFlags, LocationFlags
+from triton_parity.cli import commands, console, defaults, options, replay, show
+from triton_parity.cli.options import DEFAULT_REPO, DataFlags, LocationFlags, ReplicaFlags
 from triton_parity.cli.sagemaker import EndpointFlags
 from triton_parity.core import InputError, files, shape_syntax
 from triton_parity.core.precision import PRECISIONS
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton import findings
-from triton_parity.validate import DataOptions, Policy, Report, Strategy, golden, profiling
-from triton_parity.validate.measure.output_kinds import COUNTED, KINDS
+from triton_parity.validate import DataOptions, Policy, Report, Strategy, golden, places, profiling
+from triton_parity.validate.measure.output_kinds import KINDS
 from triton_parity.validate.reports import plots
 from triton_parity.validate.reports.render import ReportFormat
 from triton_parity.validate.reports.report import plain
 
 app = commands.group("Check models' outputs, configs and speed.")
 Model = Annotated[str, Argument(help="The model: NAME or NAME:VERSION.")]
+PlacedModel = Annotated[str, Argument(help="The model: NAME[:VERSION][@local|@URL].")]
 
 
 def _prepare_outputs(*paths: Path | None) -> None:
@@ -43,15 +44,15 @@ def _data_for(context: typer.Context, model: str, data: str | None, repo: Path) 
 def compare(
     context: typer.Context,
     data: DataFlags,
-    where: LocationFlags,
+    where: ReplicaFlags,
     endpoints: EndpointFlags,
     reference: Annotated[
-        str, Argument(help="The trusted model: NAME, NAME:VERSION or a golden file.")
+        str, Argument(help="The trusted model: NAME[:VERSION][@local|@URL], or a golden file.")
     ] = "pt",
     candidates: Annotated[
         list[str] | None,
         Argument(
-            help="The models to check, as NAME, NAME:VERSION or "
+            help="The models to check, as NAME[:VERSION][@local|@URL] or "
             "sagemaker://ENDPOINT[/MODEL]. Default: trt."
         ),
     ] = None,
@@ -123,8 +124,8 @@ def compare(
     )
     _prepare_outputs(json, junit, markdown, html, save_worst)
     names = [reference, *(candidates or ["trt"])]
-    if defaults.is_from_file(context, "eager"):  # A golden file has no PyTorch source.
-        eager = eager and not golden.names_golden_file(reference, Repository(where.repo))
+    if defaults.is_from_file(context, "eager"):
+        eager = eager and _can_be_eager(reference, where.repo)
     with endpoints.resolved(names, where.repo) as models, console.progress("Comparing") as progress:
         report = validate.compare(
             models[0],
@@ -142,11 +143,15 @@ def compare(
     _write_reports(report, {"json": json, "junit": junit, "markdown": markdown, "html": html})
     if not report.passed:
         if save_worst:
-            console.say("Replay the worst samples:", _replay(report, save_worst, where, precision))
-            kinds = report.candidates[0].evidence.kinds.values()
-            if any(kind in COUNTED for kind in kinds):
-                console.say("A check of how often something changes may pass on so few samples.")
+            replay.show(report, names, save_worst, where, policy)
         raise typer.Exit(1)
+
+
+def _can_be_eager(reference: str, repo: Path) -> bool:
+    """A golden file has no PyTorch source, and a model at a URL is meant to run there."""
+    if golden.names_golden_file(reference, Repository(repo)):
+        return False
+    return not (places.has_place(reference) and places.parse(reference).url)
 
 
 def _tolerance(text: str) -> float:
@@ -173,26 +178,9 @@ def _write_reports(report: Report, paths: dict[ReportFormat, Path | None]) -> No
         raise failures[0]
 
 
-def _replay(report: Report, samples: Path, where: LocationFlags, precision: str | None) -> str:
-    """Return the command that compares the failed candidates on the saved samples."""
-    failed = [each for each in report.candidates if each.verdict == "fail"]
-    words = ["validate", "compare", str(samples), *(each.name for each in failed)]
-    if where.repo != DEFAULT_REPO:
-        words += ["--repo", str(where.repo)]
-    if where.local:
-        words.append("--local")
-    elif where.start_server:
-        words.append("--start-server")
-    else:
-        words += ["--url", failed[0].location]
-    if precision:
-        words += ["--precision", precision]
-    return shlex.join(words)
-
-
 @commands.command(app)
 def predict(
-    model: Model,
+    model: PlacedModel,
     image: Annotated[Path, Argument(help="The image file to classify.")],
     pixels: options.PreprocessingFlags,
     where: LocationFlags,
@@ -217,14 +205,17 @@ def record(
     context: typer.Context,
     data: DataFlags,
     where: LocationFlags,
-    model: Model = "pt",
+    model: PlacedModel = "pt",
     output: Annotated[
         Path | None,
         Option("--output", "-o", metavar="FILE", help="File to write. Default: MODEL.golden."),
     ] = None,
 ) -> None:
     """Save a model's inputs and outputs as a golden file. `compare` takes it as a reference."""
-    name = model.rpartition("/")[2].partition(":")[0]
+    if golden.names_golden_file(model, Repository(where.repo)):
+        name = Path(model).name.partition(":")[0]
+    else:
+        name = places.parse(model).name
     output = output or Path(f"{name}.golden")
     _prepare_outputs(output)
     with console.progress("Recording") as progress:

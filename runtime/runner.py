@@ -1,7 +1,7 @@
 """The Runner protocol: named arrays in, named arrays out. Nothing here imports torch."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -102,6 +102,10 @@ class Identity:
             their number, it returns a context in which new threads use that share of the cores.
         fixed_edges: With `fixed_data`, returns the samples of other sizes that it can answer too.
         served_config: The Triton config that a server reports for the model.
+        place: The place that the model was given, as in `pt@local`: "local", or a URL.
+        replica_count: The number of servers that its calls are shared out over.
+        pin_replica: With several replicas, takes the number of one, and returns a context in which
+            this thread's calls all go to it.
     """
 
     name: str
@@ -132,6 +136,11 @@ class Identity:
         default=None, compare=False, repr=False
     )
     served_config: Config | None = field(default=None, compare=False, repr=False)
+    place: str | None = None
+    replica_count: int = 1
+    pin_replica: Callable[[int], AbstractContextManager[object]] = field(
+        default=nullcontext, compare=False, repr=False
+    )
 
     @property
     def meaning(self) -> Meaning:
@@ -159,7 +168,8 @@ class Identity:
         return "://" in self.location
 
     def __str__(self) -> str:
-        return f"{self.name}:{self.version}" if self.version else self.name
+        title = f"{self.name}:{self.version}" if self.version else self.name
+        return f"{title}@{self.place}" if self.place else title
 
 
 class Runner(Protocol):

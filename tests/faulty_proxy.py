@@ -17,7 +17,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.body_size = len(body)
+        self.body, self.body_size = body, len(body)
         with closing(http.client.HTTPConnection(self.server.upstream)) as real:
             real.request(self.command, self.path, body, dict(self.headers))
             reply = real.getresponse()
@@ -45,9 +45,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def proxy(upstream, fault, tls=None):
+def proxy(upstream, fault, tls=None, address=("127.0.0.1", 0)):
     """Yield a proxy's URL. If `fault(request)` returns true, the real reply is not sent."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(address, Handler) as server:
         server.upstream = upstream.removeprefix("http://")
         server.fault = fault
         server.inferences = 0
@@ -56,7 +56,7 @@ def proxy(upstream, fault, tls=None):
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+            yield f"{'https' if tls else 'http'}://{address[0]}:{server.server_port}"
         finally:
             server.stopped.set()
             server.shutdown()

@@ -1,24 +1,27 @@
 """`validate compare`, in five steps: measure, calibrate, resend, judge and explain."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from triton_parity.core import files
 from triton_parity.core.datasets.batches import Dataset, DataSpec
 from triton_parity.core.datasets.readers import Data, require_data
 from triton_parity.core.errors import InputError
-from triton_parity.core.repository.store import Repository
+from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import Signature
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate import (
     model_data,
+    places,
     python_models,
     record_golden,
     retraining,
     runners,
     save_verdicts,
+    stale_replicas,
 )
 from triton_parity.validate.checks import preconditions, warnings
 from triton_parity.validate.checks.policy import Policy, require_known_outputs
@@ -28,16 +31,19 @@ from triton_parity.validate.explain import notes
 from triton_parity.validate.explain.explanation import Context, explain
 from triton_parity.validate.kinds import layout
 from triton_parity.validate.measure import (
+    common_sample,
     constant_reference,
     data_pass,
     match_tensors,
     speedup,
     statements,
 )
+from triton_parity.validate.measure.common_sample import CommonSample
 from triton_parity.validate.measure.data_pass import Progress
 from triton_parity.validate.measure.resend import Resent, resend
 from triton_parity.validate.model_data import DataOptions
 from triton_parity.validate.python_models import ModelOrCallable
+from triton_parity.validate.reports import placed_titles
 from triton_parity.validate.reports.report import CandidateResult, Check, DataInfo, Report
 from triton_parity.validate.runners import Location
 from triton_parity.validate.tolerance.calibration import calibrate
@@ -62,12 +68,13 @@ def compare(
     The verdicts are also saved in the repository, where `promote` and `select` read them.
 
     Args:
-        reference: `NAME`, `NAME:VERSION`, the path of a golden file, a Runner, an `nn.Module`
-            or a function.
+        reference: `NAME[:VERSION][@local|@URL]`, the path of a golden file, a Runner, an
+            `nn.Module` or a function.
         candidates: One model or several, each in any of those forms but a golden file.
         data: A path, or an iterable of samples or batches. By default, random inputs.
         data_options: How to read the data.
         location: The repository, and where named models run. By default, on a running server.
+            With replicas, one that serves another model fails the check `replicas`.
         policy: The precision and any tolerances to judge by.
         eager: Build the reference from the Python source that its manifest names.
         trust_pickle: With `eager`, allow weights whose loading can run code.
@@ -95,7 +102,7 @@ def compare(
 
     with ExitStack() as stack:
         if eager:
-            source = runners.open_eager(repo.get(str(reference)), trust_pickle=trust_pickle)
+            source = runners.open_eager(_source_of(reference, repo), trust_pickle=trust_pickle)
             reference = stack.enter_context(source)
         given = [reference, *candidates]
         opened = python_models.open_models(
@@ -105,28 +112,69 @@ def compare(
         data_spec = model_data.data_spec_for(models, data_options or DataOptions())
         dataset = model_data.open_for_reference(models[0], data, data_spec)
         _require_usable(models, dataset, policy)
+        sample = None
+        if stale_replicas.has_replicas(models):
+            first_batches, dataset = common_sample.take(dataset)
+            sample = CommonSample(tuple(first_batches), len(data_spec.classes), policy)
+            models = stale_replicas.leave_out(models, sample)
         record = save_verdicts.prepare(models, location, policy)
-        if policy.retrained:
-            report = retraining.compare(models, dataset, data_spec, policy, save_worst, progress)
-            _confirm(models)
-            record(report)
-            return replace(report, seconds=round(time.monotonic() - started, 2))
-        identities = [model.identity for model in models[1:]]
-        simulator = stack.enter_context(closing(Simulator(models[0], identities)))
 
-        report, observations = _run_steps(
-            models, dataset, data_spec, policy, simulator, Context(repo, data), progress
-        )
+        job = _Job(data_spec, policy, Context(repo, data), save_worst, progress)
+        report, write_worst = _run(models, dataset, job, stack)
+        if sample:
+            before, models = models, stale_replicas.look_again(models, sample, report)
+            # A replica that was found only now has spoilt the result. An iterator cannot be reread.
+            if models != before and not isinstance(data, Iterator):
+                dataset = model_data.open_for_reference(models[0], data, data_spec)
+                report, write_worst = _run(models, dataset, job, stack)
+            report = stale_replicas.add_check(report, models, sample.size)
+        report = placed_titles.of_report(report, [model.identity for model in models])
         _confirm(models)
         record(report)
-        if save_worst and not report.passed:
-            failed = [
-                seen
-                for seen, result in zip(observations, report.candidates, strict=True)
-                if result.verdict == "fail"
-            ]
-            record_golden.save_worst(save_worst, models[0], failed, data_spec, dataset, simulator)
+        write_worst(report)
     return replace(report, seconds=round(time.monotonic() - started, 2))
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What a comparison needs besides its models and data."""
+
+    data_spec: DataSpec
+    policy: Policy
+    context: Context
+    save_worst: Path | None
+    progress: Progress
+
+
+def _run(
+    models: Sequence[Runner], dataset: Dataset, job: _Job, stack: ExitStack
+) -> tuple[Report, Callable[[Report], None]]:
+    """Return the report, and a function that saves the worst samples of the final report."""
+    data_spec, policy, path = job.data_spec, job.policy, job.save_worst
+    if policy.retrained:  # It saves its worst samples itself.
+        report = retraining.compare(models, dataset, data_spec, policy, path, job.progress)
+        return report, lambda _final: None
+    identities = [model.identity for model in models[1:]]
+    simulator = stack.enter_context(closing(Simulator(models[0], identities)))
+    report, observations = _run_steps(
+        models, dataset, data_spec, policy, simulator, job.context, job.progress
+    )
+
+    def write_worst(final: Report) -> None:
+        results = zip(observations, final.candidates, strict=True)
+        failed = [seen for seen, result in results if result.verdict == "fail"]
+        if path and failed:
+            record_golden.save_worst(path, models[0], failed, data_spec, dataset, simulator)
+
+    return report, write_worst
+
+
+def _source_of(reference: ModelOrCallable, repo: Repository) -> Artifact:
+    named = places.parse(str(reference))
+    if named.url:
+        hint = f"Write {named.reference}, or drop --eager."
+        raise InputError(f"--eager runs the reference in this process, not as {named}.", hint)
+    return repo.get(named.reference)
 
 
 def _confirm(models: Sequence[Runner]) -> None:

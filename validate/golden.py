@@ -25,6 +25,7 @@ from triton_parity.runtime.runner import (
     Meaning,
     SimulatedErrors,
 )
+from triton_parity.validate import places
 
 FORMAT_VERSION = 1
 HEADER = "golden.json"
@@ -106,7 +107,11 @@ def names_golden_file(model: object, repo: Repository) -> bool:
         return isinstance(model, os.PathLike)
     if "://" in model:
         return False
-    if "/" in model or os.sep in model or model.endswith(SUFFIX):
+    if model.endswith(SUFFIX):
+        return True
+    if places.has_place(model):
+        return False
+    if "/" in model or os.sep in model:
         return True
     return Path(model).is_file() and not (repo.path / model).is_dir()
 

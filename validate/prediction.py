@@ -44,7 +44,7 @@ def predict(
     """Classify one image.
 
     Args:
-        model: `NAME`, `NAME:VERSION` or a Runner.
+        model: `NAME[:VERSION][@local|@URL]`, or a Runner.
         image: An image file, or any data file that holds one sample.
         top: How many classes to return.
         data_options: Preprocessing and class names to use in place of the manifest's.
@@ -53,7 +53,9 @@ def predict(
     require_data(image)
     if top < 1:
         raise InputError(f"--top must be at least 1, not {top}.")
-    with runners.open_models([model], location or Location()) as (runner,):
+    location = location or Location()
+    runners.require_one_server(location)
+    with runners.open_models([model], location) as (runner,):
         data_spec = replace(data_spec_for([runner], data_options or DataOptions()), labelled=False)
         dataset = open_data(image, data_spec)
         if dataset.size != 1:

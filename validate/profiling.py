@@ -15,6 +15,7 @@ from triton_parity.serve.clients.served_model import ServedModel
 from triton_parity.validate import runners
 from triton_parity.validate.measure import throughput
 from triton_parity.validate.model_data import DataOptions, data_spec_for
+from triton_parity.validate.reports import placed_titles
 from triton_parity.validate.reports.report import ModelInfo
 from triton_parity.validate.runners import Location
 
@@ -48,7 +49,7 @@ def profile(
     """Measure served models in turn, and save the results in the repository for `select`.
 
     Args:
-        names: Each a `NAME` or `NAME:VERSION`. By default, every model of the repository.
+        names: Each a `NAME[:VERSION][@URL]`. By default, every model of the repository.
         batch_sizes: By default, 1 and the model's largest.
         concurrency: The numbers of clients to try at each batch size.
         window_seconds: The length of one measurement. It is repeated until three agree.
@@ -57,6 +58,7 @@ def profile(
         location: The repository and the server. Its mode cannot be `local`.
     """
     location = location or Location()
+    runners.require_one_server(location)
     require_data(data)
     if location.mode == "local":
         raise InputError("A profile measures a server.", "Use --url or --start-server.")
@@ -85,7 +87,8 @@ def profile(
             if version and identity.artifact:
                 results.record(repo, profiles=[results.Profile(version, points)])
             is_simulated = identity.manifest is not None and identity.manifest.kind == "twin"
-            profiles.append(ModelProfile(runners.describe(identity), points, is_simulated))
+            info = placed_titles.of_model(runners.describe(identity), identity)
+            profiles.append(ModelProfile(info, points, is_simulated))
     return profiles
 
 

@@ -40,7 +40,7 @@ def record(
     It holds the inputs, the model's answers, and the errors of simulated FP16 on them.
 
     Args:
-        model: `NAME`, `NAME:VERSION`, another golden file, or a Runner.
+        model: `NAME[:VERSION][@local|@URL]`, another golden file, or a Runner.
         output: The file to write. A failure leaves an earlier file as it was.
         data: A path, or an iterable of samples or batches. By default, random inputs.
         data_options: How to read the data.
@@ -52,7 +52,9 @@ def record(
     """
     output = files.as_path(output, "golden file")
     require_data(data)
-    with runners.open_models([model], location or Location()) as (runner,):
+    location = location or Location()
+    runners.require_one_server(location)
+    with runners.open_models([model], location) as (runner,):
         data_spec = model_data.data_spec_for([runner], data_options or DataOptions())
         dataset = model_data.open_for_reference(runner, data, data_spec)
         header = _header(runner, data_spec, dataset)

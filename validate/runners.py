@@ -1,10 +1,11 @@
 """From a model's name to a Runner: on a server, on one started for the call, or in process."""
 
 import ast
+import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -16,12 +17,16 @@ from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.runtime import formats
 from triton_parity.runtime.formats import detect
 from triton_parity.runtime.runner import Identity, Runner
-from triton_parity.serve.clients.endpoint import Endpoint
+from triton_parity.serve.clients import addresses, find_replicas
+from triton_parity.serve.clients.endpoint import Address, Endpoint
 from triton_parity.serve.clients.served_model import Server, open_server
 from triton_parity.serve.embedded.server import EmbeddedServer
-from triton_parity.validate import golden, golden_reader
+from triton_parity.validate import golden, golden_reader, places
+from triton_parity.validate.places import NamedModel
 from triton_parity.validate.reports.report import ModelInfo
 from triton_parity.validate.tolerance import cache
+
+log = logging.getLogger(__name__)
 
 Model = str | os.PathLike[str] | Runner
 
@@ -30,20 +35,42 @@ Model = str | os.PathLike[str] | Runner
 class Location:
     """Where models that are given by name are found and run.
 
+    A model with a place of its own, as in `pt@local` or `pt@URL`, runs there in any mode.
+
     Attributes:
         repo: The model repository.
         mode: `server` uses a running server, `start-server` starts an embedded one for the call,
             and `local` runs the files in this process.
-        server: The running server. By default TRITON_URL, or localhost.
+        server: The running server. By default TRITON_URL, or localhost. Its headers, timeouts and
+            certificates also apply to `replicas` that are given as URLs.
+        replicas: For `compare`, servers that should all serve the same models. If `server` has a
+            URL, it is one more of them.
+        all_addresses: For `compare`, take each address of a server's host name as a replica.
     """
 
     repo: files.StrPath = store.DEFAULT
     mode: Literal["server", "start-server", "local"] = "server"
     server: Endpoint | None = None
+    replicas: Sequence[Endpoint | str] = field(default=(), repr=False)
+    all_addresses: bool = False
 
     def __post_init__(self) -> None:
         if self.mode not in ("server", "start-server", "local"):
             raise InputError(f"The mode is server, start-server or local, not '{self.mode}'.")
+        if isinstance(self.replicas, str) or not isinstance(self.replicas, Sequence):
+            raise InputError("`replicas` takes a list of URLs or Endpoints.")
+        for each in self.replicas:
+            url = each.url if isinstance(each, Endpoint) else each
+            if not isinstance(url, str) or not url.strip():
+                raise InputError("Each of `replicas` needs a URL.")
+        if self.replicas and self.mode != "server":
+            raise InputError(f"Replicas are running servers, so the mode cannot be {self.mode}.")
+
+
+def require_one_server(location: Location) -> None:
+    """Raise InputError if the location has replicas, for a command that cannot compare them."""
+    if len(_endpoints(location)) > 1 or location.all_addresses:
+        raise InputError("Only `compare` takes several servers.", "Give one, with --url.")
 
 
 @contextmanager
@@ -58,41 +85,111 @@ def open_models(
     repo = Repository(location.repo)
     given = [model for model in models if isinstance(model, str | os.PathLike)]
     golden_files = [model for model in given if golden.names_golden_file(model, repo)]
-    names = [str(model) for model in given if model not in golden_files]
-    for name in names:
-        store.split_reference(name)  # Fails on a malformed name before anything is started.
+    # A malformed name or URL, or a missing local model, fails before anything is started.
+    named = {str(model): places.parse(str(model)) for model in given if model not in golden_files}
+    unplaced = [text for text, model in named.items() if model.place is None]
+    in_process = [text for text, model in named.items() if model.place == places.LOCAL]
+    if location.mode == "local":
+        in_process, unplaced = in_process + unplaced, []
+    artifacts = {text: repo.get(named[text].reference) for text in in_process}
+    urls = dict.fromkeys(model.url for model in named.values() if model.url)
+    uses_url = bool(unplaced) and location.mode == "server"
+    placed = {url: _placed_endpoint(url, location, shares_headers=not uses_url) for url in urls}
+
     with ExitStack() as stack:
         opened: dict[object, Runner] = {}
         for path in golden_files:
             opened[path] = stack.enter_context(golden_reader.opened(Path(path)))
-        if names and location.mode == "local":
-            artifacts = dict(zip(names, map(repo.get, names), strict=True))
-            from triton_parity.runtime.local import open_runner
-
-            opened |= {name: open_runner(artifact) for name, artifact in artifacts.items()}
-        elif names:
-            simulated = names[0] if will_simulate and str(models[0]) == names[0] else None
-            server = stack.enter_context(_connect(names, location, repo, simulated))
-            opened |= {name: server.model(name, repo.path) for name in names}
+        for url, endpoint in placed.items():
+            there = {text: model for text, model in named.items() if model.url == url}
+            opened.update(_open_served(there, [endpoint], location, stack).items())
+        if uses_url:
+            there = {text: named[text] for text in unplaced}
+            opened.update(_open_served(there, _endpoints(location), location, stack).items())
+        elif unplaced:
+            simulated = unplaced[0] if will_simulate and str(models[0]) == unplaced[0] else None
+            server = stack.enter_context(_start_server(unplaced, location, repo, simulated))
+            opened |= {name: server.model(name, repo.path) for name in unplaced}
+        for text, artifact in artifacts.items():
+            opened[text] = _open_file(artifact, named[text].place)
         yield [opened[model] if isinstance(model, str | os.PathLike) else model for model in models]
 
 
+def _endpoints(location: Location) -> list[Endpoint]:
+    """Return the servers of the models that have no place of their own."""
+    server = location.server or Endpoint()
+    replicas = [
+        replace(server, url=each, ip_address=None) if isinstance(each, str) else each
+        for each in location.replicas
+    ]
+    return [server, *replicas] if server.url or not replicas else replicas
+
+
+def _placed_endpoint(url: str, location: Location, *, shares_headers: bool) -> Endpoint:
+    """Headers hold secrets, so they go to another server only if no model runs at --url."""
+    endpoint = replace(location.server or Endpoint(), url=url, ip_address=None)
+    Address.of(endpoint)
+    if shares_headers or not endpoint.headers:
+        return endpoint
+    if any(addresses.same_server(endpoint, each) for each in _endpoints(location)):
+        return endpoint
+    log.warning(
+        "--header is for the server at --url, and is not sent to %s. To send it to both, give "
+        "every served model its @URL.",
+        addresses.describe(endpoint),
+    )
+    return replace(endpoint, headers={})
+
+
+def _open_served(
+    models: Mapping[str, NamedModel],
+    endpoints: Sequence[Endpoint],
+    location: Location,
+    stack: ExitStack,
+) -> dict[str, Runner]:
+    """Open models on a running server, or on its replicas."""
+    repo = Repository(location.repo)
+    endpoints = addresses.replicas_of(endpoints, all_addresses=location.all_addresses)
+    if len(endpoints) > 1:
+        servers = stack.enter_context(find_replicas.connect_all(endpoints))
+        wait = max(each.wait for each in endpoints)
+        return {
+            text: find_replicas.find(servers, model.reference, repo, model.shown_place, wait)
+            for text, model in models.items()
+        }
+    server = stack.enter_context(open_server(endpoints[0]))
+    opened: dict[str, Runner] = {}
+    for text, model in models.items():
+        if model.shown_place:
+            opened[text] = find_replicas.served_now(
+                server, model.reference, repo, model.shown_place
+            )
+        else:
+            opened[text] = server.model(model.reference, repo.path)
+    return opened
+
+
+def _open_file(artifact: Artifact, place: str | None) -> Runner:
+    from triton_parity.runtime.local import open_runner
+
+    runner = open_runner(artifact)
+    runner.identity = replace(runner.identity, place=place)
+    return runner
+
+
 @contextmanager
-def _connect(
+def _start_server(
     names: Sequence[str], location: Location, repo: Repository, simulated: str | None
 ) -> Iterator[Server]:
-    endpoint = location.server or Endpoint()
-    if location.mode == "server":
-        with open_server(endpoint) as server:
-            yield server
-        return
+    timeout = (location.server or Endpoint()).timeout
     to_load = list(dict.fromkeys(repo.get(name).name for name in names))
     needs_torch = simulated is not None and not cache.may_hold(repo.get(simulated))
     meanwhile = _import_torch if needs_torch else None
-    with EmbeddedServer(repo.path, models=to_load, while_starting=meanwhile) as embedded:
-        endpoint = Endpoint(embedded.url, timeout=endpoint.timeout, wait=0)
-        with open_server(endpoint, embedded.log) as server:
-            yield server
+    with (
+        EmbeddedServer(repo.path, models=to_load, while_starting=meanwhile) as embedded,
+        open_server(Endpoint(embedded.url, timeout=timeout, wait=0), embedded.log) as server,
+    ):
+        yield server
 
 
 def _import_torch() -> None:
@@ -161,9 +258,10 @@ def weights_digest(identity: Identity) -> str | None:
 
 def version_id(identity: Identity, location: Location) -> VersionId | None:
     """Identify the exact file that answered, if that is known."""
-    if identity.sha256 and identity.version:
+    if identity.sha256 and identity.version and identity.version.isdecimal():
         return VersionId(identity.name, int(identity.version), identity.sha256)
     # A server that was started for this call has loaded the repository's own file.
-    if location.mode == "start-server" and identity.is_served and identity.artifact:
+    was_started = location.mode == "start-server" and identity.is_served and not identity.place
+    if was_started and identity.artifact:
         return VersionId.of(identity.artifact)
     return None

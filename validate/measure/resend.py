@@ -4,9 +4,10 @@ Each answer is compared with the candidate's own first answer, so this finds fau
 reference shares.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 
 import numpy as np
 
@@ -77,7 +78,8 @@ def resend(
     while True:
         try:
             sizes = _sizes_to_try(limit, sample_count, sizes_covered)
-            return Resent(tuple(_send_patterns(sender, sizes, limit)), declared, limit, refusal)
+            changes = tuple(sender.send(_plan(sender, sizes, limit)))
+            return Resent(changes, declared, limit, refusal)
         except RequestTooLargeError as error:
             if limit == 1:
                 raise
@@ -94,20 +96,19 @@ def _sizes_to_try(limit: int, sample_count: int, covered: frozenset[int]) -> lis
     return sorted(size for size in sizes if 1 < size <= limit)
 
 
-def _send_patterns(sender: "_Resender", sizes: list[int], limit: int) -> Iterator[Change]:
-    singles = sender.pick(min(8, sender.sample_count))
-    yield from sender.send(Pattern.ALONE, [[row] for row in singles])
+def _plan(sender: "_Resender", sizes: list[int], limit: int) -> dict[Pattern, list[Request]]:
+    plan = {Pattern.ALONE: [[row] for row in sender.pick(min(8, sender.sample_count))]}
     if limit > 1:
         # Large and small sizes alternate, so that a buffer left over from one shows in the next.
         alternating = [size for pair in zip(sizes[::-1], sizes, strict=True) for size in pair]
-        requests = [sender.pick(size) for size in (*alternating[: len(sizes)], 1)]
-        yield from sender.send(Pattern.BATCH_SIZES, requests)
+        plan[Pattern.BATCH_SIZES] = [sender.pick(size) for size in (*alternating[: len(sizes)], 1)]
         full = sender.pick(limit)
-        reordered = [full[::-1], full[1:] + full[:1], full[2:] + full[:2]]
-        yield from sender.send(Pattern.POSITIONS, reordered)
-    yield from sender.send(Pattern.REPEATED, [sender.pick(min(limit, 5))] * 3)
-    requests = [sender.pick(min(limit, 1 + index % 3)) for index in range(4 * _CLIENTS)]
-    yield from sender.send(Pattern.CONCURRENT, requests, _CLIENTS)
+        plan[Pattern.POSITIONS] = [full[::-1], full[1:] + full[:1], full[2:] + full[:2]]
+    plan[Pattern.REPEATED] = [sender.pick(min(limit, 5))] * 3
+    plan[Pattern.CONCURRENT] = [
+        sender.pick(min(limit, 1 + index % 3)) for index in range(4 * _CLIENTS)
+    ]
+    return plan
 
 
 class _Resender:
@@ -147,10 +148,30 @@ class _Resender:
                 refused = size
         return accepted
 
-    def send(self, pattern: Pattern, requests: Sequence[Request], clients: int = 1) -> list[Change]:
-        with request_pools(clients) as (pool,):
-            changes = list(pool.map(self._run, requests))
-        return [self._change(pattern, name, requests, changes) for name in self._stats.names]
+    def send(self, plan: Mapping[Pattern, Sequence[Request]]) -> Iterator[Change]:
+        """Send each pattern to one replica, which gets no other pattern meanwhile.
+
+        Spread over several replicas, a pattern's requests would no longer affect each other.
+        """
+        identity = self._candidate.identity
+
+        def run_on(replica: int, request: Request) -> RowChanges:
+            with identity.pin_replica(replica):
+                return self._run(request)
+
+        patterns, count = list(plan), identity.replica_count
+        for start in range(0, len(patterns), count):
+            together = patterns[start : start + count]
+            clients = [_CLIENTS if each is Pattern.CONCURRENT else 1 for each in together]
+            with request_pools(*clients) as pools:
+                pending = [
+                    pools[replica].map(partial(run_on, replica), plan[pattern])
+                    for replica, pattern in enumerate(together)
+                ]
+                answered = [list(each) for each in pending]
+            for pattern, changes in zip(together, answered, strict=True):
+                for name in self._stats.names:
+                    yield self._change(pattern, name, plan[pattern], changes)
 
     def _run(self, request: Request) -> RowChanges:
         """Send a request, and keep only how far each row changed, since answers can be large."""

@@ -154,14 +154,15 @@ class _Sender:
         self._request_size = min(runner.signature.batch_limit, usual)
         takes_part = index > 0 and runner.signature.batch_limit == sweep.limit
         self._swept = sweep.numbers if takes_part else range(0)
-        self._in_flight: list[Future[list[Answer]]] = []
+        # The requests of the latest batches, by their numbers. There is a batch for each replica.
+        self._latest: deque[tuple[int, list[Future[list[Answer]]]]] = deque(
+            maxlen=runner.identity.replica_count
+        )
 
     def submit(self, number: int, batch: Batch) -> PendingAnswer:
         size = self._request_size  # Read once, since the pool's threads may lower it.
         requests = [rows(batch.inputs, slice(i, i + size)) for i in range(0, len(batch), size)]
-        # A swept request goes alone, or a dynamic batcher would merge it into another size.
-        goes_alone = number in self._swept or number - 1 in self._swept
-        wait_for = self._in_flight if goes_alone else []
+        wait_for = self._must_finish_before(number)
 
         def send_usual(*parts: Arrays) -> list[Answer]:
             wait(wait_for)
@@ -176,8 +177,21 @@ class _Sender:
             futures = [self._pool.submit(send_swept)]
         else:
             futures = [self._pool.submit(send_usual, request) for request in requests]
-        self._in_flight = futures
+        self._latest.append((number, futures))
         return lambda: _join([answer for future in futures for answer in future.result()])
+
+    def _must_finish_before(self, number: int) -> list[Future[list[Answer]]]:
+        """Keep a swept request alone on its replica, or a dynamic batcher would merge it.
+
+        One swept batch for each replica may be in flight, since a request goes to an idle replica.
+        """
+        is_swept = number in self._swept
+        earlier = []
+        for other, futures in self._latest:
+            is_in_same_turn = other == number - self._runner.identity.replica_count
+            if is_swept != (other in self._swept) or (is_swept and is_in_same_turn):
+                earlier += futures
+        return earlier
 
     def _send(self, request: Arrays) -> list[Answer]:
         """Send a request. If it is too large for the server, halve it, and all later ones too."""

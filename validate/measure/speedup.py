@@ -39,12 +39,15 @@ def estimate(reference: Runner, candidate: Runner, batch: Batch) -> float | None
 def _throughput(runner: Runner, batch: Batch) -> float:
     size = min(runner.signature.batch_limit, len(batch))
     inputs = rows(batch.inputs, slice(size))
-    calls = 1 if runner.signature.batch_limit > 1 else 2 * runner.identity.concurrency
+    # One replica is timed, so that the ratio is that of the models and not of their fleets.
+    clients = runner.identity.concurrency // runner.identity.replica_count
+    calls = 1 if runner.signature.batch_limit > 1 else 2 * clients
 
     def send(_number: int) -> None:
-        runner.run(inputs)  # The answer may be large, and is not kept.
+        with runner.identity.pin_replica(0):
+            runner.run(inputs)  # The answer may be large, and is not kept.
 
-    with request_pools(runner.identity.concurrency) as (pool,):
+    with request_pools(clients) as (pool,):
         started = time.perf_counter()
         list(pool.map(send, range(calls)))
         return size * calls / (time.perf_counter() - started)
