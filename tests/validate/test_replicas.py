@@ -44,7 +44,7 @@ def stale(real_server, shapes, tmp_path_factory):
     swapped = shutil.copytree(shapes.repo, republished.with_name("swapped"))
     for name in ("pt", "fp16"):
         shutil.copy(republished / name / "1" / "model.pt", swapped / name / "1")
-    convert.fp16(keep_fp32=[""], repo=republished)
+    convert.fp16(keep_fp32=["0"], repo=republished)
     assert Repository(republished).get("fp16").version == 2
     with EmbeddedServer(swapped) as first, EmbeddedServer(republished) as second:
         yield {"swapped": first.url, "republished": second.url}
