@@ -19,8 +19,6 @@ def show(
     results = zip(names[1:], report.candidates, strict=True)
     models = [name for name, result in results if result.verdict == "fail"]
     checks = {check.name for result in report.candidates for check in result.failed_checks}
-    if policy.retrained and checks == {stale_replicas.CHECK}:
-        return  # No sample went wrong, so none was saved.
     if stale_replicas.CHECK in checks and "://" in report.reference.location:
         models.append(names[0])  # The stale replica may be the reference's.
     console.say("Replay the worst samples:", _command(models, samples, where, policy))

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 
 from triton_parity.core.errors import InputError
-from triton_parity.core.repository import store
 from triton_parity.serve.clients.addresses import without_credentials
+from triton_parity.serve.clients.served_model import split_served
 
 LOCAL = "local"
 _HINT = "Write NAME[:VERSION], and then @local or @URL if the model has a place of its own."
@@ -44,14 +44,13 @@ def has_place(text: str) -> bool:
 def parse(text: str) -> NamedModel:
     """Raise InputError for a malformed name, without repeating what may be a password."""
     reference, at, place = text.partition("@")
+    if "://" in reference or (at and not _PLACED.fullmatch(text)):
+        raise InputError(
+            f"'{without_credentials(text)}' does not begin with a model's name.", _HINT
+        )
+    split_served(reference)
     if not at:
-        store.split_reference(reference)
         return NamedModel(reference)
-    try:
-        store.split_reference(reference)
-    except InputError:
-        shown = without_credentials(text)
-        raise InputError(f"Cannot read the model's name before '@{shown}'.", _HINT) from None
     if not place.strip():
         raise InputError(f"'{reference}@' names no place.", _HINT)
     if "@" in re.sub(r"^(\w+://)?[^/?#]*", "", place):

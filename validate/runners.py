@@ -3,7 +3,7 @@
 import ast
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,7 +22,6 @@ from triton_parity.serve.clients.endpoint import Address, Endpoint
 from triton_parity.serve.clients.served_model import Server, open_server
 from triton_parity.serve.embedded.server import EmbeddedServer
 from triton_parity.validate import golden, golden_reader, places
-from triton_parity.validate.places import NamedModel
 from triton_parity.validate.reports.report import ModelInfo
 from triton_parity.validate.tolerance import cache
 
@@ -87,31 +86,41 @@ def open_models(
     golden_files = [model for model in given if golden.names_golden_file(model, repo)]
     # A malformed name or URL, or a missing local model, fails before anything is started.
     named = {str(model): places.parse(str(model)) for model in given if model not in golden_files}
-    unplaced = [text for text, model in named.items() if model.place is None]
-    in_process = [text for text, model in named.items() if model.place == places.LOCAL]
-    if location.mode == "local":
-        in_process, unplaced = in_process + unplaced, []
-    artifacts = {text: repo.get(named[text].reference) for text in in_process}
-    urls = dict.fromkeys(model.url for model in named.values() if model.url)
+    in_process = {
+        text: repo.get(model.reference)
+        for text, model in named.items()
+        if model.place == places.LOCAL or (model.place is None and location.mode == "local")
+    }
+    served = {text: model for text, model in named.items() if text not in in_process}
+    unplaced = [text for text, model in served.items() if model.url is None]
     uses_url = bool(unplaced) and location.mode == "server"
-    placed = {url: _placed_endpoint(url, location, shares_headers=not uses_url) for url in urls}
+    endpoints = {
+        url: [_placed_endpoint(url, location, shares_headers=not uses_url)]
+        if url
+        else _endpoints(location)
+        for url in dict.fromkeys(model.url for model in served.values())
+    }
 
     with ExitStack() as stack:
         opened: dict[object, Runner] = {}
         for path in golden_files:
             opened[path] = stack.enter_context(golden_reader.opened(Path(path)))
-        for url, endpoint in placed.items():
-            there = {text: model for text, model in named.items() if model.url == url}
-            opened.update(_open_served(there, [endpoint], location, stack).items())
-        if uses_url:
-            there = {text: named[text] for text in unplaced}
-            opened.update(_open_served(there, _endpoints(location), location, stack).items())
-        elif unplaced:
-            simulated = unplaced[0] if will_simulate and str(models[0]) == unplaced[0] else None
-            server = stack.enter_context(_start_server(unplaced, location, repo, simulated))
-            opened |= {name: server.model(name, repo.path) for name in unplaced}
-        for text, artifact in artifacts.items():
+        servers: dict[str | None, list[Server]] = {}  # By a model's own URL, or None.
+        for url, given_endpoints in endpoints.items():
+            if url or uses_url:
+                servers[url] = stack.enter_context(_connect(given_endpoints, location))
+            else:
+                simulated = unplaced[0] if will_simulate and models[0] == unplaced[0] else None
+                started = _start_server(unplaced, location, repo, simulated)
+                servers[url] = [stack.enter_context(started)]
+        for text, artifact in in_process.items():
             opened[text] = _open_file(artifact, named[text].place)
+        for text, model in served.items():
+            known = [opened.get(m) if isinstance(m, str | os.PathLike) else m for m in models]
+            like = next((each.signature for each in known if each is not None), None)
+            wait = max(each.wait for each in endpoints[model.url])
+            search = find_replicas.Search(model.reference, repo, like, wait)
+            opened[text] = _open_served(servers[model.url], search, model.shown_place)
         yield [opened[model] if isinstance(model, str | os.PathLike) else model for model in models]
 
 
@@ -141,32 +150,25 @@ def _placed_endpoint(url: str, location: Location, *, shares_headers: bool) -> E
     return replace(endpoint, headers={})
 
 
+@contextmanager
+def _connect(endpoints: Sequence[Endpoint], location: Location) -> Iterator[list[Server]]:
+    replicas = addresses.replicas_of(endpoints, all_addresses=location.all_addresses)
+    if len(replicas) > 1:
+        with find_replicas.connect_all(replicas) as servers:
+            yield servers
+    else:
+        with open_server(replicas[0]) as server:
+            yield [server]
+
+
 def _open_served(
-    models: Mapping[str, NamedModel],
-    endpoints: Sequence[Endpoint],
-    location: Location,
-    stack: ExitStack,
-) -> dict[str, Runner]:
-    """Open models on a running server, or on its replicas."""
-    repo = Repository(location.repo)
-    endpoints = addresses.replicas_of(endpoints, all_addresses=location.all_addresses)
-    if len(endpoints) > 1:
-        servers = stack.enter_context(find_replicas.connect_all(endpoints))
-        wait = max(each.wait for each in endpoints)
-        return {
-            text: find_replicas.find(servers, model.reference, repo, model.shown_place, wait)
-            for text, model in models.items()
-        }
-    server = stack.enter_context(open_server(endpoints[0]))
-    opened: dict[str, Runner] = {}
-    for text, model in models.items():
-        if model.shown_place:
-            opened[text] = find_replicas.served_now(
-                server, model.reference, repo, model.shown_place
-            )
-        else:
-            opened[text] = server.model(model.reference, repo.path)
-    return opened
+    servers: Sequence[Server], search: find_replicas.Search, place: str | None
+) -> Runner:
+    if len(servers) > 1:
+        return find_replicas.find(servers, search, place)
+    if place:
+        return find_replicas.served_now(servers[0], search, place)
+    return servers[0].model(search.reference, search.repo.path, search.like)
 
 
 def _open_file(artifact: Artifact, place: str | None) -> Runner:

@@ -4,30 +4,57 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from triton_parity.core.errors import InputError, UnavailableError
 from triton_parity.core.repository.store import Artifact, Repository
+from triton_parity.core.signature import Signature
 from triton_parity.core.triton import config as configs
 from triton_parity.runtime.runner import Identity, Runner
 from triton_parity.serve.clients import addresses, request_pool
 from triton_parity.serve.clients.endpoint import Endpoint
-from triton_parity.serve.clients.find_version import matches_hash
+from triton_parity.serve.clients.find_version import VersionSearch, matches_hash
 from triton_parity.serve.clients.model_states import LOADING
 from triton_parity.serve.clients.replica_set import ReplicaSet
-from triton_parity.serve.clients.served_model import Server, open_server
+from triton_parity.serve.clients.served_model import ServedModel, Server, open_server, split_served
 
 # A replica has this long to begin loading a version that was published moments ago.
 _POLL_SECONDS = 3
 _RECENT_SECONDS = 20
 
 
-def served_now(server: Server, reference: str, repo: Repository, place: str) -> Runner:
+@dataclass(frozen=True)
+class Search:
+    """What to look for on a server.
+
+    Attributes:
+        reference: `NAME` or `NAME:VERSION`.
+        repo: The local repository.
+        like: The signature to assume if neither the server nor the repository has one.
+        wait: The seconds to wait for a model that is loading.
+    """
+
+    reference: str
+    repo: Repository
+    like: Signature | None
+    wait: float
+
+    def local(self) -> Artifact | None:
+        _, version = split_served(self.reference)
+        return self.repo.find(self.reference) if version is None or version.isdecimal() else None
+
+
+def served_now(server: Server, search: Search, place: str) -> Runner:
     """Return the model as the server has it, whichever version the repository has."""
-    model = server.model(reference, os.devnull)  # With no repository, there is nothing to wait for.
-    name, version = model.identity.name, model.identity.version
-    if version and version.isdecimal() and repo.find(f"{name}:{version}"):
-        model = server.model(f"{name}:{version}", repo.path)
+    name, _ = split_served(search.reference)
+    if server.gives_config(name):
+        no_repo = Repository(os.devnull)  # So there is no local version to wait for.
+        version_search = VersionSearch(server.transport, lambda: "", search.reference, no_repo)
+        served = version_search.wait(search.wait)
+        local = search.repo.find(str(served))
+        model = ServedModel(server.transport, name, str(served.version), served.config, local)
+    else:
+        model = server.model(search.reference, search.repo.path, search.like)
     model.identity = replace(model.identity, place=place)
     return model
 
@@ -50,17 +77,15 @@ def connect_all(endpoints: Sequence[Endpoint]) -> Iterator[list[Server]]:
         yield servers
 
 
-def find(
-    servers: Sequence[Server], reference: str, repo: Repository, place: str | None, wait: float
-) -> ReplicaSet:
+def find(servers: Sequence[Server], search: Search, place: str | None) -> ReplicaSet:
     """Return the model on all replicas. Those that state another version or hash are left out.
 
     A model with a `place` is whatever is served there, so it need not be the repository's.
     """
-    local = repo.find(reference)
+    reference, local = search.reference, search.local()
     expected = None if place else local
     with request_pool.request_pools(len(servers)) as (pool,):
-        futures = [pool.submit(_look_up, each, reference, repo, expected, wait) for each in servers]
+        futures = [pool.submit(_look_up, each, search, expected) for each in servers]
         found = [future.result() for future in futures]
     replicas = [each for each in found if not isinstance(each, InputError)]
     lacking = {
@@ -94,15 +119,13 @@ def find(
     return ReplicaSet([each for each in replicas if _contract(each) == usual], faults, place)
 
 
-def _look_up(
-    server: Server, reference: str, repo: Repository, expected: Artifact | None, wait: float
-) -> Runner | InputError:
+def _look_up(server: Server, search: Search, expected: Artifact | None) -> Runner | InputError:
     """Return the replica's model, or why it has none. Wait only if it is about to catch up."""
     started, url = time.monotonic(), server.transport.url
     while True:
         found: Runner | InputError
         try:
-            found = served_now(server, reference, repo, url)
+            found = served_now(server, search, url)
         except InputError as error:
             found = error
         except UnavailableError as error:
@@ -113,7 +136,7 @@ def _look_up(
         if not isinstance(found, InputError) and not _contradicts(expected, found.identity):
             return found
         waited = time.monotonic() - started
-        if waited >= wait or not _may_catch_up(server, expected, waited):
+        if waited >= search.wait or not _may_catch_up(server, expected, waited):
             return found
         request_pool.pause(0.2)
 
@@ -135,6 +158,8 @@ def _is(local: Artifact, served: Identity) -> bool:
 
 def _contradicts(local: Artifact, served: Identity) -> bool:
     """Return whether a replica states another version or hash. It may state no hash at all."""
+    if served.served_config is None:  # The versions of a server other than Triton are its own.
+        return False
     if served.version != str(local.version):
         return True
     hashes = _stated_hashes(served)

@@ -25,6 +25,7 @@ def noting(header, seen):
     ("text", "reference", "shown"),
     [
         ("pt", "pt", "pt"),
+        ("pt:v1.2@grpc://host", "pt:v1.2", "pt:v1.2@grpc://host"),
         ("pt:2@local", "pt:2", "pt:2@local"),
         ("pt@host:8000/prefix", "pt", "pt@host:8000/prefix"),
         ("pt:2@https://me:s3@cret@host/a", "pt:2", "pt:2@https://host/a"),
@@ -43,7 +44,6 @@ def test_a_place_is_read_and_shown_without_its_password(text, reference, shown):
     [
         "pt@",
         "@local",
-        "me:s3cret@host",
         "http://me:s3cret@host",
         "pt@ftp://me:s3cret@host",
         "pt@http://me:s3cret/x@host",

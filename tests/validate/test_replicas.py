@@ -18,7 +18,7 @@ from triton_parity.core import InputError, UnavailableError
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton import wire
 from triton_parity.serve import EmbeddedServer, Endpoint
-from triton_parity.validate import DataOptions, Location
+from triton_parity.validate import DataOptions, Location, Policy
 
 
 def publish_other_weights(shapes, repo):
@@ -146,6 +146,22 @@ def test_without_a_repository_the_other_model_or_the_majority_decides(
     assert failed(report.candidates[0]) == {"replicas"}
     assert "nothing tells which are right" in check_of(report).detail
     assert report.candidates[0].sha256 is None
+
+
+def test_replicas_without_tritons_extensions(server, stale, shapes, repo, through):
+    def no_extensions(request):
+        return request.path == "/v2" and request.send(200, b'{"extensions": []}')
+
+    wrong, good = (through(url, no_extensions) for url in (stale["swapped"], server.url))
+    report = compare(shapes, repo, [wrong, good], "pt@local", limit=8)
+    assert_names(report, [wrong], [good])
+
+
+def test_a_retrain_is_judged_on_the_good_replicas(server, stale, shapes, repo):
+    urls, policy = [stale["swapped"], server.url], Policy(retrained=True, max_drop=0.05)
+    report = compare(shapes, repo, urls, limit=400, policy=policy)
+    assert_names(report, urls[:1], urls[1:])
+    assert report.candidates[0].retrain.samples == 400
 
 
 def test_replicas_that_are_all_behind_the_repository_fail(server, shapes, repo, through):

@@ -4,10 +4,10 @@ Each answer is compared with the candidate's own first answer, so this finds fau
 reference shares.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import partial
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from triton_parity.validate.measure.output_stats import OutputStats
 from triton_parity.validate.reports.report import SampleResult
 
 _CLIENTS = 4
+_SHORTEST_RUN = 3  # The fewest requests of one pattern that go to one replica.
 # A batch's answer may be this many times as large as those of the pass over the data.
 _LARGEST_ANSWER = 8
 Request = list[int]  # Rows of the kept samples.
@@ -78,8 +79,7 @@ def resend(
     while True:
         try:
             sizes = _sizes_to_try(limit, sample_count, sizes_covered)
-            changes = tuple(sender.send(_plan(sender, sizes, limit)))
-            return Resent(changes, declared, limit, refusal)
+            return Resent(tuple(_send_patterns(sender, sizes, limit)), declared, limit, refusal)
         except RequestTooLargeError as error:
             if limit == 1:
                 raise
@@ -96,19 +96,20 @@ def _sizes_to_try(limit: int, sample_count: int, covered: frozenset[int]) -> lis
     return sorted(size for size in sizes if 1 < size <= limit)
 
 
-def _plan(sender: "_Resender", sizes: list[int], limit: int) -> dict[Pattern, list[Request]]:
-    plan = {Pattern.ALONE: [[row] for row in sender.pick(min(8, sender.sample_count))]}
+def _send_patterns(sender: "_Resender", sizes: list[int], limit: int) -> Iterator[Change]:
+    singles = sender.pick(min(8, sender.sample_count))
+    yield from sender.send(Pattern.ALONE, [[row] for row in singles])
     if limit > 1:
         # Large and small sizes alternate, so that a buffer left over from one shows in the next.
         alternating = [size for pair in zip(sizes[::-1], sizes, strict=True) for size in pair]
-        plan[Pattern.BATCH_SIZES] = [sender.pick(size) for size in (*alternating[: len(sizes)], 1)]
+        requests = [sender.pick(size) for size in (*alternating[: len(sizes)], 1)]
+        yield from sender.send(Pattern.BATCH_SIZES, requests)
         full = sender.pick(limit)
-        plan[Pattern.POSITIONS] = [full[::-1], full[1:] + full[:1], full[2:] + full[:2]]
-    plan[Pattern.REPEATED] = [sender.pick(min(limit, 5))] * 3
-    plan[Pattern.CONCURRENT] = [
-        sender.pick(min(limit, 1 + index % 3)) for index in range(4 * _CLIENTS)
-    ]
-    return plan
+        reordered = [full[::-1], full[1:] + full[:1], full[2:] + full[:2]]
+        yield from sender.send(Pattern.POSITIONS, reordered)
+    yield from sender.send(Pattern.REPEATED, [sender.pick(min(limit, 5))] * 3)
+    requests = [sender.pick(min(limit, 1 + index % 3)) for index in range(4 * _CLIENTS)]
+    yield from sender.send(Pattern.CONCURRENT, requests, _CLIENTS)
 
 
 class _Resender:
@@ -148,30 +149,22 @@ class _Resender:
                 refused = size
         return accepted
 
-    def send(self, plan: Mapping[Pattern, Sequence[Request]]) -> Iterator[Change]:
-        """Send each pattern to one replica, which gets no other pattern meanwhile.
-
-        Spread over several replicas, a pattern's requests would no longer affect each other.
-        """
+    def send(self, pattern: Pattern, requests: Sequence[Request], clients: int = 1) -> list[Change]:
+        """Give each replica a run of consecutive requests, so that these can affect each other."""
         identity = self._candidate.identity
+        per_replica = max(math.ceil(len(requests) / identity.replica_count), clients, _SHORTEST_RUN)
 
         def run_on(replica: int, request: Request) -> RowChanges:
             with identity.pin_replica(replica):
                 return self._run(request)
 
-        patterns, count = list(plan), identity.replica_count
-        for start in range(0, len(patterns), count):
-            together = patterns[start : start + count]
-            clients = [_CLIENTS if each is Pattern.CONCURRENT else 1 for each in together]
-            with request_pools(*clients) as pools:
-                pending = [
-                    pools[replica].map(partial(run_on, replica), plan[pattern])
-                    for replica, pattern in enumerate(together)
-                ]
-                answered = [list(each) for each in pending]
-            for pattern, changes in zip(together, answered, strict=True):
-                for name in self._stats.names:
-                    yield self._change(pattern, name, plan[pattern], changes)
+        with request_pools(*[clients] * identity.replica_count) as pools:
+            futures = []
+            for index, request in enumerate(requests):
+                replica = index // per_replica
+                futures.append(pools[replica].submit(run_on, replica, request))
+            changes = [future.result() for future in futures]
+        return [self._change(pattern, name, requests, changes) for name in self._stats.names]
 
     def _run(self, request: Request) -> RowChanges:
         """Send a request, and keep only how far each row changed, since answers can be large."""
