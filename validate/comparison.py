@@ -99,14 +99,16 @@ def compare(
     if save_worst is not None:
         save_worst = files.as_path(save_worst, "file for the worst samples")
     repo = Repository(location.repo)
+    retraining.require_options(policy, reference, data, save_worst, repo)
 
     with ExitStack() as stack:
         if eager:
             source = runners.open_eager(_source_of(reference, repo), trust_pickle=trust_pickle)
             reference = stack.enter_context(source)
         given = [reference, *candidates]
+        data = python_models.previewable(data, given)
         opened = python_models.open_models(
-            given, location, data, will_simulate=not policy.retrained
+            given, location, data, will_simulate=not policy.retrained, data_options=data_options
         )
         models = stack.enter_context(opened)
         data_spec = model_data.data_spec_for(models, data_options or DataOptions())
@@ -151,7 +153,7 @@ def _run(
 ) -> tuple[Report, Callable[[Report], None]]:
     """Return the report, and a function that saves the worst samples of the final report."""
     data_spec, policy, path = job.data_spec, job.policy, job.save_worst
-    if policy.retrained:  # It saves its worst samples itself.
+    if policy.retrained:
         report = retraining.compare(models, dataset, data_spec, policy, path, job.progress)
         return report, lambda _final: None
     identities = [model.identity for model in models[1:]]
