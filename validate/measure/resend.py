@@ -4,6 +4,7 @@ Each answer is compared with the candidate's own first answer, so this finds fau
 reference shares.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -20,6 +21,7 @@ from triton_parity.validate.measure.output_stats import OutputStats
 from triton_parity.validate.reports.report import SampleResult
 
 _CLIENTS = 4
+_SHORTEST_RUN = 3  # The fewest requests of one pattern that go to one replica.
 # A batch's answer may be this many times as large as those of the pass over the data.
 _LARGEST_ANSWER = 8
 Request = list[int]  # Rows of the kept samples.
@@ -148,8 +150,20 @@ class _Resender:
         return accepted
 
     def send(self, pattern: Pattern, requests: Sequence[Request], clients: int = 1) -> list[Change]:
-        with request_pools(clients) as (pool,):
-            changes = list(pool.map(self._run, requests))
+        """Give each replica a run of consecutive requests, so that these can affect each other."""
+        identity = self._candidate.identity
+        per_replica = max(math.ceil(len(requests) / identity.replica_count), clients, _SHORTEST_RUN)
+
+        def run_on(replica: int, request: Request) -> RowChanges:
+            with identity.pin_replica(replica):
+                return self._run(request)
+
+        with request_pools(*[clients] * identity.replica_count) as pools:
+            futures = []
+            for index, request in enumerate(requests):
+                replica = index // per_replica
+                futures.append(pools[replica].submit(run_on, replica, request))
+            changes = [future.result() for future in futures]
         return [self._change(pattern, name, requests, changes) for name in self._stats.names]
 
     def _run(self, request: Request) -> RowChanges:
