@@ -21,6 +21,7 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 _STYLES = {
     **dict.fromkeys(("pass", "PASS", "READY", "ok"), "green"),
     **dict.fromkeys(("fail", "FAIL", "UNAVAILABLE", "error", "broken"), "bold red"),
+    **dict.fromkeys(("ERROR", "REFUSED"), "bold red"),
     **dict.fromkeys(("warning", "Warning:"), "yellow"),
     "Error:": "bold red",
 }

@@ -29,6 +29,11 @@ def _literal(text: str) -> Any:
         return text
 
 
+def parse_arguments(items: list[str] | None) -> dict[str, Any]:
+    """Return the keyword arguments that the --arg options give."""
+    return {key: _literal(value) for key, value in options.parse_pairs(items, "--arg").items()}
+
+
 def _suggest_compare(artifact: Artifact, parent: str, repo: Path) -> None:
     command = f"validate compare {parent} {artifact.name} --data DATA --start-server"
     if repo != options.DEFAULT_REPO:
@@ -84,7 +89,6 @@ def trace(
     trust_pickle: options.Trust = False,
 ) -> None:
     """Convert a PyTorch model to TorchScript. It is published only if its outputs match."""
-    arguments = {key: _literal(value) for key, value in options.parse_pairs(arg, "--arg").items()}
     artifact = convert.trace(
         source,
         weights=weights,
@@ -95,7 +99,7 @@ def trace(
         preprocessing=pixels.preprocessing(),
         embed_preprocessing=embed_preprocessing,
         data=data,
-        arguments=arguments,
+        arguments=parse_arguments(arg),
         weights_key=weights_key,
         ignore_weights=ignore_weights or (),
         pretrained=pretrained,

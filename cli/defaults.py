@@ -3,7 +3,7 @@
 import difflib
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,12 @@ _TLS_FILES = {"ca-cert", "client-cert", "client-key"}
 _PATHS = {"repo", "data", "labels", "weights", "timing-cache", *_TLS_FILES}
 # These options exclude each other, so setting one drops all three from a more general table.
 _LOCATIONS = {"url", "start-server", "local"}
+# The paths that `check` writes to. It runs from the file's folder, so these are relative to it too.
+_CHECK_OUTPUTS = {"json", "junit", "markdown", "html", "save-worst-in"}
+# These describe the project's models, and only `check` reads them.
+_MODEL_KEYS = ("models", "variants")
+# Here `force` only repeats a build. Anywhere else it overrides a verdict, so it has to be typed.
+_MAY_SET_FORCE = "trt"
 
 
 def is_from_file(context: typer.Context, parameter: str) -> bool:
@@ -25,7 +31,13 @@ def is_from_file(context: typer.Context, parameter: str) -> bool:
     return source is not None and source.name == "DEFAULT_MAP"
 
 
-def _read() -> tuple[Path, Settings]:
+def is_given(context: typer.Context, parameter: str) -> bool:
+    """Return whether the command line, a variable or the file sets a parameter."""
+    source = context.get_parameter_source(parameter)
+    return source is not None and source.name != "DEFAULT"
+
+
+def read() -> tuple[Path, Settings]:
     """Return the nearest pyproject.toml, and this tool's settings in it."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (path := folder / "pyproject.toml").is_file():
@@ -48,7 +60,7 @@ def _own_settings(document: dict[str, Any], path: Path) -> Settings:
         if keys[:-1] == ("tool",) and name == TABLE:
             if not isinstance(table, dict):
                 raise InputError(f"In {path}, tool.{keys[-1]} is not a table.")
-            _merge(settings, table, path)
+            merge(settings, table, path)
         elif isinstance(table, dict) and difflib.get_close_matches(name, [TABLE], cutoff=0.9):
             raise InputError(
                 f"{path} has the table [{'.'.join(keys)}], whose settings would be ignored.",
@@ -66,7 +78,7 @@ def _outer_tables(document: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], A
                 yield (key, name), table
 
 
-def _merge(settings: Settings, table: Settings, path: Path) -> None:
+def merge(settings: Settings, table: Settings, path: Path, name: str = TABLE) -> None:
     """Add a table to `settings`, reading `_` as `-`. Raise if a key gets two values."""
     for written, value in table.items():
         key = written.replace("_", "-")
@@ -75,7 +87,7 @@ def _merge(settings: Settings, table: Settings, path: Path) -> None:
             settings[key] = earlier | value
         elif earlier != value:
             raise InputError(
-                f"In {path}, tool.{TABLE} sets '{key}' twice: to {earlier!r} and to {value!r}.",
+                f"In {path}, tool.{name} sets '{key}' twice: to {earlier!r} and to {value!r}.",
                 "Keep one. '-' and '_' mean the same in these names.",
             )
 
@@ -87,12 +99,12 @@ def _can_join(first: Any, second: Any) -> bool:
     return all(first[key] == second[key] for key in first.keys() & second.keys())
 
 
-def _leaf_commands(node: Any) -> Iterator[Any]:
+def leaf_commands(node: Any) -> Iterator[Any]:
     for child in getattr(node, "commands", {}).values():
-        yield from _leaf_commands(child) if hasattr(child, "commands") else [child]
+        yield from leaf_commands(child) if hasattr(child, "commands") else [child]
 
 
-def _options(command: Any) -> dict[str, Any]:
+def options_of(command: Any) -> dict[str, Any]:
     """Return a command's options by their long flags, without the dashes."""
     return {
         flag[2:]: each for each in command.params for flag in each.opts if flag.startswith("--")
@@ -104,20 +116,24 @@ def default_map(root: Any, all_commands: Any, arguments: Sequence[str]) -> dict[
 
     A plain key applies to every command that has that option, and a sub-table to one command.
     """
-    path, table = _read()
-    shared, by_command = _split_by_command(table, all_commands, path)
+    path, table = read()
+    shared, by_command = split_by_command(table, all_commands, path)
     typed_flags = {word[2:].partition("=")[0] for word in arguments if word.startswith("--")}
 
     def build(node: Any) -> dict[str, Any]:
         if hasattr(node, "commands"):
             return {name: build(child) for name, child in node.commands.items()}
-        options, specific = _options(node), by_command.get(node.name, {})
+        options, specific = options_of(node), by_command.get(node.name, {})
         sets_location = any(specific.get(key) for key in _LOCATIONS)
         values = (_without_location(shared) if sets_location else shared) | specific
         if typed_flags & _LOCATIONS:
             values = _without_location(values)
+        if node.name != _MAY_SET_FORCE:
+            values.pop("force", None)
+        paths = _PATHS | _CHECK_OUTPUTS if node.name == "check" else _PATHS
+        folders = dict.fromkeys(paths, path.parent)
         return {
-            options[key].name: _as_argument(key, value, options[key], path.parent)
+            options[key].name: as_argument(value, key, options[key], folders.get(key))
             for key, value in values.items()
             if key in options
         }
@@ -125,21 +141,27 @@ def default_map(root: Any, all_commands: Any, arguments: Sequence[str]) -> dict[
     return build(root)
 
 
-def _split_by_command(
+def split_by_command(
     table: Settings, root: Any, path: Path
 ) -> tuple[Settings, dict[str, Settings]]:
     """Return the settings that all commands share, and each command's own. Check their keys."""
-    known = {command.name: _options(command) for command in _leaf_commands(root)}
+    known = {command.name: options_of(command) for command in leaf_commands(root)}
     shared: Settings = {}
     by_command: dict[str, Settings] = {}
     for key, value in table.items():
         if key in known and isinstance(value, dict):
-            _merge(by_command.setdefault(key, {}), value, path)
-        else:
+            merge(by_command.setdefault(key, {}), value, path)
+        elif key not in _MODEL_KEYS:
             shared[key] = value
-    _check_keys(shared, sorted({flag for options in known.values() for flag in options}), path)
+    flags = {flag for options in known.values() for flag in options}
+    check_keys(shared, [*flags, *_MODEL_KEYS], path)
     for name, settings in by_command.items():
-        _check_keys(settings, sorted(known[name]), path)
+        if "force" in settings and name != _MAY_SET_FORCE:
+            raise InputError(
+                f"In {path}, tool.{TABLE}.{name} sets 'force', which cannot be a default.",
+                "Remove the line. To override a verdict, type --force each time.",
+            )
+        check_keys(settings, known[name], path, f"{TABLE}.{name}")
     return shared, by_command
 
 
@@ -147,22 +169,24 @@ def _without_location(settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if key not in _LOCATIONS}
 
 
-def _check_keys(settings: Settings, allowed: list[str], path: Path) -> None:
+def check_keys(
+    settings: Settings, allowed: Collection[str], path: Path, table: str = TABLE
+) -> None:
     for key, value in settings.items():
         if key not in allowed:
             raise InputError(
-                f"In {path}, tool.{TABLE} sets '{key}', which is not an option.",
-                suggest(key, allowed),
+                f"In {path}, tool.{table} sets '{key}', which is not an option.",
+                suggest(key, sorted(allowed)),
             )
         if key in _PATHS and not str(value).strip():
             raise InputError(
-                f"In {path}, tool.{TABLE} sets '{key}' to an empty path.",
+                f"In {path}, tool.{table} sets '{key}' to an empty path.",
                 "Give the path, or remove the line.",
             )
 
 
-def _as_argument(key: str, value: Any, option: Any, project: Path) -> Any:
-    """Convert a TOML value to its command-line form. Paths are relative to `project`."""
+def as_argument(value: Any, key: str, option: Any, folder: Path | None = None) -> Any:
+    """Convert a TOML value to its command-line form. With `folder`, it is a path from there."""
     if isinstance(value, dict):
         form = {"header": "{}: {}", "arg": "{}={!r}"}.get(key, "{}={}")
         value = [form.format(name, item) for name, item in value.items()]
@@ -170,8 +194,9 @@ def _as_argument(key: str, value: Any, option: Any, project: Path) -> Any:
         # A list of numbers, such as a shape, is one value of a repeatable option.
         is_single = not isinstance(value, list) or all(isinstance(n, int | float) for n in value)
         return [_as_text(value)] if is_single and value != [] else list(map(_as_text, value))
-    if key in _PATHS and value != "cifar10" and project != Path.cwd():
-        return str(project / files.as_path(_as_text(value), key))
+    is_path = value != "cifar10" and not re.match(r"[A-Za-z][\w+.-]*://", _as_text(value))
+    if folder and folder != Path.cwd() and is_path:
+        return str(folder / files.as_path(_as_text(value), key))
     return value if isinstance(value, bool) else _as_text(value)
 
 

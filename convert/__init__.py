@@ -1,6 +1,10 @@
 """Making, checking and publishing artifacts, and maintaining a model repository."""
 
 from triton_parity.convert.capture.pipeline import trace
+from triton_parity.convert.ci.checking import check
+from triton_parity.convert.ci.render import render_check
+from triton_parity.convert.ci.report import CheckReport
+from triton_parity.convert.ci.spec import ModelSpec, VariantSpec
 from triton_parity.convert.config_editing import configure
 from triton_parity.convert.fp16_variant import fp16
 from triton_parity.convert.freezing import freeze
@@ -16,10 +20,14 @@ from triton_parity.core.triton.serving_options import QueuePolicy, ServingOption
 
 __all__ = [
     "Artifact",
+    "CheckReport",
     "EngineOptions",
+    "ModelSpec",
     "QueuePolicy",
     "ServingOptions",
     "TimeoutAction",
+    "VariantSpec",
+    "check",
     "configure",
     "fp16",
     "freeze",
@@ -27,6 +35,7 @@ __all__ = [
     "list_versions",
     "promote",
     "prune",
+    "render_check",
     "rollback",
     "stale_variants",
     "trace",

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
 from importlib import resources
 from typing import Any, Literal
 
@@ -24,11 +24,11 @@ def render(report: Report, format: ReportFormat) -> str:
     if format == "json":
         return json.dumps(report.to_json(), indent=2, allow_nan=False) + "\n"
     if format == "junit":
-        return _junit(report)
+        return junit_document(junit_suites(report))
     if format == "markdown":
-        return _fill_template("report.md.jinja", report, _escape_markdown, escape_html=False)
+        return _fill_report("report.md.jinja", report)
     if format == "html":
-        return _fill_template("report.html.jinja", report, _printable_if_text, escape_html=True)
+        return _fill_report("report.html.jinja", report)
     raise InputError(f"A report is json, junit, markdown or html, not '{format}'.")
 
 
@@ -41,26 +41,31 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.2%}"
 
 
-def _fill_template(
-    name: str, report: Report, prepare_value: Callable[[Any], Any], *, escape_html: bool
-) -> str:
+def fill_template(package: str, name: str, **values: Any) -> str:
+    """Fill a template in a package's `templates`. Values are escaped as its name's format needs."""
     import jinja2
 
+    is_html = name.endswith(".html.jinja")
     environment = jinja2.Environment(
-        autoescape=escape_html,
-        finalize=prepare_value,
+        autoescape=is_html,
+        finalize=_printable_if_text if is_html else _escape_markdown,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    template = resources.files("triton_parity.validate.reports") / "templates" / name
-    return environment.from_string(template.read_text("utf-8")).render(
+    template = resources.files(package) / "templates" / name
+    return environment.from_string(template.read_text("utf-8")).render(percent=percent, **values)
+
+
+def _fill_report(name: str, report: Report) -> str:
+    return fill_template(
+        "triton_parity.validate.reports",
+        name,
         report=report,
         facts=_provenance(report),
         figures=html_figures.figures,
         pictures=html_figures.pictures,
         data_url=html_figures.data_url,
-        percent=percent,
     )
 
 
@@ -100,11 +105,11 @@ def _describe(model: ModelInfo) -> str:
     return f"{text}, made with {', '.join(made_with)}" if made_with else text
 
 
-def _junit(report: Report) -> str:
+def junit_suites(report: Report) -> list[Any]:
     """Make a suite of each candidate, and a test case of each check."""
     import junitparser as junit
 
-    document = junit.JUnitXml("triton-parity")
+    suites = []
     for candidate in report.candidates:
         suite = junit.TestSuite(printable(f"{candidate.title} against {report.reference.title}"))
         for name, value in _provenance(report).items():
@@ -115,6 +120,15 @@ def _junit(report: Report) -> str:
             suite.add_property("note", printable(note))
         for check in candidate.checks:
             suite.add_testcase(_junit_case(candidate, check))
+        suites.append(suite)
+    return suites
+
+
+def junit_document(suites: Iterable[Any]) -> str:
+    import junitparser as junit
+
+    document = junit.JUnitXml("triton-parity")
+    for suite in suites:
         document.add_testsuite(suite)
     document.update_statistics()
     without_declaration = document.tostring().decode().split("?>")[-1].strip()
