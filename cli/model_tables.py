@@ -59,11 +59,11 @@ _EXAMPLE = f"""For example:
 def read(root: Any) -> tuple[Path, list[ModelSpec]]:
     """Return the nearest pyproject.toml and its models. `root` is the command that holds all."""
     path, settings = defaults.read()
+    reader = _Reader(root, path, settings)
     tables = settings.get("models")
     if not tables or not isinstance(tables, dict):
         problem = f"{path} has no table" if path.name else "No pyproject.toml here or above has a"
         raise InputError(f"{problem} [tool.{TABLE}.models.NAME].", _EXAMPLE)
-    reader = _Reader(root, path, settings)
     models = [reader.model(name, table) for name, table in tables.items()]
     require_distinct_names(models)
     return path, models
@@ -245,7 +245,7 @@ def _policy(values: Mapping[str, Any]) -> Policy:
 
 
 def _paths(written: object) -> list[str]:
-    paths = written if isinstance(written, list) else [written]
+    paths: list[Any] = written if isinstance(written, list) else [written]
     if not all(isinstance(path, str) and path.strip() for path in paths):
         raise InputError("'depends-on' takes a path, or a list of paths.")
     return paths

@@ -1,5 +1,6 @@
-# Converts a model to TensorRT, serves both models, and fails if their outputs differ.
-# Copy this file to .github/workflows/, and edit the lines marked EDIT.
+# Converts the models in pyproject.toml, serves them, and fails if a variant's outputs differ.
+# Copy this file to .github/workflows/, and edit the line marked EDIT. Describe your models as
+# examples/models.toml does.
 #
 # It needs a self-hosted runner with Docker, the NVIDIA Container Toolkit and Python 3.11 or later.
 # NVIDIA's images of this tag need driver 580 or later.
@@ -42,27 +43,38 @@ jobs:
           "$RUNNER_TEMP/venv/bin/pip" install "$SOURCE"
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
           "$RUNNER_TEMP/venv/bin/triton-parity" serve --export-compose compose
-          mkdir -p reports
+          mkdir -p reports model_repository
 
-      - name: Convert
-        # EDIT: give your model, weights, input shape, labels and normalisation.
-        run: |
-          convert trace model.py:Net --weights weights.pt --input-shape 3,224,224 \
-            --max-batch-size 8 --labels classes.txt \
-            --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225
-          convert trt --engine compose
-          validate lint --release "$NGC_TAG"
+      # With the last run's repository, only what has changed is converted.
+      - uses: actions/cache/restore@v4
+        with:
+          path: model_repository
+          key: models-${{ env.NGC_TAG }}-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: models-${{ env.NGC_TAG }}-
 
+      # NVIDIA's image polls the repository, and loads each model that `check` publishes.
       - name: Serve
         run: docker compose up --wait triton
 
-      - name: Compare
-        # EDIT: point --data at your validation data.
+      - name: Check
         run: |
-          validate compare pt trt --data validation/ --require-data \
-            --url "$(docker compose port triton 8000)" \
-            --junit reports/parity.xml --markdown reports/summary.md --json reports/parity.json \
-            --html reports/parity.html --save-worst reports/worst.golden
+          triton-parity check --engine compose --url "$(docker compose port triton 8000)" \
+            --wait 300 --junit reports/parity.xml --markdown reports/summary.md \
+            --html reports/parity.html --json reports/parity.json --save-worst-in reports/
+
+      - name: Lint
+        if: ${{ !cancelled() }}
+        run: validate lint --release "$NGC_TAG"
+
+      - name: Remove old versions
+        if: ${{ !cancelled() }}
+        run: convert prune
+
+      - uses: actions/cache/save@v4
+        if: ${{ !cancelled() }}
+        with:
+          path: model_repository
+          key: models-${{ env.NGC_TAG }}-${{ github.run_id }}-${{ github.run_attempt }}
 
       - name: Summarise
         if: always()
