@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import chdir
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -16,6 +16,7 @@ from triton_parity.cli.options import LocationFlags
 from triton_parity.convert import CheckReport, ModelSpec
 from triton_parity.core import InputError, ParityError, UnavailableError, any_error, files
 from triton_parity.core.errors import listing, suggest
+from triton_parity.core.repository.store import Repository
 from triton_parity.validate import Location
 from triton_parity.validate.reports.render import ReportFormat, percent
 
@@ -54,6 +55,7 @@ def check(
     chosen = _choose(known, models or (), project)
     if not defaults.is_given(context, "repo"):
         where = replace(where, repo=project.parent / options.DEFAULT_REPO)
+    Repository(where.repo)  # Refuses a URL, which would no longer look like one once absolute.
     location = _location(where)
     paths: dict[ReportFormat, Path | None]
     paths = {"json": json, "junit": junit, "markdown": markdown, "html": html}
@@ -85,11 +87,12 @@ def _absolute(path: Path) -> Path:
 
 def _location(where: LocationFlags) -> Location:
     """Start a server unless told otherwise. Paths become absolute, since the folder changes."""
-    values = {field.name: getattr(where, field.name) for field in fields(where)}
-    values |= {name: _absolute(each) for name, each in values.items() if isinstance(each, Path)}
+    changes: dict[str, Any] = {
+        name: _absolute(value) for name, value in vars(where).items() if isinstance(value, Path)
+    }
     if not (where.url or where.local):
-        values["start_server"] = True
-    return LocationFlags(**values).location()
+        changes["start_server"] = True
+    return replace(where, **changes).location()
 
 
 def _write(report: CheckReport, paths: dict[ReportFormat, Path | None]) -> bool:

@@ -50,8 +50,8 @@ def hash_path(path: Path) -> str | None:
 
 
 def hash_published(artifact: Artifact) -> str:
-    config = artifact.folder.parent / configs.FILE
-    return hash_value([hash_path(artifact.folder), hash_path(config)])
+    paths = artifact.content | {f"../{configs.FILE}": artifact.folder.parent / configs.FILE}
+    return hash_value({name: hash_path(path) for name, path in paths.items()})
 
 
 def installed_versions(distributions: Iterable[str]) -> dict[str, str]:

@@ -15,6 +15,7 @@ from triton_parity.convert.ci.spec import ModelSpec
 from triton_parity.core import any_error
 from triton_parity.core.datasets.readers import require_data
 from triton_parity.core.errors import InputError, UnavailableError
+from triton_parity.core.repository import gate
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.serve.compose import Engine
 from triton_parity.serve.embedded import model_control
@@ -83,6 +84,7 @@ class ModelCheck:
             # This makes the source run from its files, and not from stale bytecode.
             with source_files.recording():
                 self._compare(model.name, model.policy)
+        self._refuse_standing_failures()
 
     def _is_sound(self, name: str) -> bool:
         return self._outcomes[name].problem is None
@@ -159,6 +161,13 @@ class ModelCheck:
             self._update(replace(self._outcomes[name], report=slim))
             page = render(report if self._job.plots else slim, "html")
             self._update(replace(self._outcomes[name], page=page))
+
+    def _refuse_standing_failures(self) -> None:
+        """Go by `promote`'s rule: a pass on other or fewer samples does not end a failure."""
+        for outcome in list(self._outcomes.values()):
+            if outcome.status == "pass":
+                with self._step(outcome.name, "gate"):
+                    gate.refuse_failed(self._repo.get(outcome.title))
 
 
 def _log_progress(name: str) -> Progress:

@@ -9,13 +9,13 @@ from triton_parity.core.repository.manifest import now
 from triton_parity.validate.reports.report import Report
 
 FORMAT_VERSION = 1
-Step = Literal["prepare", "convert", "load", "compare"]
+Step = Literal["prepare", "convert", "load", "compare", "gate"]
 _FAILED = RefusedError.exit_code
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Why a model or variant got no verdict, with the exit code of that error."""
+    """The error that stopped a model or a variant, and the step that raised it."""
 
     step: Step
     message: str

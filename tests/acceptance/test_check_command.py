@@ -4,6 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from ci_project import OVERFLOWS_FP16, REPORTS, read_reports, table, write_source, write_weights
@@ -112,6 +113,18 @@ def test_what_is_refused_or_needs_a_gpu_hides_nothing(real_server, cli):
     assert (trt["step"], gpu["step"]) == ("convert", "load")
     assert "needs an NVIDIA GPU" in trt["message"]
     assert "staging" not in trt["hint"]
+
+
+def test_fewer_samples_do_not_end_a_failure(cli):
+    write_source("net", gain=100)
+    inputs = np.random.default_rng(0).normal(size=(64, 4)).astype("f4")
+    inputs[-1] *= 10_000  # Only the last sample overflows.
+    np.save("inputs.npy", inputs)
+    lines = ("variants = ['fp16']", "data = 'inputs.npy'")
+    for limit, status in ((64, "fail"), (32, "refused")):
+        Path("pyproject.toml").write_text(table("net", *lines, f"limit = {limit}"))
+        assert cli("check", "--local", *REPORTS).code == 1
+        assert read_reports()[1] == {"net": "reference", "net.fp16": status}
 
 
 @pytest.mark.skipif(library.flavour() is None, reason="needs the trt-check extra")

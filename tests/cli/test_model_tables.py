@@ -110,7 +110,8 @@ def test_a_mistake_stops_check_before_any_work_and_no_other_command(cli):
     Path("pyproject.toml").write_text(NET + "[tool.triton-parity.models.b]\nsourse = 'm.py:N'")
     done = cli("check", "my_net")
     assert (done.code, "Did you mean: source" in done.err) == (2, True)
-    Path("model_repository").mkdir()  # This would fail, had `check` begun.
+    assert not Path("model_repository").exists()
+    Path("model_repository").mkdir()
     assert cli("convert", "list").code == 0
 
 
@@ -118,6 +119,12 @@ def test_an_unknown_model_gets_a_suggestion(cli):
     Path("pyproject.toml").write_text(NET)
     done = cli("check", "my-net")
     assert (done.code, "Did you mean: my_net" in done.err) == (2, True)
+
+
+def test_a_bucket_is_no_repository_for_check(cli):
+    Path("pyproject.toml").write_text(NET + "[tool.triton-parity]\nrepo = 's3://b/dev'")
+    done = cli("check")
+    assert (done.code, "is a URL" in done.err) == (2, True)
 
 
 def test_the_example_is_read():
