@@ -35,7 +35,8 @@ test-compose: $(VENV)/test.stamp $(if $(NGC_IMAGES),,tools)
 tools: $(VENV)/tools/bin/actionlint
 
 benchmarks: $(VENV)/demo.stamp
-	status=0; for each in verdict_speed scaling large_outputs large_model serving_speed; do \
+	status=0; for each in verdict_speed scaling large_outputs large_model serving_speed \
+			replicas; do \
 		$(BIN)/python benchmarks/$$each.py || status=1; \
 	done; exit $$status
 

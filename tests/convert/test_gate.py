@@ -378,6 +378,46 @@ def write_format_1(project, *verdicts):
     (project.repo / results.FILE).write_text(json.dumps({"format_version": 1, "verdicts": entries}))
 
 
+def linear(weight):
+    model = torch.nn.Linear(4, 4, bias=False)
+    model.load_state_dict({"weight": weight})
+    return model
+
+
+@pytest.fixture
+def retrains(tmp_path):
+    """A project whose `pt:1` gets most of 2,000 samples right."""
+    project = Project(tmp_path)
+    samples = np.random.default_rng(1).normal(size=(2000, 4)).astype("f4")
+    np.savez(project.large, input__0=samples, labels=samples.argmax(1))
+    project.trace(linear(torch.diag(torch.tensor([1.5, 1, 1, 1]))))
+    return project
+
+
+def test_a_retrain_that_is_no_worse_is_promoted_once_the_samples_can_tell(retrains):
+    retrains.trace(linear(torch.eye(4)))
+    convert.fp16(repo=retrains.repo)
+    assert not retrains.passes("pt:1", "pt:2", "large")  # They differ, which counts for nothing.
+    retrains.refuses("pt", "has not passed")
+    assert not retrains.passes("pt:1", "pt:2", "large", limit=10, retrained=True)
+    assert retrains.passes("pt", "fp16", "large")
+    retrains.refuses("fp16", "made from pt:2, which was not decided")
+    assert retrains.passes("pt:1", "pt:2", "large", retrained=True)
+    assert retrains.promote("pt", "fp16") == ["pt:2", "fp16:1"]
+
+
+def test_a_ruined_retrain_keeps_its_faithful_variant_out_too(retrains):
+    retrains.trace(linear(-torch.eye(4)))
+    convert.fp16(repo=retrains.repo)
+    assert not retrains.passes("pt:1", "pt:2", "large", retrained=True)
+    assert retrains.passes("pt", "fp16", "large")
+    retrains.refuses("pt", "failed `compare --retrained`")
+    retrains.refuses("fp16", "made from pt:2, which failed")
+    retrains.trace(linear(-2 * torch.eye(4)))
+    assert retrains.passes("pt:3", "pt:2", "large", retrained=True, max_drop=0.05)
+    retrains.refuses("pt:2", "against pt:1")
+
+
 def test_results_of_format_1_keep_counting(project):
     write_format_1(project, ("fp16", "pass"), ("clipped", "fail"))
     assert project.promote() == ["fp16:1", "pt:1"]

@@ -7,16 +7,23 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from hypothesis import HealthCheck, event, seed, settings
+from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 
 from triton_parity import convert, validate
 from triton_parity.core import InputError, RefusedError
 from triton_parity.core.repository.store import Repository
 
 SMALL = np.random.default_rng(0).normal(size=(8, 4)).astype("f4")
-DATA = {"small": SMALL, "large": SMALL * 100, "few": SMALL[:2]}
+DATA = {"large": SMALL * 100, "small": SMALL, "few": SMALL[:2]}
+AGES = st.integers(0, 1)  # The newest version, or the one before it.
 
 
 class Shifted(torch.nn.Module):
@@ -49,8 +56,8 @@ class Releases(RuleBasedStateMachine):
         options = {"input_shape": "4", "max_batch_size": 8, "edited_config": "replace"}
         return convert.trace(model, name=name, repo=self.repo, **options)
 
-    def served(self):
-        artifact = Repository(self.live).find("m")
+    def served(self, live=None):
+        artifact = Repository(live or self.live).find("m")
         return artifact.manifest.sha256 if artifact else None
 
     @initialize()
@@ -69,11 +76,7 @@ class Releases(RuleBasedStateMachine):
         artifact = self.publish(Shifted(ceiling, len(self.files) + 1), "m")
         self.files[artifact.version] = artifact.manifest.sha256
 
-    @rule(
-        age=st.integers(0, 2),
-        data=st.sampled_from(["large", "small", "few"]),
-        precision=st.sampled_from([None, "fp32"]),
-    )
+    @rule(age=AGES, data=st.sampled_from(list(DATA)), precision=st.sampled_from([None, "fp32"]))
     def compare(self, age, data, precision):
         artifact = Repository(self.repo).get(f"m:{self.version(age)}")
         report = validate.compare(
@@ -90,6 +93,11 @@ class Releases(RuleBasedStateMachine):
         else:
             failed_on.add(data)
 
+    @rule(age=AGES, other=st.sampled_from(["small", "few"]))
+    def compare_on_large_and_then_on_other_data(self, age, other):
+        self.compare(age, "large", None)
+        self.compare(age, other, None)
+
     @rule()
     def edit(self):
         path = self.repo / "m" / "config.pbtxt"
@@ -98,19 +106,25 @@ class Releases(RuleBasedStateMachine):
             path.read_text().replace(f"max_batch_size: {old}", f"max_batch_size: {new}")
         )
 
-    @rule(age=st.integers(0, 2), named=st.booleans())
-    def promote(self, age, named):
+    @rule(age=AGES, named=st.booleans())
+    def promote(self, age, named, live=None):
         artifact = Repository(self.repo).get(f"m:{self.version(age)}" if named else "m")
-        file, before = artifact.manifest.sha256, self.served()
+        file, before = artifact.manifest.sha256, self.served(live)
         with suppress(RefusedError):
-            convert.promote(self.live, [str(artifact)] if named else [], repo=self.repo)
+            convert.promote(live or self.live, [str(artifact)] if named else [], repo=self.repo)
         is_allowed = (
             (file, artifact.config.max_batch_size) in self.passed
             and not self.failed_on.get(file)
             and file not in self.rolled_back
         )
-        event(f"promotion allowed: {is_allowed}")
-        assert self.served() == (file if is_allowed else before)
+        assert self.served(live) == (file if is_allowed else before)
+
+    @invariant()
+    def promotion_follows_the_rule_after_every_step(self):
+        for age in (0, 1):
+            copy = shutil.copytree(self.live, self.folder / "copy")
+            self.promote(age, named=True, live=copy)
+            shutil.rmtree(copy)
 
     @rule()
     def rollback(self):
@@ -125,8 +139,8 @@ class Releases(RuleBasedStateMachine):
 
 def test_no_version_is_served_while_its_failure_stands():
     limits = settings(
-        max_examples=12,
-        stateful_step_count=20,
+        max_examples=10,
+        stateful_step_count=12,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
