@@ -165,6 +165,11 @@ def _require_labels_fit(batch: Batch, answer: Arrays, deciding: str) -> None:
     """Raise InputError if an output of floats cannot stand for these labels."""
     scores = answer[deciding]
     if scores.dtype.kind != "f":
+        if scores[0].size != 1:
+            raise InputError(
+                f"--retrained needs one class for each sample, and the output {deciding} has "
+                f"{scores[0].size} for {batch.names[0]}."
+            )
         return
     class_count = max(scores[0].size, 2)
     if batch.labels.max() >= class_count:

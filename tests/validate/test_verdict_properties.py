@@ -82,6 +82,14 @@ def test_a_model_passes_against_itself_whatever_it_returns_short_of_nan(model):
     assert failed(result) == ({"reference-varies"} if is_constant else set())
 
 
+@pytest.mark.parametrize("single", [1, 300])
+def test_a_list_is_no_class_index_though_the_first_samples_have_one_item(single):
+    answers = [np.array([index % 3]) for index in range(single)] + [np.array([0, 2])]
+    tensors = (TensorSpec("x", "INT64", (1,), values=(0, 999)),), (TensorSpec("y", "INT64", (-1,)),)
+    model = Table(answers, Signature(*tensors, 0))
+    assert validate.compare(model, model, data=[np.arange(single + 1)[:, None]]).passed
+
+
 @pytest.mark.parametrize("has_file", [True, False])
 @pytest.mark.parametrize("seed", range(4))
 def test_an_outlier_hides_no_failure(tmp_path, seed, has_file):

@@ -71,7 +71,7 @@ def recognise(
         kinds[name] = VALUES if name in rows_vary and kind in (*CLASSES, EMBEDDING) else kind
         if kind not in (CLASS_MAP, RANKING):
             layouts[name] = _value_layout(signature, spec, kinds[name], paddings[name], answered)
-    deciding = _deciding_output(answers[0], kinds, guessed)
+    deciding = _deciding_output(answers, kinds, guessed)
     return Layout(kinds, layouts, paddings, detections, rows_vary, deciding)
 
 
@@ -154,14 +154,15 @@ def _has_one_size(shapes: Sequence[tuple[int, ...]], axis: int) -> bool:
 
 
 def _deciding_output(
-    answer: Arrays, kinds: Mapping[str, str], guessed: Mapping[str, str]
+    answers: Sequence[Arrays], kinds: Mapping[str, str], guessed: Mapping[str, str]
 ) -> str | None:
     """Return the first output of class scores, or else a class index or a single sigmoid."""
     for name, kind in kinds.items():
         if kind in CLASSES or (kind in (SIGMOID, CLASS_MAP) and guessed[name] in CLASSES):
             return name
     for name, kind in kinds.items():
-        is_index = kind == CLASS_MAP and answer[name].dtype.kind in "iu"
-        if (is_index or kind == SIGMOID) and answer[name].shape[1:] in ((), (1,)):
+        is_index = kind == CLASS_MAP and answers[0][name].dtype.kind in "iu"
+        is_single = all(answer[name].shape[1:] in ((), (1,)) for answer in answers)
+        if (is_index or kind == SIGMOID) and is_single:
             return name
     return None

@@ -235,6 +235,8 @@ def _add_reference(
                 "Check that these are this model's data. For a regression, pass --output-kind.",
             )
     decisions = output_kinds.decisions(expected[deciding])
+    if len(decisions) != len(batch):  # It was a list, of one item in the first samples.
+        return None
     run.accuracy.add(batch.labels, decisions)
     return decisions
 

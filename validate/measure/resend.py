@@ -5,7 +5,8 @@ reference shares.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -98,18 +99,17 @@ def _sizes_to_try(limit: int, sample_count: int, covered: frozenset[int]) -> lis
 
 def _send_patterns(sender: "_Resender", sizes: list[int], limit: int) -> Iterator[Change]:
     singles = sender.pick(min(8, sender.sample_count))
-    yield from sender.send(Pattern.ALONE, [[row] for row in singles])
+    in_turn = {Pattern.ALONE: [[row] for row in singles]}
     if limit > 1:
         # Large and small sizes alternate, so that a buffer left over from one shows in the next.
         alternating = [size for pair in zip(sizes[::-1], sizes, strict=True) for size in pair]
-        requests = [sender.pick(size) for size in (*alternating[: len(sizes)], 1)]
-        yield from sender.send(Pattern.BATCH_SIZES, requests)
+        in_turn[Pattern.BATCH_SIZES] = [sender.pick(n) for n in (*alternating[: len(sizes)], 1)]
         full = sender.pick(limit)
-        reordered = [full[::-1], full[1:] + full[:1], full[2:] + full[:2]]
-        yield from sender.send(Pattern.POSITIONS, reordered)
-    yield from sender.send(Pattern.REPEATED, [sender.pick(min(limit, 5))] * 3)
+        in_turn[Pattern.POSITIONS] = [full[::-1], full[1:] + full[:1], full[2:] + full[:2]]
+    in_turn[Pattern.REPEATED] = [sender.pick(min(limit, 5))] * 3
+    yield from sender.send(in_turn)
     requests = [sender.pick(min(limit, 1 + index % 3)) for index in range(4 * _CLIENTS)]
-    yield from sender.send(Pattern.CONCURRENT, requests, _CLIENTS)
+    yield from sender.send({Pattern.CONCURRENT: requests}, _CLIENTS)
 
 
 class _Resender:
@@ -149,22 +149,30 @@ class _Resender:
                 refused = size
         return accepted
 
-    def send(self, pattern: Pattern, requests: Sequence[Request], clients: int = 1) -> list[Change]:
-        """Give each replica a run of consecutive requests, so that these can affect each other."""
+    def send(self, patterns: Mapping[Pattern, Sequence[Request]], clients: int = 1) -> list[Change]:
+        """Give each replica runs of consecutive requests, so that these can affect each other."""
         identity = self._candidate.identity
-        per_replica = max(math.ceil(len(requests) / identity.replica_count), clients, _SHORTEST_RUN)
+        loads = [0] * identity.replica_count
 
         def run_on(replica: int, request: Request) -> RowChanges:
             with identity.pin_replica(replica):
                 return self._run(request)
 
-        with request_pools(*[clients] * identity.replica_count) as pools:
-            futures = []
-            for index, request in enumerate(requests):
-                replica = index // per_replica
-                futures.append(pools[replica].submit(run_on, replica, request))
-            changes = [future.result() for future in futures]
-        return [self._change(pattern, name, requests, changes) for name in self._stats.names]
+        with request_pools(*[clients] * len(loads)) as pools:
+            futures = defaultdict(list)
+            for pattern, requests in patterns.items():
+                length = max(math.ceil(len(requests) / len(loads)), clients, _SHORTEST_RUN)
+                for index, request in enumerate(requests):
+                    if index % length == 0:
+                        replica = loads.index(min(loads))
+                    loads[replica] += 1
+                    futures[pattern].append(pools[replica].submit(run_on, replica, request))
+            changes = {pattern: [each.result() for each in futures[pattern]] for pattern in futures}
+        return [
+            self._change(pattern, name, requests, changes[pattern])
+            for pattern, requests in patterns.items()
+            for name in self._stats.names
+        ]
 
     def _run(self, request: Request) -> RowChanges:
         """Send a request, and keep only how far each row changed, since answers can be large."""
