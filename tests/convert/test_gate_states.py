@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -57,8 +57,9 @@ class Releases(RuleBasedStateMachine):
         return convert.trace(model, name=name, repo=self.repo, **options)
 
     def served(self, live=None):
+        """The file that is served, and its batch limit."""
         artifact = Repository(live or self.live).find("m")
-        return artifact.manifest.sha256 if artifact else None
+        return (artifact.manifest.sha256, artifact.config.max_batch_size) if artifact else None
 
     @initialize()
     def start(self):
@@ -112,29 +113,41 @@ class Releases(RuleBasedStateMachine):
         file, before = artifact.manifest.sha256, self.served(live)
         with suppress(RefusedError):
             convert.promote(live or self.live, [str(artifact)] if named else [], repo=self.repo)
+        wanted = (file, artifact.config.max_batch_size)
         is_allowed = (
-            (file, artifact.config.max_batch_size) in self.passed
-            and not self.failed_on.get(file)
-            and file not in self.rolled_back
+            wanted in self.passed and not self.failed_on.get(file) and file not in self.rolled_back
         )
-        assert self.served(live) == (file if is_allowed else before)
-
-    @invariant()
-    def promotion_follows_the_rule_after_every_step(self):
-        for age in (0, 1):
-            copy = shutil.copytree(self.live, self.folder / "copy")
-            self.promote(age, named=True, live=copy)
-            shutil.rmtree(copy)
+        assert self.served(live) == (wanted if is_allowed else before)
 
     @rule()
     def rollback(self):
-        before = self.served()
-        with suppress(RefusedError, InputError):
-            convert.rollback("m", repo=self.live)
-        if self.served() != before:
-            assert not self.failed_on.get(self.served())
+        before, after = self.try_rollback(self.live)
+        if after != before:
             self.rolled_back.add(before)
-            self.rolled_back.discard(self.served())
+            self.rolled_back.discard(after)
+
+    def try_rollback(self, live):
+        """Return the files that are served before and after."""
+        before, _ = self.served(live)
+        with suppress(RefusedError, InputError):
+            convert.rollback("m", repo=live)
+        after, _ = self.served(live)
+        assert after == before or not self.failed_on.get(after)
+        return before, after
+
+    @contextmanager
+    def copy_of_live(self):
+        copy = shutil.copytree(self.live, self.folder / "copy")
+        yield copy
+        shutil.rmtree(copy)
+
+    @invariant()
+    def promote_and_rollback_follow_the_rule_after_every_step(self):
+        for age in (0, 1):
+            with self.copy_of_live() as copy:
+                self.promote(age, named=True, live=copy)
+        with self.copy_of_live() as copy:
+            self.try_rollback(copy)
 
 
 def test_no_version_is_served_while_its_failure_stands():
