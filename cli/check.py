@@ -14,6 +14,8 @@ from triton_parity.cli import console, defaults, model_tables, options, show
 from triton_parity.cli.convert import Engine
 from triton_parity.cli.options import LocationFlags
 from triton_parity.convert import CheckReport, ModelSpec
+from triton_parity.convert.ci.one_model import as_problem
+from triton_parity.convert.ci.report import ModelResult, Outcome
 from triton_parity.core import InputError, ParityError, UnavailableError, any_error, files
 from triton_parity.core.errors import listing, suggest
 from triton_parity.core.repository.store import Repository
@@ -51,23 +53,28 @@ def check(
     Without --url or --local, one embedded server is started for the run. Exit 0 only if every
     model was compared, and passed.
     """
-    project, known = model_tables.read(context.find_root().command)
-    chosen = _choose(known, models or (), project)
-    if not defaults.is_given(context, "repo"):
-        where = replace(where, repo=project.parent / options.DEFAULT_REPO)
-    Repository(where.repo)  # Refuses a URL, which would no longer look like one once absolute.
-    location = _location(where)
     paths: dict[ReportFormat, Path | None]
     paths = {"json": json, "junit": junit, "markdown": markdown, "html": html}
     for path in filter(None, paths.values()):  # A bad path should fail before the slow work.
         if path.is_dir():
             raise InputError(f"{path} is a folder.", "Name a file.")
         path.parent.mkdir(parents=True, exist_ok=True)
-    worst = _absolute(save_worst_in) if save_worst_in else None
-    with chdir(project.parent):
-        report = convert.check(
-            chosen, location=location, engine=engine, save_worst_in=worst, plots=html is not None
-        )
+    try:
+        project, known = model_tables.read(context.find_root().command)
+        chosen = _choose(known, models or (), project)
+        if not defaults.is_given(context, "repo"):
+            where = replace(where, repo=project.parent / options.DEFAULT_REPO)
+        Repository(where.repo)  # Refuses a URL, which would no longer look like one once absolute.
+        location = _location(where)
+        worst = _absolute(save_worst_in) if save_worst_in else None
+        with chdir(project.parent):
+            report = convert.check(
+                chosen, location=location, engine=engine, save_worst_in=worst, plots=bool(html)
+            )
+    except ParityError as error:  # CI would otherwise publish the last run's reports.
+        outcome = Outcome("check", problem=as_problem("prepare", error))
+        _write(CheckReport((ModelResult("check", (outcome,)),)), paths)
+        raise
     _show(report)
     all_written = _write(report, paths)
     raise typer.Exit(report.exit_code or (0 if all_written else UnavailableError.exit_code))

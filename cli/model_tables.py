@@ -174,6 +174,9 @@ class _Reader:
         with self._naming(where):
             for key in table.keys() - allowed:
                 self._explain_misplaced(key)
+                if isinstance(table[key], dict) and "source" in table[key]:
+                    hint = f'A name with a dot needs quotes: [tool.{TABLE}.models."NAME.{key}"]'
+                    raise InputError(f"'{key}' is not an option.", hint)
         defaults.check_keys(table, allowed, self._path, where)
         return table
 

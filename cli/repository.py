@@ -89,6 +89,7 @@ def list_(
                 "version": v.artifact.version,
                 "served": v.served,
                 "verdict": v.verdict,
+                "standing": v.standing,
                 "note": v.note,
                 "damaged": v.damaged,
                 "manifest": v.artifact.manifest.to_json() if v.artifact.manifest else None,
@@ -103,12 +104,13 @@ def list_(
         if manifest:
             short_hash = manifest.sha256[:12]
             details = (manifest.description, _origin(manifest), short_hash, manifest.created)
-        rows.append((each.artifact, "yes" if each.served else "", each.verdict or "", *details))
+        verdict = each.verdict or ("reference" if each.standing == "pass" else "")
+        rows.append((each.artifact, "yes" if each.served else "", verdict, *details))
     if rows:
         headings = ("Version", "Served", "Verdict", "Description", "Made from", "sha256", "Created")
         console.table(headings, rows)
         for each in versions:
-            if each.note and not each.damaged and (each.served or each.verdict):
+            if each.note and not each.damaged and (each.served or each.standing != "unjudged"):
                 console.say(f"{each.artifact}: {each.note}.", to=console.err)
     else:
         console.say(f"There are no models in {repo}.")

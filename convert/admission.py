@@ -58,7 +58,7 @@ def decide(
         elif standing.status not in ("pass", "forced"):
             decision = replace(decision, objection=standing.reason, hint=standing.hint)
         elif undone := _undone(decision, rolled_back, live):
-            hint = "Publish a new version, or return to this one there: convert rollback --to"
+            hint = "Fix the model, or return to this version there: convert rollback --to"
             decision = replace(decision, objection=undone, hint=hint)
         elif artifact in stale and not is_named_with_version:
             objection = "its parent has other weights now"

@@ -1,12 +1,12 @@
 """`convert promote`: copying the versions that passed `compare` into another repository."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from triton_parity.convert import admission, publishing
+from triton_parity.convert import admission, publishing, variants
 from triton_parity.convert.admission import Decision
 from triton_parity.convert.publishing import EditedConfig, Target
 from triton_parity.core import files
@@ -52,15 +52,16 @@ def promote(
         if live.path.resolve().is_relative_to(source.path.resolve()):
             raise InputError("The destination is, or lies inside, the repository itself.")
         if not live.path.exists():  # Refuse before the lock creates it.
-            _admit(source, live, models, results.read(source), require_data, force)
+            _admit(source, live, models, results.read_with_origins(source), require_data, force)
         promoted: list[Artifact] = []
         with atomic_write.writing(live, promoted) as scratch:
-            recorded = results.read(source)
+            recorded = results.read_with_origins(source)
             chosen, left_out = _admit(source, live, models, recorded, require_data, force)
             targets = [Target(live, d.artifact.name, edited_config=edited_config) for d in chosen]
             # Run every check that can fail before the first model switches.
             for decision, target in zip(chosen, targets, strict=True):
                 _check_destination(decision.artifact, target)
+            notes = [note for each in chosen for note in _about_new_weights(each, live)]
             overrides = tuple(each.override() for each in chosen if each.objection)
             if overrides:
                 results.merge(live, Results(overrides=overrides))
@@ -71,7 +72,7 @@ def promote(
                 promoted.append(copy)
                 copies[original] = replace(original, version=copy.version)
             results.copy_verdicts(source, recorded, copies, live)
-        notes = _notes(chosen, promoted) + [_why_left_out(each, live) for each in left_out]
+        notes += _notes(chosen, promoted) + [_why_left_out(each, live) for each in left_out]
     if overrides:
         history = [replace(each, destination=str(destination)) for each in overrides]
         results.record(source, overrides=history)
@@ -114,7 +115,26 @@ def _notes(chosen: Sequence[Decision], promoted: Sequence[Artifact]) -> list[str
         notes += (f"{original}: {caveat}." for caveat in standing.caveats)
         if coverage.of(copy)[coverage.CONFIG] != decision.model.covered[coverage.CONFIG]:
             notes.append(f"{original} is served under a config that no verdict has covered.")
+        if copy.version != original.version:
+            notes.append(f"{original} is {copy} in the destination, which has its own numbers.")
+        for stale in variants.stale_variants(copy):
+            notes.append(
+                f"The destination still serves {stale}, made from other weights than {copy}."
+            )
     return notes
+
+
+def _about_new_weights(decision: Decision, live: Repository) -> Iterator[str]:
+    """Matching its own variants does not show that a model is as good as the one it replaces."""
+    new, served = decision.artifact.manifest, live.find(decision.artifact.name)
+    if not (new and served and served.manifest) or new.parent or decision.objection:
+        return
+    is_judged = any(each.question == "retrained" for each in decision.standing.passes)
+    if new.weights_sha256 != served.manifest.weights_sha256 and not is_judged:
+        yield (
+            f"{decision.artifact} replaces other weights, and has not passed "
+            "`validate compare --retrained`."
+        )
 
 
 def _why_left_out(decision: Decision, live: Repository) -> str:

@@ -1,8 +1,10 @@
 """`convert list`: each model's versions, with their verdicts."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from triton_parity.convert import variants
 from triton_parity.core import files
 from triton_parity.core.errors import InputError
 from triton_parity.core.repository import gate, locations, results, store
@@ -20,9 +22,11 @@ class Version:
     Attributes:
         artifact: The version. If it is damaged, only its name, number and folder are known.
         served: Whether the model's config serves it.
-        verdict: `pass`, `fail`, `forced`, or None if nothing covers it as it is now.
+        verdict: `pass`, `fail`, `forced`, or None if nothing covers it as it is now, or if it has
+            passed only as another model's reference.
         note: Why it has not passed, what weakens its pass, and whether it was rolled back.
         damaged: Whether its manifest or config cannot be read, or its model file is missing.
+        standing: What the gate goes by: `pass`, `fail`, `forced`, `changed` or `unjudged`.
     """
 
     artifact: Artifact
@@ -30,6 +34,7 @@ class Version:
     verdict: str | None
     note: str = ""
     damaged: bool = False
+    standing: str = "unjudged"
 
 
 def list_versions(name: str | None = None, *, repo: files.StrPath = store.DEFAULT) -> list[Version]:
@@ -78,8 +83,22 @@ def _version(
     notes = [standing.reason, *standing.caveats]
     if (artifact.folder / store.REJECTED).exists():
         notes.append("it was rolled back")
+    if served and _is_stale(artifact):
+        notes.append("its parent has other weights now")
     verdict = standing.status if standing.status in ("pass", "fail", "forced") else None
-    return Version(artifact, served, verdict, "; ".join(filter(None, notes)))
+    subjects = {(each.subject.name, each.subject.version) for each in standing.passes}
+    if verdict == "pass" and (name, number) not in subjects:
+        verdict = None
+    note = "; ".join(filter(None, notes))
+    return Version(artifact, served, verdict, note, standing=standing.status)
+
+
+def _is_stale(artifact: Artifact) -> bool:
+    parent = artifact.manifest.parent if artifact.manifest else None
+    with suppress(InputError):  # A damaged parent is named in its own row.
+        if parent and (served := artifact.repo.find(parent.name)):
+            return artifact in variants.stale_variants(served)
+    return False
 
 
 def warn_of_unreadable(repository: Repository) -> None:

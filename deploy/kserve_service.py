@@ -95,6 +95,8 @@ def kserve(
         metadata = _metadata(_name_from(uri) if name is None else name, namespace)
         for artifact in artifacts:
             gate.require_deployable(artifact)
+            if artifact.manifest and artifact.manifest.kind == "twin":
+                log.warning("%s only simulates FP16, and is no faster than its parent.", artifact)
             if in_bucket:
                 _check_in_bucket(artifact)
         engines = kserve_needs.engines_of(artifacts)

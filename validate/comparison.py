@@ -261,6 +261,7 @@ def _run_steps(
             reference_run.data_sha256,
             generated=dataset.generated,
             skipped=tuple(dataset.skipped),
+            labels_sha256=reference_run.labels_sha256,
         ),
         warnings=tuple(warnings.about_run(reference_run, dataset)),
         tolerances=dict(policy.tolerances),

@@ -14,7 +14,7 @@ from triton_parity.core.repository.store import Repository
 from triton_parity.core.signature import Arrays
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate import golden, retrain_batching, runners
-from triton_parity.validate.checks import accuracy, meaning, preconditions, retrain, warnings
+from triton_parity.validate.checks import meaning, preconditions, retrain, warnings
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.kinds import layout, sigmoid
 from triton_parity.validate.kinds.layout import Layout
@@ -103,7 +103,11 @@ def compare(
         reference=runners.describe(reference.identity, run.accuracy.top1),
         candidates=tuple(_judge(old, *each, policy) for each in each_candidate),
         data=DataInfo(
-            dataset.description, run.data_sha256, generated=False, skipped=tuple(dataset.skipped)
+            dataset.description,
+            run.data_sha256,
+            generated=False,
+            skipped=tuple(dataset.skipped),
+            labels_sha256=run.labels_sha256,
         ),
         warnings=tuple(warnings.about_retrain_run(run, dataset)),
         tolerances=dict(policy.tolerances),
@@ -221,7 +225,6 @@ def _judge(
         ratio = speedup.estimate(old.runner, candidate, old.run.first_batches[0])
     checks += meaning.checks(old.stated, stated, retrained=True)
     checks.append(preconditions.reference_varies(old.varies))
-    checks += accuracy.reference_checks(old.run.accuracy, policy)
     return CandidateResult(
         **vars(runners.describe(run.identity, run.accuracy.top1)),
         precision=judged_precision(policy.precision, run.identity, run.identity).name,

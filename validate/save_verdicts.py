@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from triton_parity.core.repository import coverage, results
+from triton_parity.core.errors import InputError
+from triton_parity.core.repository import coverage, gate, results
 from triton_parity.core.repository.results import Question, Verdict, VersionId
-from triton_parity.core.repository.store import Repository
+from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.runtime.runner import Identity, Runner
 from triton_parity.validate import runners
 from triton_parity.validate.checks.policy import Policy
@@ -18,6 +19,7 @@ from triton_parity.validate.runners import Location
 log = logging.getLogger(__name__)
 
 _REFERENCE_CHECKS = {"reference-top1", "reference-varies"}
+_WORSE_THAN_OLD_MODEL = {"accuracy-change", "class-drop", "enough-samples"}
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def _save(reference: _Side, candidates: Sequence[_Side], policy: Policy, report:
             covered=side.covered,
             data=report.data.description,
             data_sha256=report.data.sha256,
-            labelled=report.reference.top1 is not None,
+            labels_sha256=report.data.labels_sha256,
             tolerances=tuple(_given_tolerances(policy)),
             min_top1=policy.min_top1,
             failed_checks=tuple(sorted(failed)),
@@ -95,6 +97,13 @@ def _save(reference: _Side, candidates: Sequence[_Side], policy: Policy, report:
             counts=failed != {"replicas"} and _counts(reference, side, result, question),
             sufficient=side.is_certain and _is_sufficient(reference, side, question),
         )
+        if failed and failed <= _WORSE_THAN_OLD_MODEL and _is_earlier_version(side, reference):
+            message = (
+                "%s is older than %s, so this is not held against it. The old model comes first."
+            )
+            log.warning(message, side.id, reference.id)
+            saved.append((side, replace(verdict, counts=False)))
+            continue
         saved.append((side, verdict))
         parent = side.identity.provenance.parent
         if parent and not verdict.counts and "replicas" not in failed:
@@ -113,6 +122,22 @@ def _save(reference: _Side, candidates: Sequence[_Side], policy: Policy, report:
         by_repo.setdefault(side.identity.artifact.repo.path, []).append(verdict)
     for path, verdicts in by_repo.items():
         results.record(Repository(path), verdicts=verdicts)
+    for side, result in zip(candidates, report.candidates, strict=True):
+        if side.covered and side.identity.artifact and result.verdict == "pass":
+            _warn_if_still_failed(side.identity.artifact)
+
+
+def _warn_if_still_failed(artifact: Artifact) -> None:
+    try:
+        recorded = results.read_with_origins(artifact.repo)
+        if all(each.verdict == "pass" for each in recorded.verdicts):  # No file needs hashing.
+            return
+        standing = gate.standing(artifact, recorded, lineage=False)
+    except (InputError, OSError):  # The verdict could not be saved either, which has been said.
+        return
+    if standing.status == "fail":
+        message = "%s passed here, but `promote` will refuse it: %s. %s"
+        log.warning(message, artifact, standing.reason, standing.hint)
 
 
 def _given_tolerances(policy: Policy) -> Iterator[str]:
@@ -145,6 +170,12 @@ def _question(reference: _Side, candidate: _Side, failed: set[str], policy: Poli
 def _is_same_file(reference: _Side, candidate: _Side) -> bool:
     ids = [(side.id.name, side.id.sha256) for side in (reference, candidate) if side.id]
     return len(ids) == 2 and ids[0] == ids[1]
+
+
+def _is_earlier_version(candidate: _Side, reference: _Side) -> bool:
+    if not (candidate.id and reference.id):
+        return False
+    return candidate.id.name == reference.id.name and candidate.id.version < reference.id.version
 
 
 def _counts(

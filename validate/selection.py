@@ -88,7 +88,7 @@ def select(
 
 def contenders(reference: Artifact, strategy: Strategy) -> list[Contender]:
     """Return the reference, its variants, and any other model that was compared with it."""
-    saved = results.read(reference.repo)
+    saved = results.read_with_origins(reference.repo)
     names = {variant.name for variant in reference.repo.variants_of(reference.name)}
     for verdict in saved.verdicts:
         if verdict.reference and verdict.reference.name == reference.name:
@@ -161,7 +161,7 @@ def chosen(reference: Artifact) -> Artifact | None:
 
     Raises RefusedError if it has failed since, so that no other model is deployed unnoticed.
     """
-    saved = results.read(reference.repo)
+    saved = results.read_with_origins(reference.repo)
     for choice in saved.choices:
         if choice.reference != VersionId.of(reference):
             continue

@@ -215,7 +215,7 @@ def _undecided(model: ReplicaSet, groups: Sequence[_Group], sample: CommonSample
 def _how_it_differs(right: _Group, other: _Group, sample: CommonSample) -> str:
     expected, found = right.first.identity, other.first.identity
     if expected.version != found.version:
-        return f"version {found.version}, not {expected.version}"
+        return f"version {found.version or 'unstated'}, not {expected.version or 'unstated'}"
     if _state_differently(expected, found):
         return f"sha256 {found.sha256!s:.12}, not {expected.sha256!s:.12}"
     if right.replies.labels_differ(other.replies):

@@ -165,7 +165,7 @@ class ModelCheck:
     def _refuse_standing_failures(self) -> None:
         """Go by `promote`'s rule: a pass on other or fewer samples does not end a failure."""
         for outcome in list(self._outcomes.values()):
-            if outcome.status == "pass":
+            if outcome.status in ("pass", "reference"):
                 with self._step(outcome.name, "gate"):
                     gate.refuse_failed(self._repo.get(outcome.title))
 

@@ -16,6 +16,9 @@ from triton_parity.core.triton.config import Config
 Coverage = Mapping[str, str]
 
 CONFIG = "config"
+# One hash of the parts that decide which samples a model gets, and what it answers. It leaves out
+# the batch limit, and what the manifest says of how the file was made.
+BEHAVIOUR = "behaviour"
 # These decide where, when and how fast a model runs, and not what it answers.
 _SCHEDULING_FIELDS = (
     "name",
@@ -47,11 +50,21 @@ def of(artifact: Artifact) -> dict[str, str]:
             hashes[name] = _manifest_hash(path)
         elif path not in hashed_already:
             hashes[name] = stand_ins.sha256(path)
-    return hashes
+    return hashes | {BEHAVIOUR: _behaviour_hash(artifact, hashes)}
+
+
+def _behaviour_hash(artifact: Artifact, hashes: Coverage) -> str:
+    config = _without_scheduling(artifact.config)
+    config.max_batch_size = min(config.max_batch_size, 1)  # 0 gives the tensors other shapes.
+    parts = {**hashes, CONFIG: configs.render(config), manifests.FILE: None}
+    if artifact.manifest:
+        parts[manifests.FILE] = artifact.manifest.to_json()["preprocessing"]
+    return _text_hash(json.dumps(parts, sort_keys=True))
 
 
 def differences(before: Coverage, after: Coverage) -> list[str]:
-    return sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
+    parts = {*before, *after} - {BEHAVIOUR}
+    return sorted(name for name in parts if before.get(name) != after.get(name))
 
 
 def is_served_as_written(written: Config, served: Config) -> bool:

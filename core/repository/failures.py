@@ -24,11 +24,15 @@ class Model:
         return cls(VersionId.of(artifact), coverage.of(artifact))
 
     def is_same(self, other: VersionId, covered: Coverage) -> bool:
-        """Return whether `other` is this version, edited or not, or a copy under another number."""
+        """Return whether `other` is this version, edited or not, or its file published again.
+
+        With other labels, preprocessing or tensors, the same file is another model: those may be
+        what failed, and the data that failed can no longer be sent.
+        """
         if (other.name, other.sha256) != (self.id.name, self.id.sha256):
             return False
-        is_unknown = not (covered and self.covered)
-        return other.version == self.id.version or is_unknown or covered == self.covered
+        behaviours = {each.get(coverage.BEHAVIOUR) for each in (covered, self.covered)}
+        return other.version == self.id.version or None in behaviours or len(behaviours) == 1
 
 
 def with_endings(
@@ -51,17 +55,34 @@ def _ends(passed: Verdict, failure: Verdict, model: Model) -> bool:
     # A pass under an edited config says nothing for the config that failed, if that is back.
     if failure.covered and failure.covered == model.covered and passed.covered != model.covered:
         return False
-    if passed.question != failure.question or not _has_same_reference(passed, failure):
+    if not _answers_same_question(passed, failure):
         return False
     if failure.verdict == "inconclusive":
         return True
-    return passed.data_sha256 == failure.data_sha256 and (passed.labelled or not failure.labelled)
+    keeps_labels = bool(passed.labels_sha256) or not failure.labels_sha256
+    return passed.data_sha256 == failure.data_sha256 and keeps_labels
 
 
-def _has_same_reference(passed: Verdict, failure: Verdict) -> bool:
-    if failure.question == "retrained" and failure.reference:  # Any worse version would let it by.
+def _answers_same_question(passed: Verdict, failure: Verdict) -> bool:
+    # A retrain under another name, first compared without --retrained. No variant is a retrain.
+    was_retrain = (failure.question, passed.question) == ("parity", "retrained")
+    if passed.question != failure.question and not (was_retrain and passed.sufficient):
+        return False
+    if passed.question == "retrained" and failure.reference:  # Any worse version would let it by.
         return passed.reference is not None and passed.reference.sha256 == failure.reference.sha256
     return failure.reference_name in ("", passed.reference_name)
+
+
+def weakenings(failure: Verdict, ending: Verdict) -> Iterator[str]:
+    """Say how the pass that ended a failure asked for less, or for something else."""
+    is_floor = {"min-top1", "reference-top1"} & set(failure.failed_checks)
+    if is_floor and (ending.min_top1 or 0) < (failure.min_top1 or 0):
+        yield f"it failed --min-top1 {failure.min_top1:g} and passed without it"
+    has_failed = failure.verdict == "fail" and not failure.is_format_1
+    if has_failed and failure.labels_sha256 not in ("", ending.labels_sha256):
+        yield f"it failed on {failure.data}, and passed on those samples with other labels"
+    if has_failed and (failure.question, ending.question) == ("parity", "retrained"):
+        yield f"it differs from {failure.reference_name}, and passed as a retrain of it"
 
 
 def describe(failure: Verdict) -> str:

@@ -74,7 +74,7 @@ def standing(artifact: Artifact, recorded: Results, *, lineage: bool = True) -> 
 
     passes, through_failed = [], []
     for verdict, other in _passes(model, recorded):
-        found = [each for each in against(other) if each.question != "lineage"] if other else []
+        found = [each for each in against(other) if _discredits(each, model)] if other else []
         if not found:
             passes.append(verdict)
         elif verdict.subject == model.id:
@@ -88,6 +88,13 @@ def standing(artifact: Artifact, recorded: Results, *, lineage: bool = True) -> 
     if not passes:
         return _without_pass(artifact, model, recorded)
     return Standing("pass", caveats=_caveats(model, passes, recorded), passes=tuple(passes))
+
+
+def _discredits(failure: Verdict, model: Model) -> bool:
+    """Return whether another model's failure makes it worthless to `model` as a reference."""
+    if failure.question == "retrained" and failure.reference:  # It may be worse than `model`.
+        return failure.reference.sha256 != model.id.sha256
+    return failure.question != "lineage"
 
 
 def _standing_failures(model: Model, recorded: Results) -> list[Verdict]:
@@ -179,7 +186,9 @@ def _without_pass(artifact: Artifact, model: Model | None, recorded: Results) ->
         hint = f"Run: validate compare {artifact.name} {artifact.name} --eager --data DATA"
     changed = _changed_parts(model, recorded) if model else []
     if changed:
-        return Standing("changed", f"its {listing(changed)} has changed since it passed", hint)
+        is_plural = len(changed) > 1 or changed[0].startswith("labels of ")
+        reason = f"its {listing(changed)} {'have' if is_plural else 'has'} changed since it passed"
+        return Standing("changed", reason, hint)
     return Standing("unjudged", "it has not passed `validate compare`", hint)
 
 
@@ -206,17 +215,36 @@ def _caveats(model: Model, passes: Sequence[Verdict], recorded: Results) -> tupl
     for failure, ending in failures.with_endings(model, recorded.verdicts):
         if ending:
             flags += ending.tolerances
-            is_floor = {"min-top1", "reference-top1"} & set(failure.failed_checks)
-            if is_floor and (ending.min_top1 or 0) < (failure.min_top1 or 0):
-                caveats.append(f"it failed --min-top1 {failure.min_top1:g} and passed without it")
+            caveats += failures.weakenings(failure, ending)
     if flags:
         caveats.append(f"it passed with given tolerances: {' '.join(dict.fromkeys(flags))}")
+    for failure in _failures_of_file_elsewhere(model, recorded):
+        caveats.append(f"as {failure.subject}, the same file {failures.describe(failure)}")
     return tuple(dict.fromkeys(caveats))
+
+
+def _failures_of_file_elsewhere(model: Model, recorded: Results) -> list[Verdict]:
+    """Return what stands against the file under other names, labels or preprocessing.
+
+    They do not block it, since each model has its own data and policy.
+    """
+    others = {
+        each.subject: Model(each.subject, each.covered)
+        for each in recorded.verdicts
+        if each.verdict == "fail" and each.subject.sha256 and each.subject.sha256 == model.id.sha256
+        if not model.is_same(each.subject, each.covered)
+    }
+    return [
+        failure
+        for other in others.values()
+        for failure in _standing_failures(other, recorded)[-1:]
+        if failure.question != "lineage"
+    ]
 
 
 def refuse_failed(artifact: Artifact) -> Standing:
     """Return a version's standing, or raise RefusedError if a failure stands against it."""
-    found = standing(artifact, results.read(artifact.repo))
+    found = standing(artifact, results.read_with_origins(artifact.repo))
     if found.status == "fail":
         raise RefusedError(f"{artifact} is refused: {found.reason}.", found.hint)
     return found

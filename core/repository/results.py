@@ -81,7 +81,7 @@ class Verdict:
     reference_covered: dict[str, str] = field(default_factory=dict)
     data: str = ""  # In words.
     data_sha256: str = ""
-    labelled: bool = False
+    labels_sha256: str = ""  # Empty if the data had no labels that were used.
     tolerances: tuple[str, ...] = ()  # The flags that replaced a default limit.
     min_top1: float | None = None
     failed_checks: tuple[str, ...] = ()
@@ -161,14 +161,17 @@ def read(repo: Repository) -> Results:
 
 
 def read_with_origins(repo: Repository) -> Results:
-    """Also read the repositories that were promoted from, where this machine has them.
+    """Also read the repositories that were promoted from, and theirs, where this machine has them.
 
     A version can fail there after it was promoted.
     """
     recorded = read(repo)
-    for origin in recorded.origins:
+    origins = list(recorded.origins)
+    for origin in origins:  # The list grows as it is read.
         with suppress(InputError, OSError):
-            recorded = recorded.with_verdicts_of(read(Repository(origin)))
+            found = read(Repository(origin))
+            recorded = recorded.with_verdicts_of(found)
+            origins += [each for each in found.origins if each not in origins]
     return recorded
 
 

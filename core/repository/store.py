@@ -156,7 +156,7 @@ class Repository:
         self.path = files.as_path(path, "model repository")
         if _URL.match(os.fspath(path)):
             raise InputError(
-                f"The model repository must be a folder here, and '{os.fspath(path)}' is a URL.",
+                "The model repository must be a folder here, and this one is a URL.",
                 "Only `convert promote --to`, `convert list`, `convert rollback` and "
                 "`deploy kserve` take a bucket, as s3://BUCKET/PREFIX.",
             )

@@ -136,7 +136,9 @@ class VersionSearch:
             )
 
     def _timeout_error(self, seconds: float, served: ServedVersion | None) -> UnavailableError:
-        actual = f"it serves another model as {served}" if served else "it is not loaded"
+        actual = f"it serves {served}" if served else "it is not loaded"
+        if served and str(served) == self._title:
+            actual = f"it serves another model as {served}"
         hint = "See the server's log, and that it polls this repository. --wait sets the time."
         if served:
             hint += f" To judge what is served, name it {served}."

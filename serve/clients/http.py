@@ -98,7 +98,8 @@ class HttpTransport:
         if isinstance(error, urllib3.exceptions.NewConnectionError):
             return TransientError(
                 f"No server answers at {self.url}: {str(error).rpartition('] ')[2][:200]}.",
-                "Start one with `triton-parity serve`, or pass --url, --start-server or --local.",
+                "Check --url, start one with `triton-parity serve`, "
+                "or pass --start-server or --local.",
             )
         if isinstance(error, urllib3.exceptions.TimeoutError):
             return request_errors.timed_out(self.url, self._timeout)

@@ -80,6 +80,12 @@ class Project:
         assert old in file.read_text()
         file.write_text(file.read_text().replace(old, new))
 
+    def publish_again(self, name):
+        """Make version 2 of the same bytes, which tracing twice in one process does not give."""
+        shutil.copytree(self.repo / name / "1", self.repo / name / "2")
+        self.edit(f"{name}/config.pbtxt", "versions: [1]", "versions: [2]")
+        self.edit(f"{name}/config.pbtxt", "1/labels", "2/labels")
+
 
 @pytest.fixture(scope="module")
 def template(tmp_path_factory):
@@ -124,12 +130,72 @@ def test_a_pass_without_the_labels_does_not_end_a_failure_on_them(project):
 
 def test_publishing_a_failed_file_again_does_not_end_its_failure(project):
     assert not project.passes("pt", "clipped", "large")
-    folder = project.repo / "clipped"
-    shutil.copytree(folder / "1", folder / "2")
-    project.edit("clipped/config.pbtxt", "versions: [1]", "versions: [2]")
-    project.edit("clipped/config.pbtxt", "1/labels", "2/labels")
+    project.publish_again("clipped")
     assert project.passes("pt", "clipped")
     project.refuses("clipped:2", "failed")
+
+
+@pytest.mark.parametrize("data", ["small", None])
+def test_another_batch_limit_neither_ends_a_failure_nor_keeps_it_from_ending(project, data, caplog):
+    assert not project.passes("pt", "fp16", data, precision="fp32")
+    project.publish_again("fp16")
+    project.edit("fp16/config.pbtxt", "max_batch_size: 8", "max_batch_size: 4")
+    project.edit("fp16/2/manifest.json", '"max_batch_size": 8', '"max_batch_size": 4')
+    assert project.passes("pt", "fp16", "large")
+    assert "fp16:2 passed here, but `promote` will refuse it" in caplog.text
+    project.refuses("fp16", "failed")
+    assert project.passes("pt", "fp16", data)
+    assert project.promote("fp16") == ["fp16:2"]
+
+
+def test_a_file_whose_labels_were_corrected_is_a_new_model(project):
+    project.publish_again("fp16")
+    assert not project.passes("pt", "fp16:1", precision="fp32")
+    project.edit("fp16/2/labels.txt", "a\nb", "b\na")
+    assert convert.list_versions("fp16", repo=project.repo)[1].standing == "unjudged"
+
+
+def test_a_file_that_failed_under_another_name_is_promoted_with_a_warning(project, caplog):
+    assert not project.passes("pt", "fp16", precision="fp32")
+    shutil.copytree(project.repo / "fp16", project.repo / "half")
+    project.edit("half/config.pbtxt", 'name: "fp16"', 'name: "half"')
+    assert project.passes("pt", "half", "large")
+    assert project.promote("half") == ["half:1"]
+    assert "half:1: as fp16:1, the same file failed `compare`" in caplog.text
+
+
+def test_a_failure_that_ended_on_other_labels_is_told(project, caplog):
+    project.relabelled = project.folder / "relabelled.npz"
+    samples = np.load(project.wrongly_labelled)["input__0"]
+    np.savez(project.relabelled, input__0=samples, labels=samples.argmax(1))
+    assert not project.passes("pt", "fp16", "wrongly_labelled", min_top1=0.9)
+    assert project.passes("pt", "fp16", "relabelled", min_top1=0.9)
+    assert project.promote("fp16") == ["fp16:1"]
+    assert "passed on those samples with other labels" in caplog.text
+
+
+def test_a_failure_in_staging_reaches_every_repository_promoted_from_it(project):
+    assert project.passes("pt", "fp16")
+    project.promote()
+    second, third = project.folder / "second", project.folder / "third"
+    convert.promote(second, repo=project.live)
+    assert not project.passes("pt", "fp16", "large", precision="fp32")
+    for repo in (project.live, second):
+        assert convert.list_versions("fp16", repo=repo)[0].verdict == "fail"
+        with pytest.raises(RefusedError, match="failed `compare`"):
+            convert.promote(third, ["fp16"], repo=repo)
+        with pytest.raises(RefusedError, match="failed `compare`"):
+            deploy.kserve(repo, storage_uri="pvc://claim/models")
+
+
+def test_a_reference_stands_as_passed_and_has_no_verdict_of_its_own(project):
+    assert project.passes("pt", "fp16")
+    listed = {str(each.artifact): each for each in convert.list_versions(repo=project.repo)}
+    assert {name: (each.verdict, each.standing) for name, each in listed.items()} == {
+        "clipped:1": (None, "unjudged"),
+        "fp16:1": ("pass", "pass"),
+        "pt:1": (None, "pass"),
+    }
 
 
 @pytest.mark.parametrize("candidate", ["pt", "fp16"])
@@ -416,6 +482,61 @@ def test_a_ruined_retrain_keeps_its_faithful_variant_out_too(retrains):
     retrains.trace(linear(-2 * torch.eye(4)))
     assert retrains.passes("pt:3", "pt:2", "large", retrained=True, max_drop=0.05)
     retrains.refuses("pt:2", "against pt:1")
+
+
+def test_asking_whether_the_old_version_is_as_good_blocks_neither(retrains, caplog):
+    assert retrains.passes("pt", "pt", "large")
+    retrains.trace(linear(torch.eye(4)))
+    assert retrains.passes("pt:1", "pt:2", "large", retrained=True)
+    assert not retrains.passes("pt:2", "pt:1", "large", retrained=True)
+    assert "The old model comes first" in caplog.text
+    assert retrains.promote("pt") == ["pt:2"]
+    assert convert.rollback("pt", repo=retrains.repo).version == 1
+
+
+def test_being_better_than_its_reference_does_not_void_a_retrains_pass(retrains):
+    retrains.trace(linear(torch.eye(4)), "new")
+    assert not retrains.passes("new", "pt", "large", retrained=True)
+    assert retrains.passes("pt", "new", "large", retrained=True)
+    assert retrains.promote("new") == ["new:1"]
+    retrains.refuses("pt", "failed")
+
+
+def test_a_retrain_under_another_name_recovers_from_a_plain_compare(retrains, caplog):
+    retrains.trace(linear(torch.eye(4)), "new")
+    assert not retrains.passes("pt", "new", "large")
+    assert retrains.passes("pt", "new", "large", limit=1500, retrained=True)
+    retrains.refuses("new", "failed `compare` against")
+    assert retrains.passes("pt", "new", "large", retrained=True)
+    assert retrains.promote("new") == ["new:1"]
+    assert "it differs from pt, and passed as a retrain of it" in caplog.text
+
+
+def test_a_variant_cannot_end_its_failure_as_a_retrain(retrains):
+    convert.fp16(repo=retrains.repo)
+    assert not retrains.passes("pt", "fp16", "large", precision="fp32")
+    assert retrains.passes("pt", "fp16", "large", retrained=True)
+    assert retrains.passes("pt", "fp16")
+    retrains.refuses("fp16", "failed")
+
+
+@pytest.mark.parametrize("is_judged", [True, False])
+def test_promoting_new_weights_says_what_was_not_judged_or_replaced(retrains, caplog, is_judged):
+    convert.fp16(repo=retrains.repo)
+    assert retrains.passes("pt", "fp16")
+    retrains.promote()
+    retrains.trace(linear(torch.eye(4)))
+    convert.fp16(repo=retrains.repo)
+    assert retrains.passes("pt", "fp16")
+    if is_judged:
+        assert retrains.passes("pt:1", "pt:2", "large", retrained=True)
+    caplog.clear()
+    retrains.promote("pt")
+    assert ("pt:2 replaces other weights" in caplog.text) is not is_judged
+    assert "still serves fp16:1, made from other weights" in caplog.text
+    assert "other weights now" in convert.list_versions("fp16", repo=retrains.live)[0].note
+    retrains.promote("pt:1")
+    assert "pt:1 is pt:3 in the destination" in caplog.text
 
 
 def test_results_of_format_1_keep_counting(project):

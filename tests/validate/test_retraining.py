@@ -64,7 +64,7 @@ def judge(data, old=None, new=None, **policy):
             set(),
         ),
         (samples(2000, lost=50, gained=100, rare=2, rare_lost=True), {}, {"enough-samples"}),
-        (samples(2000, lost=20, gained=40), {"min_top1": 0.985}, {"reference-top1"}),
+        (samples(2000, lost=20, gained=40), {"min_top1": 0.985}, set()),  # The old model is below.
         (samples(2000, lost=2), {"min_top1": 1}, {"min-top1"}),
     ],
 )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from triton_parity.core.datasets.batches import Dataset
 from triton_parity.core.errors import listing
 from triton_parity.core.precision import FP16
+from triton_parity.runtime.runner import Identity
 from triton_parity.validate.checks import accuracy
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.measure.data_pass import CandidateRun, ReferenceRun
@@ -50,6 +51,7 @@ def about_candidate(
 ) -> Iterator[str]:
     if tolerances.precision is FP16:
         yield from _too_exact_for_fp16(candidate, tolerances)
+        yield from _other_file_of_unknown_precision(reference.identity, candidate.identity)
     counted = [*candidate.stats.detections, *candidate.stats.discrete]
     if counted and reference.sample_count < _FEW_TO_COUNT:
         yield (
@@ -86,6 +88,18 @@ def about_tolerances(policy: Policy, checks: Sequence[Check]) -> Iterator[str]:
             yield f"The tolerance for {key} had no effect, since {why}."
 
 
+def _other_file_of_unknown_precision(reference: Identity, candidate: Identity) -> Iterator[str]:
+    """One name suggests one file, which FP16's tolerances cannot confirm."""
+    hashes = {reference.sha256, candidate.sha256}
+    is_other_file = None not in hashes and len(hashes) == 2
+    if reference.name == candidate.name and is_other_file and not candidate.provenance.precision:
+        yield (
+            f"It is another file than the reference: sha256 {candidate.sha256!s:.12}, not "
+            f"{reference.sha256!s:.12}. Its precision is unknown, so FP16 tolerances were used. "
+            "If FP32 is meant, pass --precision fp32."
+        )
+
+
 def _too_exact_for_fp16(candidate: CandidateRun, tolerances: Tolerances) -> Iterator[str]:
     errors = {name: stats.largest_error.values for name, stats in candidate.stats.values.items()}
     is_too_exact = all(
@@ -97,10 +111,12 @@ def _too_exact_for_fp16(candidate: CandidateRun, tolerances: Tolerances) -> Iter
         return
     # Later samples go in other batch sizes than the reference's, which changes the last bit.
     differs = any(values[: len(candidate.first_samples)].any() for values in errors.values())
+    identity = candidate.identity
+    may_be_engine = not identity.is_eager and (identity.manifest or identity.device == "gpu")
     of_engines = "TensorRT 11 ignores enabled_precisions; `convert trt` casts the graph. "
     yield (
         f"It is {'as close as FP32 to' if differs else 'bit-identical to'} "
         "the reference, so it most likely computes in FP32, yet FP16 tolerances were used. "
-        f"{'' if candidate.identity.is_eager else of_engines}"
+        f"{of_engines if may_be_engine else ''}"
         "If FP32 is meant, pass --precision fp32."
     )

@@ -65,6 +65,7 @@ class ReferenceRun:
     first_answers: list[dict[str, Array]]
     sample_count: int = 0
     data_sha256: str = ""
+    labels_sha256: str = ""
     accuracy: Accuracy = field(default_factory=Accuracy)
     class_count: int | None = None
     contract_faults: dict[str, str] = field(default_factory=dict)
@@ -121,6 +122,7 @@ def measure(
     runners: list[Runner] = [reference, *candidates]
     sweep = send_batches.SizeSweep.plan(runners, dataset.size, after=_MAX_KEPT)
     digests = {spec.name: hashlib.sha256() for spec in reference.signature.inputs}
+    label_digest = hashlib.sha256()
     runs: list[CandidateRun] = []
 
     def is_active(index: int) -> bool:
@@ -144,6 +146,7 @@ def measure(
         for answered in chain((first.popleft() for _ in range(len(first))), stream):
             for name, digest in digests.items():
                 digest.update(wire.as_buffer(answered.batch.inputs[name]))
+            label_digest.update(answered.batch.labels.astype("<i8").tobytes())
             decisions = _add_reference(reference_run, reference.signature, answered)
             for index, run in enumerate(runs):
                 if is_active(index + 1):
@@ -156,6 +159,8 @@ def measure(
 
     joined = b"".join(digest.digest() for digest in digests.values())
     reference_run.data_sha256 = hashlib.sha256(joined).hexdigest()
+    if reference_run.accuracy.count:
+        reference_run.labels_sha256 = label_digest.hexdigest()
     for index, run in enumerate(runs, 1):
         run.sizes_answered = frozenset(sweep.sizes_answered[index])
     return reference_run, runs

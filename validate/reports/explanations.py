@@ -33,7 +33,7 @@ EXPLANATIONS = {
     "contract": Explanation(
         "Whether both models take and return the same shapes and types, as their configs declare.",
         "The shapes or types differ between the two models, or from a config",
-        "run `validate lint`, and correct the config or convert the model again",
+        "give both the same tensors (`validate lint` checks a Triton config against its file)",
     ),
     "answers": Explanation(
         "Whether the candidate answers every request without an error.",

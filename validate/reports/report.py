@@ -223,6 +223,7 @@ class DataInfo:
     sha256: str
     generated: bool
     skipped: tuple[str, ...]
+    labels_sha256: str = ""  # Empty if no accuracy was measured.
 
 
 @dataclass(frozen=True)
