@@ -98,6 +98,7 @@ def test_the_most_specific_setting_wins():
         ("[tool.triton-parity.models]\nsource = 'model.py:Net'", "models.source is not a table"),
         ("[tool.triton-parity.models.'a b']\nsource = 'm.py:N'", "cannot be a model's name"),
         ("[tool.triton-parity.modles.a]\nsource = 'm.py:N'", "Did you mean: models"),
+        ("[tool.triton-parity.models.a.v2]\nsource = 'm.py:N'", "dot needs quotes"),
         ("[tool.other]", "has no table"),
     ],
 )

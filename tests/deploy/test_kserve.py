@@ -105,6 +105,12 @@ def test_conflicting_needs_write_nothing(live, tmp_path, engines, given, error, 
     assert not (tmp_path / "out.yaml").exists()
 
 
+def test_a_simulated_variant_is_warned_of(live, caplog):
+    convert.fp16(repo=live)
+    deploy.kserve(live, storage_uri=URI)
+    assert caplog.text.count("only simulates FP16") == 1
+
+
 def test_a_plan_with_no_manifest_is_read(live):
     (live / "plan" / "1").mkdir(parents=True)
     (live / "plan/1/model.plan").write_bytes(b"ftrt" + bytes(20) + bytes([11, 0]) + bytes(42))

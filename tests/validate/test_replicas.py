@@ -148,6 +148,15 @@ def test_without_a_repository_the_other_model_or_the_majority_decides(
     assert report.candidates[0].sha256 is None
 
 
+def test_another_file_under_the_same_name_is_told(server, stale, shapes, repo):
+    def warnings(url):
+        report = compare(shapes, repo, [], "pt@local", f"pt@{url}")
+        return " ".join(report.candidates[0].warnings)
+
+    assert "another file than the reference" in warnings(stale["republished"])
+    assert "another file" not in warnings(server.url)
+
+
 def test_replicas_without_tritons_extensions(server, stale, shapes, repo, through):
     def no_extensions(request):
         return request.path == "/v2" and request.send(200, b'{"extensions": []}')

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from ci_project import OVERFLOWS_FP16, REPORTS, read_reports, table, write_source
 
@@ -60,6 +61,27 @@ def test_one_models_trouble_hides_no_other(real_server, cli):
 
     assert cli("convert", "promote", "sound", "--to", "production").code == 0
     assert cli("convert", "promote", "faulty.fp16", "--to", "production").code == 1
+
+
+def test_a_reference_below_the_floor_is_refused_itself(cli):
+    write_source("weak")
+    np.savez("data.npz", input__0=np.tile(np.eye(4, dtype="f4"), (3, 1)), labels=np.arange(12) % 3)
+    lines = ("variants = 'fp16'", "data = 'data.npz'", "min-top1 = 0.9")
+    Path("pyproject.toml").write_text(table("weak", *lines))
+    done = cli("check", "--local", *REPORTS)
+    assert (done.code, read_reports()[1]) == (1, {"weak": "refused", "weak.fp16": "fail"})
+    assert "failed as the reference" in done.out
+
+
+def test_a_mistake_in_a_table_replaces_the_last_runs_reports(cli):
+    Path("out").mkdir()
+    for name in REPORTS[1::2]:
+        Path(name).write_text("PASS")
+    Path("pyproject.toml").write_text(table("a", "min-topp1 = 0.9"))
+    assert cli("check", *REPORTS).code == 2
+    document, statuses = read_reports()
+    assert (document["exit_code"], statuses) == (2, {"check": "error"})
+    assert "min-topp1" in Path("out/r.xml").read_text()
 
 
 def test_a_server_that_cannot_start_is_every_models_error(cli, monkeypatch):
