@@ -229,3 +229,15 @@ def test_threads_that_hide_warnings_leave_the_filters_as_they_were():
         thread.join()
     assert len(seen) == 1
     assert warnings.filters == before
+
+
+def test_a_script_that_parses_arguments_is_told_its_own_line(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import argparse\n"
+        "parser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--epochs', required=True)\n"
+        "parser.parse_args([])\n"
+    )
+    with pytest.raises(InputError, match=r"failed at \S*train\.py:4: SystemExit"):
+        trace(f"{script}:Net", tmp_path)
