@@ -66,7 +66,7 @@ def test_promote_list_and_rollback_work_on_a_bucket(bucket, tmp_path, cli, monke
     assert "fp16:2 was made from other weights" in done.out
     cli("convert", "list", "--repo", bucket.url, "--json", "l.json")
     listed = json.loads(Path("l.json").read_text())["versions"]
-    assert [(each["served"], each["verdict"]) for each in listed] == [
+    assert [(each["served"], each["standing"]) for each in listed] == [
         (False, "pass"),
         (True, "pass"),
         (True, "pass"),
