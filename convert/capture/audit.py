@@ -10,7 +10,7 @@ import torch
 
 from triton_parity.convert.capture import faulty_line
 from triton_parity.convert.capture.audit_inputs import USUAL_FRACTION, TestInput
-from triton_parity.core import output_diff
+from triton_parity.core import masked_outputs, output_diff
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, RefusedError, last_line, listing
 from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # The tolerance, in epsilons of the output's largest value. Other kernels sum in another order.
 _EPSILONS = {"float16": 8, "float32": 200, "float64": 200}
+# This few values can all be near zero by chance, so their scale is at least the output's usual one.
+_FEW_VALUES = 4
 # An ill-conditioned model amplifies rounding. It may be off by this many times the effect of the
 # smallest change to its inputs, up to the cap, which is a fraction of the output's largest value.
 _SENSITIVITY_FACTOR = 100
@@ -56,7 +58,13 @@ class EagerModel:
         return faulty_line.record_steps(lambda: self.run(inputs))
 
     def difference(
-        self, inputs: Arrays, expected: list[Array], actual: list[Array], *, loose: bool = False
+        self,
+        inputs: Arrays,
+        expected: list[Array],
+        actual: list[Array],
+        *,
+        loose: bool = False,
+        usual_peaks: Sequence[float] = (),
     ) -> str | None:
         """Describe the first output that differs by more than rounding, or return None."""
         if len(expected) != len(actual):
@@ -71,7 +79,10 @@ class EagerModel:
                     return f"{diff.gap:.2%} of the values differ"
                 continue
             rounding = factor * _EPSILONS[dtype.name] * float(np.finfo(dtype).eps)
-            if not diff.exceeds(relative_gap=rounding):
+            scale = diff.expected_peak
+            if usual_peaks and reference.size <= _FEW_VALUES:
+                scale = max(scale, usual_peaks[index])
+            if not diff.exceeds(gap=rounding * scale):
                 continue
             amplified = _SENSITIVITY_FACTOR * self._sensitivity(inputs, index)
             cap = None if loose else _SENSITIVITY_CAP
@@ -122,8 +133,9 @@ def check_model(
     if max_batch_size > 1:
         batches = [e for e in expectations if e.test.tests_batch_size and e.test.batch_size > 1]
         del batches[2:-1]  # The two smallest and the largest are enough.
+        usual_peaks = _usual_peaks(expectations)
         for each in batches:
-            _require_independent_rows(model, each)
+            _require_independent_rows(model, each, usual_peaks)
     return Signature(model.call.served, outputs, max_batch_size), expectations
 
 
@@ -131,15 +143,26 @@ def file_difference(model: EagerModel, file: Any, expectations: list[Expectation
     """Describe the first test input on which a loaded file differs from the model, if any."""
     # The last rounds turn on the JIT's optimiser, which rewrites the graph after a few runs.
     rounds = [(each, False) for each in expectations] + [(expectations[0], True)] * 3
+    usual_peaks = _usual_peaks(expectations)
     for each, optimised in rounds:
         try:
             with script_io.optimizing(optimised):
                 actual = run(file, each.test.arrays)
         except Exception as error:  # Scripted `raise` statements arrive as other types.
             return f"on {each.test.description} it fails: {last_line(error)}"
-        if problem := model.difference(each.test.arrays, each.outputs, actual):
+        problem = model.difference(each.test.arrays, each.outputs, actual, usual_peaks=usual_peaks)
+        if problem:
             return f"on {each.test.description}, {problem}"
     return None
+
+
+def _usual_peaks(expectations: Sequence[Expectation]) -> list[float]:
+    """Return, for each output, the median over the tests of its largest value."""
+    peaks = [
+        [masked_outputs.peak(output) if output.dtype.kind == "f" else 0 for output in each.outputs]
+        for each in expectations
+    ]
+    return [float(each) for each in np.median(peaks, axis=0)]
 
 
 def _output_names(model: EagerModel, inputs: Arrays) -> list[str]:
@@ -229,17 +252,22 @@ def _require_batch_dimension(
             )
 
 
-def _require_independent_rows(model: EagerModel, batch: Expectation) -> None:
+def _require_independent_rows(
+    model: EagerModel, batch: Expectation, usual_peaks: Sequence[float]
+) -> None:
     """Check that rows give the same outputs alone, and beside other rows, as in the batch."""
     inputs, last = batch.test.arrays, batch.test.batch_size - 1
     for row in (*range(min(last, 7)), last):
         alone = rows(inputs, [row])
         expected = [output[row : row + 1] for output in batch.outputs]
         # The batch size decides which kernels run. The other rows' values do not.
-        problem = model.difference(alone, expected, model.run(alone), loose=True)
+        problem = model.difference(
+            alone, expected, model.run(alone), loose=True, usual_peaks=usual_peaks
+        )
         if not problem and row in (0, last):
             outputs = model.run(_replace_other_rows(model, inputs, row))
-            problem = model.difference(alone, expected, [each[row : row + 1] for each in outputs])
+            beside_others = [each[row : row + 1] for each in outputs]
+            problem = model.difference(alone, expected, beside_others, usual_peaks=usual_peaks)
         if problem:
             marked = _random_batch(model, _MARKER_BATCH)
             line = faulty_line.first_difference(

@@ -357,3 +357,24 @@ def test_a_model_that_rounds_through_fp8_converts(tmp_path):
     artifact = convert.trace(model, input_shape="6", max_batch_size=4, repo=tmp_path)
     x = torch.linspace(-2, 2, 12).reshape(2, 6)
     assert torch.equal(torch.jit.load(artifact.path)(x), model(x))
+
+
+class Scores(nn.Module):
+    """One score for each row, which is zero in some rows, and a share of the batch's mean."""
+
+    def __init__(self, share):
+        super().__init__()
+        self.share = share
+
+    def forward(self, x):
+        return x[:, :1].relu() + self.share * x.mean()
+
+
+def test_rounding_in_a_score_near_zero_is_not_taken_for_mixed_rows(tmp_path):
+    artifact = convert.trace(Scores(1e-7), input_shape="6", max_batch_size=16, repo=tmp_path)
+    assert artifact.signature.max_batch_size == 16
+
+
+def test_a_single_score_that_mixes_rows_is_refused(tmp_path):
+    with pytest.raises(RefusedError, match="rest of its batch"):
+        convert.trace(Scores(1e-3), input_shape="6", max_batch_size=16, repo=tmp_path)
