@@ -230,8 +230,9 @@ def _run_steps(
         # 2. Calibrate.
         tolerances = calibrate(reference, simulator, reference_run, run, policy)
         # 3. Resend: in other batches, and at the sizes that the data lack.
-        resent = _resend(candidate, Measured(reference_run, run, tolerances), policy)
-        edges = try_edges(reference, candidate, (reference_run, run), simulator, policy)
+        measured = Measured(reference_run, run, tolerances)
+        resent = _resend(candidate, measured, policy)
+        edges = try_edges(reference, candidate, measured, simulator, policy)
         first_batch = reference_run.first_batches[0]
         ratio = speedup.estimate(reference, candidate, first_batch) if resent else None
         # 4. Judge.

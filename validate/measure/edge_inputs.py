@@ -127,7 +127,18 @@ def _resized(
                     array, axis, size, _real_positions(source, masks, array, axis)
                 )
         inputs[spec.name] = array
-    return Edge(title, Batch.unlabelled(inputs, (f"{name} at {words}" for name in source.names)))
+    made = Batch.unlabelled(inputs, (f"{name} at {words}" for name in source.names))
+    return Edge(title, _without_repeats(made))
+
+
+def _without_repeats(batch: Batch) -> Batch:
+    """Samples that were cut short are often equal, and a repeat adds nothing to the evidence."""
+    first_rows: dict[tuple[bytes, ...], int] = {}
+    for row in range(len(batch)):
+        first_rows.setdefault(tuple(array[row].tobytes() for array in batch.inputs.values()), row)
+    if len(first_rows) < _MIN_SAMPLES:  # Some faults show only in a batch of several.
+        return batch.take(range(min(len(batch), _MIN_SAMPLES)))
+    return batch.take(first_rows.values())
 
 
 def _real_positions(source: Batch, masks: Sequence[TensorSpec], array: Array, axis: int) -> Array:

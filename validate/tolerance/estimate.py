@@ -23,7 +23,7 @@ from triton_parity.validate.tolerance.trials import Trials
 from triton_parity.validate.tolerance.value_trials import Sample, ValueTrial
 
 # On fewer samples, a simulation's errors can be small by chance, so the defaults are a floor.
-_FEW_SAMPLES = 16
+FEW_SAMPLES = 16
 _MANY_VALUES = 100_000  # Samples this large are simulated in smaller numbers, and need no floor.
 # The local file may differ from the reference by this many times the noise.
 _MAX_DRIFT = 3
@@ -52,7 +52,7 @@ def estimate(stats: ValueStats, trials: Trials, lined: Sequence[ValueTrial]) -> 
 def _has_few_samples(number: int, group: GroupStats, lined: Sequence[ValueTrial]) -> bool:
     tried = [each for trial in lined[:1] for each in trial.first if each.group == number]
     has_many_values = sum(each.error.size for each in tried) >= _MANY_VALUES
-    return group.count < _FEW_SAMPLES or (len(tried) < _FEW_SAMPLES and not has_many_values)
+    return group.count < FEW_SAMPLES or (len(tried) < FEW_SAMPLES and not has_many_values)
 
 
 def _group_noise(
