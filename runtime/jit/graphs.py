@@ -4,6 +4,7 @@ import copy
 import functools
 import os
 import re
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ Value = Any
 
 _OWN_FOLDERS = tuple(Path(__file__).parents[2] / name for name in ("runtime", "convert"))
 _LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (*torch.__path__, *_OWN_FOLDERS))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 TENSOR = torch._C.TensorType.get()
 TENSOR_LIST = torch._C.ListType.ofTensors()
 CONTROL_FLOW = ("prim::If", "prim::Loop")
@@ -139,7 +141,9 @@ def source_line(node: Node) -> str:
 
 
 def is_library_file(file: str) -> bool:
-    return file.startswith(("<", "code/", *_LIBRARY_FOLDERS))
+    # An installed package may hold the model, and site-packages can lie in the standard library.
+    is_standard = file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file
+    return is_standard or file.startswith(("<", "code/", *_LIBRARY_FOLDERS))
 
 
 def path_of(node: Node) -> str | None:

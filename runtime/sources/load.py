@@ -7,7 +7,6 @@ import importlib.util
 import inspect
 import logging
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -29,7 +28,6 @@ from triton_parity.runtime.sources.hubs import LoadedModel
 
 log = logging.getLogger(__name__)
 
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _HUBS = {"torchvision": hubs.from_torchvision, "timm": hubs.from_timm, "hf": hubs.from_hugging_face}
 _FORMS = (
     "SOURCE is file.py:name, package.module:name, torchvision:name, timm:name, hf:id, "
@@ -70,7 +68,6 @@ def user_line(error: BaseException) -> str:
     """Return the user's line that raised an error, as " at file.py:12", or else ""."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not graphs.is_library_file(frame.filename)]
-    own = [frame for frame in own if Path(frame.filename).parent != _STANDARD_LIBRARY]
     return f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
 
 

@@ -241,3 +241,11 @@ def test_a_script_that_parses_arguments_is_told_its_own_line(tmp_path):
     )
     with pytest.raises(InputError, match=r"failed at \S*train\.py:4: SystemExit"):
         trace(f"{script}:Net", tmp_path)
+
+
+@pytest.mark.parametrize("call", ["json.loads('{')", "re.compile('(')"])
+def test_an_error_in_a_standard_package_is_told_at_the_users_line(tmp_path, call):
+    script = tmp_path / "settings.py"
+    script.write_text(f"import json, re\n{call}\n")
+    with pytest.raises(InputError, match=r"failed at \S*settings\.py:2: "):
+        trace(f"{script}:Net", tmp_path)
