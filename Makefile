@@ -44,7 +44,7 @@ benchmarks: $(VENV)/demo.stamp
 test-gpu:
 	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 3; }
 	test -x $(GPU_VENV)/bin/python || $(PYTHON) -m venv $(GPU_VENV)
-	$(GPU_VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[dev,trt]'
+	$(GPU_VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[dev,onnx,trt]'
 	$(GPU_VENV)/bin/pytest --require-gpu -m 'cuda or tensorrt'
 
 $(BIN)/python:
@@ -53,7 +53,7 @@ $(BIN)/python:
 
 $(VENV)/demo.stamp: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into $(VENV). torch is large, so this takes a few minutes the first time."
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[onnx]'
 	$(BIN)/python -m compileall -q $(PACKAGES)
 	touch $@
 

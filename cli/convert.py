@@ -10,7 +10,7 @@ from typer import Argument, Option
 from triton_parity import convert
 from triton_parity.cli import commands, console, options, show
 from triton_parity.cli.options import PreprocessingFlags, PublishFlags
-from triton_parity.convert import Artifact, EngineOptions
+from triton_parity.convert import EngineOptions
 from triton_parity.convert.tensorrt.compile import run_job
 from triton_parity.convert.tensorrt.job import Network
 from triton_parity.core import files
@@ -32,13 +32,6 @@ def _literal(text: str) -> Any:
 def parse_arguments(items: list[str] | None) -> dict[str, Any]:
     """Return the keyword arguments that the --arg options give."""
     return {key: _literal(value) for key, value in options.parse_pairs(items, "--arg").items()}
-
-
-def _suggest_compare(artifact: Artifact, parent: str, repo: Path) -> None:
-    command = f"validate compare {parent} {artifact.name} --data DATA --start-server"
-    if repo != options.DEFAULT_REPO:
-        command += f" --repo {repo}"
-    console.say(f"Next: {command}", to=console.err)
 
 
 @commands.command(app)
@@ -202,36 +195,6 @@ def trt(
         show.published(artifact)
     counts = show.layer_counts(network.math_layers)
     console.say(f"  {counts} convolutions and matrix products, on {artifact.manifest.gpu}")
-
-
-@commands.command(app)
-def fp16(
-    publish: PublishFlags,
-    parent: options.Parent = "pt",
-    name: options.Name = "fp16",
-    keep_fp32: options.KeepFp32 = None,
-) -> None:
-    """Publish a simulated FP16 model. It rounds like FP16 without a GPU or TensorRT."""
-    artifact = convert.fp16(parent, name=name, keep_fp32=keep_fp32 or (), **publish.arguments())
-    show.published(artifact)
-    _suggest_compare(artifact, parent, publish.repo)
-
-
-@commands.command(app)
-def freeze(
-    publish: PublishFlags, parent: options.Parent = "pt", name: options.Name = "frozen"
-) -> None:
-    """Publish the fastest FP32 form for this device. Tries frozen, channels-last and unchanged."""
-    artifact = convert.freeze(parent, name=name, **publish.arguments())
-    assert artifact.manifest is not None
-    tuning = artifact.manifest.options
-    rows = [
-        (form, f"{rate:,.0f}", "chosen" if form == tuning["method"] else "")
-        for form, rate in tuning["samples_per_second"].items()
-    ]
-    console.table(("Form", f"Samples/s on {tuning['device']}", ""), rows)
-    show.published(artifact)
-    _suggest_compare(artifact, parent, publish.repo)
 
 
 @commands.command(app)

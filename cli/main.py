@@ -12,7 +12,17 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from triton_parity.cli import commands, console, convert, defaults, deploy, repository, validate
+from triton_parity.cli import (
+    commands,
+    console,
+    convert,
+    defaults,
+    deploy,
+    int8,
+    repository,
+    validate,
+    variants,
+)
 from triton_parity.cli.check import check
 from triton_parity.cli.demo import demo
 from triton_parity.cli.options import refuse_empty
@@ -20,6 +30,8 @@ from triton_parity.cli.serve import serve
 from triton_parity.core import UnavailableError, any_error, process_setup
 
 app = commands.group("Convert a PyTorch model for Triton, and prove that its outputs still match.")
+variants.register(convert.app)
+int8.register(convert.app)
 repository.register(convert.app)
 app.add_typer(convert.app, name="convert")
 app.add_typer(validate.app, name="validate")

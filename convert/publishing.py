@@ -1,6 +1,6 @@
 """Publishing an artifact as a new version: its file, labels, manifest and config, all at once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -86,11 +86,20 @@ def labelled_output(signature: Signature, count: int) -> TensorSpec | None:
 
 
 def publish(
-    target: Target, file: Path, manifest: Manifest, parent: Artifact | None = None
+    target: Target,
+    file: Path,
+    manifest: Manifest,
+    parent: Artifact | None = None,
+    *,
+    beside: Sequence[Path] = (),
 ) -> Artifact:
-    """Publish `file` as a new version. A variant's first config is based on its `parent`'s."""
+    """Publish `file` as a new version, with the files in `beside` next to it.
+
+    A variant's first config is based on its `parent`'s.
+    """
     manifest = replace(manifest, sha256=files.sha256(file))
     content = {manifest.file: file, manifests.FILE: file.with_name(manifests.FILE)}
+    content |= {each.name: each for each in beside}
     files.write_text(content[manifests.FILE], manifest.render())
     if manifest.labels:
         content[store.LABELS] = file.with_name(store.LABELS)

@@ -40,6 +40,10 @@ KINDS = {
     "twin": Kind("simulated FP16, not a TensorRT engine", command="fp16"),
     "tensorrt": Kind("TensorRT engine", command="trt"),
     "frozen": Kind("frozen TorchScript", command="freeze"),
+    "onnx": Kind("ONNX", command="onnx"),
+    "int8": Kind("INT8 ONNX", command="int8"),
+    "aoti": Kind("AOTInductor package", command="aoti"),
+    "added": Kind("a file that was made elsewhere", command="add"),
 }
 
 

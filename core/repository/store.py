@@ -22,6 +22,8 @@ from triton_parity.core.triton.config import Config
 DEFAULT = "model_repository"
 LOCK = ".triton-parity.lock"
 LABELS = "labels.txt"
+# The model as a `torch.export` program. Conversions start from it, and it is never shipped.
+EXPORT = "export.pt2"
 MAX_LABEL_BYTES = 64 * files.MIB
 # The config that a version was last served with, kept in its folder when another takes over.
 LAST_CONFIG = "last-config.pbtxt"
@@ -119,7 +121,7 @@ class Artifact:
     @property
     def content(self) -> dict[str, Path]:
         """The version's files by their paths in its folder, without this tool's notes on it."""
-        notes = (LAST_CONFIG, REJECTED)
+        notes = (LAST_CONFIG, REJECTED, EXPORT)
         found = {}
         for folder, children, names in os.walk(self.folder, followlinks=True):
             children[:] = [child for child in children if child != "__pycache__"]

@@ -1,0 +1,7 @@
+"""`convert int8`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

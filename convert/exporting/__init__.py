@@ -1,0 +1,1 @@
+"""A model as a `torch.export` program, which TensorRT, ONNX and AOTInductor all start from."""

@@ -1,0 +1,1 @@
+"""ONNX files: reading, running and rewriting their graphs. Nothing here imports torch."""
