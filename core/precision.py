@@ -11,15 +11,20 @@ from triton_parity.core.errors import InputError, suggest
 
 @dataclass(frozen=True)
 class Precision:
-    """A floating-point precision, and how much error it explains."""
+    """A number type, and how much error it explains."""
 
     name: str  # As in flags, manifests and reports.
     dtype: np.dtype[Any]  # torch has a type of the same name.
-    # The rounding error as a multiple of FP16's. Tolerances are measured by simulating FP16 on the
-    # reference, and are then multiplied by this.
+    # The error of a model in it, as a multiple of FP16's. Noise that was measured or assumed for
+    # another precision is scaled by this.
     noise_factor: float
     tensorrt_type: str | None = None  # TensorRT's name for it, if `convert trt` supports it.
     is_stored: bool = True  # False for a mode of the GPU, which no file or manifest has.
+
+    @property
+    def is_float(self) -> bool:
+        """Only then do `max`, `rounding_error` and `underflow_limit` apply."""
+        return self.dtype.kind != "i"
 
     @property
     def max(self) -> float:
@@ -39,6 +44,10 @@ class Precision:
         return self.name.upper()
 
 
+# INT8 has 127 equal steps up to a tensor's largest value, which is about 8 times its rms. That
+# rounds a tensor by 1.8% of its rms, where FP16 rounds it by 0.02%. But only the operands of
+# convolutions and matrix products are rounded, and whole models show about 32 times FP16's error.
+INT8 = Precision("int8", np.dtype(np.int8), noise_factor=2.0**5)
 # BF16 has 3 bits of mantissa fewer than FP16.
 BF16 = Precision("bf16", np.dtype(ml_dtypes.bfloat16), noise_factor=2.0**3)
 FP16 = Precision("fp16", np.dtype(np.float16), noise_factor=1.0, tensorrt_type="HALF")
@@ -49,9 +58,10 @@ TF32 = Precision("tf32", np.dtype(np.float32), noise_factor=1.0, is_stored=False
 FP32 = Precision("fp32", np.dtype(np.float32), noise_factor=2.0**-9, tensorrt_type="FLOAT")
 
 # From the coarsest to the finest.
-PRECISIONS = (BF16, FP16, TF32, FP32)
+PRECISIONS = (INT8, BF16, FP16, TF32, FP32)
 
 STORED_PRECISIONS = tuple(each for each in PRECISIONS if each.is_stored)
+FLOAT_PRECISIONS = tuple(each for each in STORED_PRECISIONS if each.is_float)
 ENGINE_PRECISIONS = tuple(each for each in PRECISIONS if each.tensorrt_type)
 
 

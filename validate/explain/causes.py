@@ -8,7 +8,7 @@ import numpy as np
 from triton_parity.core import output_diff
 from triton_parity.core.datasets import batches, preprocessing
 from triton_parity.core.errors import ParityError, listing
-from triton_parity.core.precision import FP16, STORED_PRECISIONS
+from triton_parity.core.precision import FLOAT_PRECISIONS, FP16
 from triton_parity.core.signature import Array
 from triton_parity.runtime.runner import Runner, run_all
 from triton_parity.validate.checks.verdict import Observations
@@ -210,7 +210,7 @@ def _shifted(expected: Array, actual: Array) -> str | None:
 
 def _coarser_precision(actual: Array) -> str | None:
     values = actual.astype(np.float32)
-    for precision in STORED_PRECISIONS:
+    for precision in FLOAT_PRECISIONS:
         if precision.noise_factor <= FP16.noise_factor or not values.any():
             continue
         if np.array_equal(values.astype(precision.dtype).astype(np.float32), values):
