@@ -60,7 +60,8 @@ def select(
 ) -> Selection:
     """Choose the fastest of a model and those that passed against it, and save that for `deploy`.
 
-    It uses the verdicts and profiles that `compare` and `profile` saved, and runs no model.
+    It uses the verdicts and profiles that `compare` and `profile` saved, and runs no model. A
+    simulated FP16 model is never chosen: its speed says nothing of an engine's.
 
     Args:
         reference: `NAME` or `NAME:VERSION`.
@@ -105,6 +106,9 @@ def _contender(
     budget = strategy.latency_budget_ms or math.inf
     points = [point for point in profile.points if point.p99_ms <= budget] if profile else []
     excluded = _why_not_equivalent(artifact, reference, saved)
+    is_simulated = artifact.manifest is not None and artifact.manifest.kind == "twin"
+    if is_simulated and artifact.folder != reference.folder:
+        return Contender(artifact, excluded=excluded or "simulated FP16 is not ranked by speed")
     over_budget = excluded is None and profile is not None and not points
     if over_budget:
         excluded = "no measurement is within the budget"

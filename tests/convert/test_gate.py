@@ -400,31 +400,38 @@ def test_a_damaged_manifest_stops_a_promotion_of_all_models(project):
     assert not project.live.exists()
 
 
-def test_select_and_deploy_refuse_a_failed_model_and_warn_of_an_unjudged_one(repo, cli, tmp_path):
+def test_select_and_deploy_refuse_a_failed_model_and_warn_of_an_unjudged_one(
+    shapes, repo, cli, tmp_path
+):
     store = Repository(repo)
+    stated = {"preprocessing": shapes.steps, "labels": shapes.classes}
+    convert.trace(store.get("fp16").path, name="half", max_batch_size=16, repo=repo, **stated)
     commands = [
-        ("deploy", "package", "fp16", "-o", tmp_path / "model.tar.gz"),
-        ("deploy", "python", "fp16"),
-        ("deploy", "ensemble", "fp16"),
+        ("deploy", "package", "half", "-o", tmp_path / "model.tar.gz"),
+        ("deploy", "python", "half"),
+        ("deploy", "ensemble", "half"),
     ]
     for words in commands:
         done = cli(*words, "--repo", repo)
         assert done.code == 0
-        assert done.err.count("fp16:1: it has not passed") == 1
-    for name, rate in (("pt", 1), ("fp16", 2)):
+        assert done.err.count("half:1: it has not passed") == 1
+    for name, rate in (("pt", 1), ("half", 2), ("fp16", 3)):
         point = Speed(1, 1, rate, 1, 1, 1)
         results.record(store, profiles=[Profile(VersionId.of(store.get(name)), (point,))])
     location = Location(repo, "local")
-    assert validate.compare("pt", "fp16", location=location).passed
-    assert validate.select(repo=repo).winner.name == "fp16"
+    assert validate.compare("pt", ["half", "fp16"], location=location, policy=Policy("fp16")).passed
+    selected = validate.select(repo=repo)
+    assert selected.winner.name == "half"
+    excluded = {each.artifact.name: each.excluded for each in selected.contenders}
+    assert excluded["fp16"] == "simulated FP16 is not ranked by speed"
 
-    assert not validate.compare("pt", "fp16", location=location, policy=Policy("fp32")).passed
+    assert not validate.compare("pt", "half", location=location, policy=Policy("fp32")).passed
     in_ensemble = ("deploy", "package", "classify", "-o", tmp_path / "model.tar.gz")
     for words in (*commands, in_ensemble, ("deploy", "python")):
         done = cli(*words, "--repo", repo)
-        assert (done.code, "fp16:1 is refused" in done.err) == (1, True), words
+        assert (done.code, "half:1 is refused" in done.err) == (1, True), words
     with pytest.raises(RefusedError):
-        deploy.PyTritonAdapter(deploy.Package(store.get("fp16"), variants=False))
+        deploy.PyTritonAdapter(deploy.Package(store.get("half"), variants=False))
     assert validate.select(repo=repo).winner.name == "pt"
 
 
