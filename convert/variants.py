@@ -12,24 +12,24 @@ from triton_parity.core.repository.manifest import Manifest, Parent
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Signature
 from triton_parity.core.triton import libtorch_rules
+from triton_parity.runtime import formats
 from triton_parity.runtime.formats import archives, detect
-from triton_parity.runtime.formats.torchscript import weights_digest
 
 
-def checked_parent(target: Target, reference: str, *, allow_cpu_only: bool = False) -> Artifact:
-    """Return the model named `reference`, after checking that a variant can be made from it."""
+def checked_parent(
+    target: Target, reference: str, *, allow_cpu_only: bool = False, allow_onnx: bool = False
+) -> Artifact:
+    """Return the model named `reference`, after checking that a variant can be made from it.
+
+    It must be TorchScript. With `allow_onnx` it may also be an ONNX file, of any origin.
+    """
     parent = target.repo.get(reference)
     if parent.name == target.name:
         raise InputError(
             f"A variant of '{parent.name}' cannot take that same name.", "Pass another --name."
         )
-    if parent.manifest and parent.manifest.kind in ("twin", "tensorrt"):
-        origin = parent.manifest.parent.name if parent.manifest.parent else "pt"
-        raise InputError(
-            f"{parent} is itself a variant: {parent.manifest.description}.",
-            f"Pass --from {origin}.",
-        )
-    detect.require_torchscript(parent.path)
+    if not (allow_onnx and is_onnx(parent)):
+        _require_torchscript_parent(parent)
     if parent.manifest and parent.manifest.sha256 != files.sha256(parent.path):
         raise RefusedError(
             f"{parent.path} has changed since it was published, so its manifest is out of date.",
@@ -44,11 +44,43 @@ def checked_parent(target: Target, reference: str, *, allow_cpu_only: bool = Fal
     return parent
 
 
+def is_onnx(artifact: Artifact) -> bool:
+    return artifact.path.is_file() and detect.kind_of(artifact.path) == "onnx"
+
+
+def _require_torchscript_parent(parent: Artifact) -> None:
+    manifest = parent.manifest
+    if manifest and manifest.parent and manifest.kind != "frozen":
+        raise InputError(
+            f"{parent} is itself a variant: {manifest.description}.",
+            f"Pass --from {_first_parent(parent)}.",
+        )
+    if is_onnx(parent):
+        raise InputError(
+            f"{parent} is an ONNX file, and this command starts from a PyTorch model.",
+            "Publish that model with `convert trace`, and pass it as --from. From an ONNX file, "
+            "`convert int8`, `convert trt` and `convert add` make variants.",
+        )
+    detect.require_torchscript(parent.path)
+
+
+def _first_parent(variant: Artifact) -> str:
+    """Return the name of the model at the start of a chain of variants, such as pt, onnx, int8."""
+    names = [variant.name]
+    link: Artifact | None = variant
+    while link and link.manifest and (parent := link.manifest.parent) and parent.name not in names:
+        names.append(parent.name)
+        link = variant.repo.find(parent.name)
+    return names[-1]
+
+
 def is_cpu_only(artifact: Artifact) -> bool:
     """Return whether a model has CPU-only operators, from its manifest or else from its code."""
     recorded = artifact.manifest.options.get("cpu_only") if artifact.manifest else None
     if recorded is None:
-        return archives.code_mentions(artifact.path, "ops.quantized.")
+        return archives.is_zip(artifact.path) and archives.code_mentions(
+            artifact.path, "ops.quantized."
+        )
     return bool(recorded)
 
 
@@ -59,11 +91,12 @@ def parent_sha256(parent: Artifact) -> str:
 
 def call_signature(parent: Artifact) -> Signature:
     """Return the parent's signature with its inputs in the order of forward()'s arguments."""
+    signature = parent.signature
+    if parent.manifest or is_onnx(parent):  # An ONNX file takes its inputs by name.
+        return signature
+
     from triton_parity.runtime.jit import script_io
 
-    signature = parent.signature
-    if parent.manifest:
-        return signature
     arguments = script_io.arguments(script_io.load(parent.path))
     problems = [
         *libtorch_rules.config_problems(parent.config),
@@ -83,12 +116,17 @@ def derive_manifest(parent: Artifact, kind: str, signature: Signature, **fields:
     return Manifest(
         kind,
         signature,
-        weights_sha256=inherited.weights_sha256 if inherited else weights_digest(parent.path),
+        weights_sha256=inherited.weights_sha256 if inherited else _weights_digest(parent.path),
         parent=Parent(parent.name, parent.version, parent_sha256(parent)),
         preprocessing=inherited.preprocessing if inherited else None,
         labels=parent.labels,
         **fields,
     )
+
+
+def _weights_digest(file: Path) -> str:
+    file_format = formats.named(detect.kind_of(file))
+    return file_format.weights_digest(file) if file_format and file_format.weights_digest else ""
 
 
 def stale_variants(reference: Artifact) -> list[Artifact]:

@@ -7,7 +7,7 @@ import torch
 
 from triton_parity.convert.capture import audit, faulty_line
 from triton_parity.core.errors import RefusedError, is_out_of_memory, last_line, listing
-from triton_parity.core.precision import FP32, STORED_PRECISIONS, Precision
+from triton_parity.core.precision import FLOAT_PRECISIONS, FP32, Precision
 from triton_parity.core.signature import Arrays
 from triton_parity.runtime.jit import graphs, script_io
 
@@ -39,7 +39,7 @@ class SavedFile:
             if not operator.is_view and operator.overloadpacket.__name__ not in _NON_ARITHMETIC
             for dtype in dtypes
         }
-        used = (each for each in STORED_PRECISIONS if script_io.torch_type(each) in computed)
+        used = (each for each in FLOAT_PRECISIONS if script_io.torch_type(each) in computed)
         return next(used, FP32)
 
     def cpu_only_operators(self) -> list[str]:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.export.passes import move_to_device_pass
 
-from triton_parity.convert.tensorrt import fallback, library, network, shape_profile
+from triton_parity.convert.exporting import shape_profile
+from triton_parity.convert.tensorrt import fallback, library, network
 from triton_parity.convert.tensorrt.job import EngineOptions, Environment
 from triton_parity.core.signature import Signature
 from triton_parity.runtime.jit import script_io
@@ -49,7 +50,7 @@ def build(
         module = torch_tensorrt.dynamo.compile(program, **settings)
     fallback.script_parts(module, DEVICE)
     # Saving traces the module, so it takes real tensors on the GPU.
-    inputs = list(shape_profile.examples(signature, options, DEVICE))
+    inputs = list(shape_profile.examples(signature, options.opt_batch, DEVICE))
     torch_tensorrt.save(module, str(file), output_format="torchscript", arg_inputs=inputs)
 
 

@@ -11,6 +11,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypedDict
 
+from triton_parity.convert.exporting import shape_profile
+from triton_parity.convert.exporting.unsupported import EXPORT_ADVICE, Unsupported
 from triton_parity.core import files, stored_json
 from triton_parity.core.errors import InputError, RefusedError, UnavailableError
 from triton_parity.core.precision import ENGINE_PRECISIONS, FP16
@@ -20,7 +22,6 @@ FORMAT_VERSION = 1
 TIMING_CACHE = "timing.cache"
 MATH_LAYERS = ("convolution", "deconvolution", "matrix_multiply", "einsum")
 ATTENTION_LAYER = "attention_output"
-_DEFAULT_OPT_BATCH = 8
 _IF_DAMAGED = "Run `convert trt --force` to compile again."
 
 
@@ -72,7 +73,7 @@ class EngineOptions:
                 f"--opt-batch is {self.opt_batch}, and the model takes batches of 1 to {limit}.",
                 "`convert trace --max-batch-size` sets the limit.",
             )
-        return 1, self.opt_batch or min(_DEFAULT_OPT_BATCH, limit), limit
+        return 1, self.opt_batch or shape_profile.usual_batch(signature), limit
 
     def flags(self) -> list[str]:
         """Return the command-line flags for the options that are set, apart from --keep-fp32."""
@@ -118,24 +119,6 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Unsupported:
-    """An operator that does not reach the engine.
-
-    `module` is the model's class for an operator of its own forward(). `stage` is `tensorrt` where
-    Torch-TensorRT rejected the operator, and `export` where this tool's export failed before that.
-    """
-
-    operator: str
-    module: str
-    reason: str = ""
-    stage: Literal["tensorrt", "export"] = "tensorrt"
-
-    def __str__(self) -> str:
-        reason = f" ({self.reason})" if self.reason else ""
-        return f"{self.operator} in module '{self.module}'{reason}"
-
-
-@dataclass(frozen=True)
 class Network:
     """A report on the TensorRT network that Torch-TensorRT's converters built from a model."""
 
@@ -172,10 +155,7 @@ class Network:
     def advice(self, options: EngineOptions) -> str:
         """Return the hint on what to do about the unsupported operators."""
         if not self.exported:
-            return (
-                "This is a limit of triton-parity's export from TorchScript, not of TensorRT. "
-                "The model can still be served as it is, or after `convert freeze`."
-            )
+            return EXPORT_ADVICE
         if not self.engines:
             return "Rewrite those operators."
         if options.format == "plan":

@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 from torch import fx
 
-from triton_parity.convert.tensorrt import export
+from triton_parity.convert.exporting import casting
 from triton_parity.core.errors import UnavailableError, first_line
 from triton_parity.core.signature import Signature
 from triton_parity.runtime import user_without_account
@@ -83,7 +83,7 @@ def _add_cast_converter() -> None:
 @contextmanager
 def compiling(program: Any) -> Iterator[None]:
     """Apply the workarounds for compiling `program`, which the library traces again."""
-    with export.as_exported(program), _separate_outputs(), ExitStack() as stack:
+    with casting.as_exported(program), _separate_outputs(), ExitStack() as stack:
         if any(_FFT.match(str(node.target)) for node in program.graph.nodes):
             stack.enter_context(_complex_left_to_pytorch())
         yield

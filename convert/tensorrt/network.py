@@ -13,8 +13,10 @@ from unittest import mock
 import torch
 from torch import fx
 
-from triton_parity.convert.tensorrt import fx_graph, job, library, shape_profile
-from triton_parity.convert.tensorrt.job import EngineOptions, Layer, Network, Unsupported
+from triton_parity.convert.exporting import marks, shape_profile
+from triton_parity.convert.exporting.unsupported import Unsupported
+from triton_parity.convert.tensorrt import job, library
+from triton_parity.convert.tensorrt.job import EngineOptions, Layer, Network
 from triton_parity.core import files
 from triton_parity.core.errors import RefusedError, first_line, listing
 from triton_parity.core.precision import ENGINE_PRECISIONS, FP16
@@ -41,7 +43,7 @@ def compiler_settings(signature: Signature, options: EngineOptions) -> dict[str,
     import torch_tensorrt
 
     inputs = []
-    profile = shape_profile.profile(signature, options)
+    profile = shape_profile.profile(signature, options.opt_batch)
     for spec, (low, best, high) in zip(signature.inputs, profile, strict=True):
         variable = {"min_shape": low, "opt_shape": best, "max_shape": high}
         shape = {"shape": low} if low == high else variable
@@ -112,7 +114,7 @@ def recording() -> Iterator[LayerRecorder]:
 
     def run_and_record(self: Any, node: fx.Node) -> Any:
         recorder.current = node
-        net, origin = self.ctx.net, fx_graph.origin(node)
+        net, origin = self.ctx.net, marks.origin(node)
         layers_before = net.num_layers
         result = run_node(self, node)
         for index in range(layers_before, net.num_layers):
@@ -130,7 +132,7 @@ def _as_unsupported(node: fx.Node, reason: str = "") -> Unsupported:
     namespace = getattr(node.target, "namespace", "python")
     if not reason and getattr(node.meta.get("val"), "dtype", None) == torch.float64:
         reason = "TensorRT has no FP64"
-    return Unsupported(f"{namespace}::{name}", fx_graph.origin(node).get("module", ""), reason)
+    return Unsupported(f"{namespace}::{name}", marks.module_of(node), reason)
 
 
 def dry_run(program: Any, signature: Signature, options: EngineOptions, *, build: bool) -> Network:

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from triton_parity.convert.tensorrt import build, export, fx_graph, library, network
+from triton_parity.convert.exporting import programs, unsupported
+from triton_parity.convert.tensorrt import build, library, network
 from triton_parity.convert.tensorrt.job import TIMING_CACHE, Job, JobResult, Network, WorkerError
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import ParityError, RefusedError, UnavailableError, listing
-from triton_parity.core.precision import FP32, TF32
+from triton_parity.core.precision import FP32, TF32, precision_named
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import Arrays
@@ -108,12 +109,15 @@ def _refuse_unsupported(report: Network, job: Job) -> None:
     problem = "TensorRT cannot convert all of this model"
     if not report.exported:
         problem = "The model could not be exported"
-    lines = "".join(f"\n  {each}" for each in report.unsupported[:20])
+    lines = unsupported.lines(report.unsupported)
     raise RefusedError(f"{problem}:{lines}", report.advice(job.options))
 
 
 def _export(parent: Artifact, job: Job) -> Any:
-    program = export.export(parent.path, job.signature, job.options)
+    precision, keep = precision_named(job.options.precision), job.options.keep_fp32
+    program = programs.program_of(
+        parent, job.signature, precision, keep, opt_batch=job.options.opt_batch
+    )
     return build.on_gpu(program) if torch.cuda.is_available() else program
 
 
@@ -121,7 +125,7 @@ def _dry_run(parent: Artifact, job: Job) -> Network:
     signature, options = job.signature, job.options
     try:
         report = network.dry_run(_export(parent, job), signature, options, build=job.dry_run)
-    except fx_graph.UnsupportedError as error:
+    except unsupported.UnsupportedError as error:
         report = Network(options.batches(signature), unsupported=error.operators)
     if report.unsupported:
         root = script_io.load(parent.path).original_name

@@ -8,7 +8,9 @@ from unittest import mock
 import torch
 
 from triton_parity.convert import EngineOptions
-from triton_parity.convert.tensorrt import build, export, library, network
+from triton_parity.convert.exporting import casting, programs
+from triton_parity.convert.tensorrt import build, library, network
+from triton_parity.core.precision import FP16
 from triton_parity.core.repository.store import Repository
 
 torch_tensorrt = library.import_library()
@@ -29,7 +31,7 @@ def recorded(owner, name, result=None):
     return mock.patch.object(owner, name, record)
 
 
-program = export.export(artifact.path, signature, EngineOptions())
+program = programs.program_of(artifact, signature, FP16)
 with (
     recorded(torch_tensorrt.dynamo, "compile", torch.nn.Module()),
     recorded(torch_tensorrt.dynamo, TO_PLAN, b"plan"),
@@ -43,7 +45,7 @@ with (
         program, signature, EngineOptions(format="plan"), folder / "model.plan", folder / "timing"
     )
     build.load(folder / "model.plan", signature, EngineOptions(format="plan"))
-    moved = build.on_gpu(export.export(artifact.path, signature, options))
+    moved = build.on_gpu(programs.program_of(artifact, signature, FP16, opt_batch=4))
 
 given = calls["compile"]
 assert [given["arg_inputs"][0].shape[f"{k}_shape"][0] for k in ("min", "opt", "max")] == [1, 4, 16]
@@ -53,7 +55,7 @@ assert given["require_full_compilation"] is True
 assert calls["save"]["output_format"] == "torchscript"
 assert calls["save"]["arg_inputs"][0].is_meta
 assert calls["TorchTensorRTModule"]["serialized_engine"] == b"plan"
-with export.as_exported(moved):
+with casting.as_exported(moved):
     assert moved.module()(torch.empty(2, 3, 32, 32, device="meta")).is_meta
 
 # The plan function runs for real, up to TensorRT's build.

@@ -11,12 +11,14 @@ from helpers import ROOT, tree
 
 from triton_parity import convert, validate
 from triton_parity.convert import EngineOptions
-from triton_parity.convert.tensorrt import build, export, library, worker
+from triton_parity.convert.exporting import programs
+from triton_parity.convert.tensorrt import build, library, worker
 from triton_parity.convert.tensorrt import compile as trt_compile
 from triton_parity.convert.tensorrt.job import Job, JobResult, Layer, Network, WorkerError
 from triton_parity.convert.tensorrt.network import check_bindings, check_precision
 from triton_parity.core import InputError, RefusedError, UnavailableError
 from triton_parity.core.datasets import synthetic
+from triton_parity.core.precision import FP16
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.runtime.simulation import simulate
@@ -118,7 +120,7 @@ def test_the_calls_that_need_a_gpu_fit_the_library(shapes, tmp_path):
 )
 def test_the_exported_casts_compute_what_the_simulated_model_does(tmp_path, model, shape, keep):
     artifact = convert.trace(model, input_shape=shape, max_batch_size=8, repo=tmp_path)
-    program = export.export(artifact.path, artifact.signature, EngineOptions(keep_fp32=keep))
+    program = programs.program_of(artifact, artifact.signature, FP16, keep)
     assert "float16" in str(program.graph)
     for count, fractions in ((3, (0, 1)), (8, (1, 0.5))):
         x = torch.from_numpy(

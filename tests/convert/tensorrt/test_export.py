@@ -8,18 +8,18 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from triton_parity import convert
-from triton_parity.convert import EngineOptions
-from triton_parity.convert.tensorrt import export, shape_profile
-from triton_parity.convert.tensorrt.fx_graph import UnsupportedError
+from triton_parity.convert.exporting import programs, shape_profile
+from triton_parity.convert.exporting.unsupported import UnsupportedError
 from triton_parity.core import shape_syntax
 from triton_parity.core.datasets import synthetic
+from triton_parity.core.precision import FP16
 from triton_parity.core.signature import Signature
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.simulation import simulate
 
 
 def exported(artifact):
-    return export.export(artifact.path, artifact.signature, EngineOptions())
+    return programs.program_of(artifact, artifact.signature, FP16)
 
 
 @pytest.mark.parametrize("name", [name for name in trt_models.CASES if name != "scaled_size"])
@@ -43,9 +43,7 @@ def test_the_export_and_the_simulated_model_equal_the_model_at_both_ends(tmp_pat
 
 def test_the_profile_has_only_sizes_on_the_steps():
     signature = Signature((shape_syntax.parse_input("3,32..64/32,9..73/8"),), (), 2)
-    assert shape_profile.profile(signature, EngineOptions()) == [
-        ((1, 3, 32, 9), (2, 3, 64, 25), (2, 3, 64, 73))
-    ]
+    assert shape_profile.profile(signature) == [((1, 3, 32, 9), (2, 3, 64, 25), (2, 3, 64, 73))]
 
 
 def test_a_size_that_the_export_cannot_follow_is_its_own_failure(tmp_path):

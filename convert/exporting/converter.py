@@ -4,7 +4,6 @@ Only this file uses torch's private TorchScript-to-FX converter.
 """
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
@@ -12,7 +11,8 @@ import torch
 from torch import fx
 from torch._export import converter
 
-from triton_parity.convert.tensorrt.job import Unsupported
+from triton_parity.convert.exporting import marks
+from triton_parity.convert.exporting.unsupported import Unsupported, UnsupportedError
 from triton_parity.core.errors import first_line
 from triton_parity.runtime.jit import graphs, script_io, size_passes
 from triton_parity.runtime.jit.graphs import Graph, Node
@@ -27,22 +27,6 @@ _ON_SIZES = {
     "aten.neg.int": operator.neg,
     "aten.remainder.int": operator.mod,
 }
-
-
-class UnsupportedError(Exception):
-    """The model cannot be exported as one fixed graph. TensorRT has not seen it."""
-
-    def __init__(self, operators: Sequence[Unsupported]) -> None:
-        self.operators = tuple(operators)
-
-    @classmethod
-    def of(cls, operator: str, reason: str, module: str = "") -> "UnsupportedError":
-        return cls([Unsupported(operator, module, reason, stage="export")])
-
-
-def origin(node: fx.Node) -> dict[str, str]:
-    """Return the module's and the precision's name that the cast plan gave a node's operator."""
-    return dict(node.meta.get("custom", {}))
 
 
 def to_fx(module: script_io.Script) -> fx.GraphModule:
@@ -81,7 +65,7 @@ class _Converter(converter.TS2FXGraphConverter):
                 break
             added.target = _ON_SIZES.get(str(added.target), added.target)
             if precision := cast_plan.precision_of(node):
-                added.meta["custom"] = {"module": module, "precision": precision.name}
+                marks.mark(added, module or "", precision)
 
     def convert_prim_Constant(self, node: Node) -> None:
         """Keep devices, bools and complex numbers, which torch's converter misreads or rejects."""

@@ -1,12 +1,11 @@
-"""Exporting a TorchScript file as a program that holds the cast plan's casts.
+"""Exporting a graph whose operators carry the cast plan, as a program that holds the casts.
 
-TensorRT 11 takes each layer's precision from the graph's types alone.
+TensorRT 11, ONNX and AOTInductor take each layer's precision from the graph's types alone.
 """
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,33 +14,27 @@ from torch.fx import traceback as fx_traceback
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 
-from triton_parity.convert.tensorrt import fx_graph, shape_profile
-from triton_parity.convert.tensorrt.fx_graph import UnsupportedError
-from triton_parity.convert.tensorrt.job import EngineOptions
+from triton_parity.convert.exporting import marks, shape_profile
+from triton_parity.convert.exporting.unsupported import UnsupportedError
 from triton_parity.core.errors import first_line
 from triton_parity.core.precision import FP32, precision_named
 from triton_parity.core.signature import Signature
 from triton_parity.runtime.jit import script_io
-from triton_parity.runtime.simulation import cast_plan
 
 _SIZES_OF_ONE = "sizes_of_one"
 
 
-def export(path: Path, signature: Signature, options: EngineOptions) -> Any:
+def export(graph: fx.GraphModule, signature: Signature, opt_batch: int | None) -> Any:
     """Export the model. Its inputs and outputs keep the signature's types.
 
     torch assumes that no variable size is 1, which excludes the image sizes at which a feature map
     shrinks to one pixel. The setting that lifts the assumption is experimental, so it is used only
     if the first attempt fails.
     """
-    precision = precision_named(options.precision)
-    module = cast_plan.load_planned(path, options.keep_fp32, precision=precision)
-    with _reporting_failures(signature):
-        graph = fx_graph.to_fx(module)
     try:
-        return _export(graph, signature, options, sizes_of_one=False)
+        return _export(graph, signature, opt_batch, sizes_of_one=False)
     except UnsupportedError:
-        return _export(graph, signature, options, sizes_of_one=True)
+        return _export(graph, signature, opt_batch, sizes_of_one=True)
 
 
 def as_exported(program: Any) -> Any:
@@ -55,7 +48,7 @@ def _assuming(*, sizes_of_one: bool) -> Any:
 
 
 @contextmanager
-def _reporting_failures(signature: Signature) -> Iterator[None]:
+def reporting_failures(signature: Signature) -> Iterator[None]:
     try:
         with script_io.quiet():
             yield
@@ -81,15 +74,15 @@ def _cause(error: Exception, signature: Signature) -> str:
 
 
 def _export(
-    graph: fx.GraphModule, signature: Signature, options: EngineOptions, *, sizes_of_one: bool
+    graph: fx.GraphModule, signature: Signature, opt_batch: int | None, *, sizes_of_one: bool
 ) -> Any:
-    inputs = shape_profile.examples(signature, options)
+    inputs = shape_profile.examples(signature, opt_batch)
 
     def run_export(program: _Program) -> Any:
         shapes = shape_profile.dynamic_shapes(signature)
         return torch.export.export(program, inputs, dynamic_shapes=(shapes,), strict=False)
 
-    with _reporting_failures(signature), _assuming(sizes_of_one=sizes_of_one):
+    with reporting_failures(signature), _assuming(sizes_of_one=sizes_of_one):
         # Remove in-place writes before casting: a write into a cast copy would be lost.
         functional = run_export(_Program(graph)).run_decompositions({})
         inner = functional.module(check_guards=False)
@@ -136,7 +129,7 @@ class _Replay(fx.Interpreter):
             return super().run_node(node)
         if "_assert_tensor_metadata" in str(node.target):
             return None
-        mark = fx_graph.origin(node)
+        mark = marks.origin(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if mark and any(each.is_complex() for each in _tensors((args, kwargs))):
             mark["precision"] = FP32.name
