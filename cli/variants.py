@@ -1,13 +1,23 @@
 """The `convert` commands that make a variant without TensorRT."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
 import typer
+from typer import Option
 
 from triton_parity import convert
 from triton_parity.cli import commands, console, options, show
-from triton_parity.cli.options import PublishFlags
-from triton_parity.convert import Artifact
+from triton_parity.cli.options import DataFlags, PublishFlags
+from triton_parity.convert import Artifact, onnx_variant
+from triton_parity.core.precision import Precision
+
+_PRECISION_HELP = "The precision inside the model. Inputs and outputs keep their types."
+
+
+def _names(precisions: Sequence[Precision]) -> str:
+    return "|".join(each.name for each in precisions)
 
 
 def suggest_compare(artifact: Artifact, parent: str, repo: Path) -> None:
@@ -45,6 +55,30 @@ def freeze(
     suggest_compare(artifact, parent, publish.repo)
 
 
+def onnx(
+    publish: PublishFlags,
+    data: DataFlags,
+    parent: options.Parent = "pt",
+    name: options.Name = "onnx",
+    precision: Annotated[
+        str, Option(metavar=_names(onnx_variant.PRECISIONS), help=_PRECISION_HELP)
+    ] = "fp32",
+    keep_fp32: options.KeepFp32 = None,
+) -> None:
+    """Export a model as ONNX. It is published only if its outputs match the model's."""
+    artifact = convert.onnx(
+        parent,
+        name=name,
+        precision=precision,
+        keep_fp32=keep_fp32 or (),
+        data=data.data,
+        data_options=data.options(),
+        **publish.arguments(),
+    )
+    show.published(artifact)
+    suggest_compare(artifact, parent, publish.repo)
+
+
 def register(app: typer.Typer) -> None:
-    for function in (fp16, freeze):
+    for function in (fp16, freeze, onnx):
         commands.command(app)(function)

@@ -9,6 +9,7 @@ from triton_parity.convert.config_editing import configure
 from triton_parity.convert.fp16_variant import fp16
 from triton_parity.convert.freezing import freeze
 from triton_parity.convert.inspection import inspect
+from triton_parity.convert.onnx_variant import onnx
 from triton_parity.convert.promotion import promote
 from triton_parity.convert.rollback_and_prune import prune, rollback
 from triton_parity.convert.tensorrt.compile import trt, trt_dry_run
@@ -33,6 +34,7 @@ __all__ = [
     "freeze",
     "inspect",
     "list_versions",
+    "onnx",
     "promote",
     "prune",
     "render_check",

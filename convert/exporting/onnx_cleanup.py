@@ -100,7 +100,10 @@ def _name_tensors(model: Model, signature: Signature) -> None:
 
 
 def _name_nodes(model: Model) -> None:
-    """Name each node `MODULE/OPERATOR`. One that the optimiser made joins the node that it feeds."""
+    """Name each node `MODULE/OPERATOR`, and its weights and results after it.
+
+    A node that the optimiser made takes the module of the node that it feeds.
+    """
     nodes = list(model.graph.all_nodes())
     for node in reversed(nodes):
         if MODULE not in node.metadata_props:
@@ -112,6 +115,16 @@ def _name_nodes(model: Model) -> None:
         name = f"{node.metadata_props[MODULE]}/{node.op_type}"
         node.name = f"{name}_{seen[name]}" if seen[name] else name
         seen[name] += 1
+    named = {*model.graph.inputs, *model.graph.outputs}
+    for node in nodes:
+        weights = [
+            (i, v) for i, v in enumerate(node.inputs) if v is not None and v.is_initializer()
+        ]
+        for side, values in (("input", weights), ("output", list(enumerate(node.outputs)))):
+            for index, value in values:
+                if value.name and value not in named:  # An unused optional output has no name.
+                    value.name = f"{node.name}_{side}_{index}"
+                    named.add(value)
 
 
 def _drop_metadata(model: Model) -> None:

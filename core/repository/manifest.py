@@ -47,9 +47,10 @@ KINDS = {
 }
 
 
-def library_versions() -> dict[str, str]:
+def library_versions(*others: str) -> dict[str, str]:
+    """Return the installed versions of the libraries that every manifest records, and `others`."""
     versions = {}
-    for name in _LIBRARIES:
+    for name in (*_LIBRARIES, *others):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions

@@ -55,8 +55,11 @@ class _Options(TypedDict, total=False):
     output_batch_dims: list[int]
     lists: bool
     cpu_only: bool
+    export_sha256: str
+    # Written for several kinds of variant.
+    flags: list[str]  # The words that the command to rebuild it ends with.
+    route: str  # What the graph was made from: "export", "converter" or "torchscript".
     # Written by `convert trt`.
-    flags: list[str]
     tf32: bool
     network: _Network
     ngc_tag: str | None
