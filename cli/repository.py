@@ -53,6 +53,7 @@ def inspect(
         files.write_json(json, {"format_version": FORMAT_VERSION, **plain(info)})
     console.say(f"{info.path} is {info.description} ({info.size:,} bytes).")
     rows = [("sha256", info.sha256), ("forward", info.forward), ("tensors", info.tensors)]
+    rows += info.details.items()
     rows += [("engine", str(engine)) for engine in info.engines]
     rows.append(("unpickles", listing(info.pickled, _MAX_CLASSES_LISTED)))
     manifest = info.manifest

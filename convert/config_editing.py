@@ -6,7 +6,6 @@ from triton_parity.convert import publishing
 from triton_parity.core.files import StrPath
 from triton_parity.core.repository import atomic_write, store
 from triton_parity.core.triton import config as configs
-from triton_parity.core.triton import serving_options
 from triton_parity.core.triton.serving_options import ServingOptions
 
 
@@ -28,7 +27,7 @@ def configure(
         path = artifact.folder.parent / configs.FILE
         config = configs.read(path, skip_unknown=False)
         before = configs.render(config).splitlines(keepends=True)
-        serving_options.apply(options, config, artifact.signature)
+        publishing.apply_options(options, config, artifact.signature)
         if options.serve_versions is not None:
             publishing.pin_newest(config, repository, name, artifact.version, artifact.manifest)
         after = configs.render(config).splitlines(keepends=True)

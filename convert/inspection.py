@@ -1,12 +1,12 @@
 """`convert inspect`: describing a model file, with no GPU, no torch and no unpickling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from triton_parity.core import files
 from triton_parity.core.repository import manifest as manifests
-from triton_parity.core.repository import store
+from triton_parity.core.repository import model_files, store
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Repository
 from triton_parity.runtime import formats
@@ -18,7 +18,8 @@ from triton_parity.runtime.formats.tensorrt_engine import EngineInfo
 @dataclass(frozen=True)
 class FileInfo:
     """What `inspect` read from a file. `forward` is that method's TorchScript declaration,
-    `pickled` names what unpickling would call, and `manifest` is set only if its hash matches."""
+    `pickled` names what unpickling would call, and `manifest` is set only if its hash matches.
+    `details` are the format's own facts as text, such as an ONNX file's inputs and opset."""
 
     path: str
     kind: str
@@ -30,6 +31,7 @@ class FileInfo:
     pickled: tuple[str, ...] = ()
     tensors: int | None = None
     manifest: Manifest | None = None
+    details: dict[str, str] = field(default_factory=dict)
 
 
 def inspect(path: files.StrPath, *, repo: files.StrPath = store.DEFAULT) -> FileInfo:
@@ -40,7 +42,7 @@ def inspect(path: files.StrPath, *, repo: files.StrPath = store.DEFAULT) -> File
         repo: The model repository in which to look up a name.
     """
     file = _locate(files.as_path(path, "model"), Repository(repo))
-    kind, digest = detect.kind_of(file), files.sha256(file)
+    kind, digest = detect.kind_of(file), model_files.sha256(file)
     beside = file.with_name(manifests.FILE)
     # Do not parse another tool's manifest.json, which will not hold this file's hash.
     is_ours = beside.is_file() and digest.encode() in beside.read_bytes()
@@ -58,10 +60,13 @@ def inspect(path: files.StrPath, *, repo: files.StrPath = store.DEFAULT) -> File
         pickled=_pickled_globals(file) if kind == "checkpoint" else (),
         tensors=len(detect.safetensors_names(file)) if kind == "safetensors" else None,
         manifest=manifest if manifest and manifest.sha256 == digest else None,
+        details=dict(contents.details),
     )
 
 
 def _locate(path: Path, repo: Repository) -> Path:
+    if path.name == model_files.ONNX_FILE:
+        path = model_files.main_file(path)
     if path.is_dir():
         folder = path.resolve()
         if folder.name.isdecimal():

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from triton_parity.core import files
-from triton_parity.core.errors import InputError, RefusedError, UnavailableError
-from triton_parity.core.repository import atomic_write, store
+from triton_parity.core.errors import InputError, RefusedError, UnavailableError, suggest
+from triton_parity.core.repository import atomic_write, model_files, store
 from triton_parity.core.repository import manifest as manifests
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact, Repository
@@ -93,12 +93,13 @@ def publish(
     *,
     beside: Sequence[Path] = (),
 ) -> Artifact:
-    """Publish `file` as a new version, with the files in `beside` next to it.
+    """Publish `file` as a new version, with its external data and the files in `beside` next to it.
 
     A variant's first config is based on its `parent`'s.
     """
-    manifest = replace(manifest, sha256=files.sha256(file))
-    content = {manifest.file: file, manifests.FILE: file.with_name(manifests.FILE)}
+    content = _data_files(file, manifest)
+    manifest = replace(manifest, sha256=model_files.sha256(file))
+    content |= {manifest.file: file, manifests.FILE: file.with_name(manifests.FILE)}
     content |= {each.name: each for each in beside}
     files.write_text(content[manifests.FILE], manifest.render())
     if manifest.labels:
@@ -108,12 +109,36 @@ def publish(
         base, generated = target.base_config()
         version = atomic_write.next_version(target.folder)
         config = build_config(target.name, manifest, version, base, parent)
-        serving_options.apply(target.serving, config, manifest.signature)
+        formats.for_filename(manifest.file).adapt_config(config, file)
+        apply_options(target.serving, config, manifest.signature)
         pin_newest(config, target.repo, target.name, version, manifest)
         require_servable(target.name, config, file, run=bool(config.model_warmup))
         text = configs.render(config, stamp=generated)
         atomic_write.add_version(target.folder, version, content, text, scratch)
     return Artifact(target.name, version, target.folder / str(version), config, manifest)
+
+
+def _data_files(file: Path, manifest: Manifest) -> dict[str, Path]:
+    data = model_files.data_files(file)
+    own = (manifests.FILE, store.LABELS, store.EXPORT, store.LAST_CONFIG, store.REJECTED)
+    for name in data:
+        if name.partition("/")[0] in (manifest.file, *own):
+            raise InputError(
+                f"The model keeps weights in '{name}', a name that a version's folder needs.",
+                "Save the model with another name for its external data.",
+            )
+    return data
+
+
+def apply_options(options: ServingOptions, config: Config, signature: Signature) -> None:
+    """Edit `config` as `options` say. Refuse a parameter that the model's backend does not read."""
+    file_format = formats.for_config(config, configs.backend(config))
+    for key, value in options.parameters.items():
+        if value and file_format and file_format.load and key not in file_format.parameters:
+            known = file_format.parameters
+            hint = suggest(key.upper() if "".join(known).isupper() else key.lower(), known)
+            raise InputError(f"The {file_format.backend_title} has no parameter '{key}'.", hint)
+    serving_options.apply(options, config, signature)
 
 
 def require_servable(name: str, config: Config, file: Path, *, run: bool = False) -> None:
@@ -138,6 +163,8 @@ def build_config(
     config.name, config.platform = name, file_format.platform
     for stale in ("backend", "default_model_filename", "runtime"):
         config.ClearField(stale)
+    if file_format.platform == configs.AOTI:  # NVIDIA's examples name both.
+        config.backend = file_format.backend
     configs.set_signature(config, signature)
     if manifest.labels and (spec := labelled_output(signature, len(manifest.labels))):
         # The file is in the version's folder, so that the labels switch with the weights.
@@ -155,9 +182,16 @@ def build_config(
 
 
 def _starting_config(start: Config | None, file_format: Format) -> Config:
-    """Return a copy of `start`, or a new config. A change of backend resets its parameters."""
+    """Return a copy of `start`, or a new config. A new format drops the old one's options."""
     config = configs.new() if start is None else configs.copy(start)
-    if start is None or configs.backend(config) != file_format.backend:
+    if start is None or formats.for_config(config, configs.backend(config)) is not file_format:
+        for name in ("cc_model_filenames", "model_operations"):
+            config.ClearField(name)
+        if config.HasField("optimization"):
+            for name in ("graph", "cuda", "execution_accelerators"):
+                config.optimization.ClearField(name)
+        for group in config.instance_group:
+            group.ClearField("profile")
         for each in formats.FORMATS:
             for key in each.parameters:
                 config.parameters.pop(key, None)

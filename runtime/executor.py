@@ -6,16 +6,19 @@ a call, and again after it.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
-import torch
+import numpy as np
 
 from triton_parity.core.errors import InputError, ModelError
+from triton_parity.core.signature import Array
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding
 
-# A tensor, or the strings of a TYPE_STRING tensor.
-TensorValue = torch.Tensor | list[str]
-Tensors = dict[str, TensorValue]
+# What a model takes and returns: a numpy array, unless an executor converts to another type.
+Value = Any
+Tensors = dict[str, Value]
 
 
 class ConfigMismatchError(InputError):
@@ -31,7 +34,10 @@ class ForwardError(ModelError):
 
 
 class Executor(ABC):
-    """A format's `load` returns one of these. A subclass need only implement `forward`."""
+    """A format's `load` returns one of these. A subclass need only implement `forward`.
+
+    Its values are numpy arrays. For torch tensors, subclass TorchExecutor instead.
+    """
 
     def __init__(self, config: Config, device: str) -> None:
         self.config = config
@@ -39,8 +45,49 @@ class Executor(ABC):
         self.optimize = True  # Whether the runtime may spend its first calls on optimising.
 
     @abstractmethod
-    def forward(self, inputs: Mapping[str, TensorValue]) -> Tensors:
+    def forward(self, inputs: Mapping[str, Value]) -> Tensors:
         """Run one batch and return every declared output, or raise ModelError."""
+
+    def to_value(self, array: Array) -> Value:
+        """Return an input as `forward` takes it. Triton's strings are bytes, and a model's str."""
+        if array.dtype.kind not in "OSU":
+            return array
+        texts = [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in array.flat]
+        return np.array(texts, dtype=object).reshape(array.shape)
+
+    def to_array(self, value: Value) -> Array:
+        """Return an output of `forward` as an array that the caller may keep."""
+        array: Array = value
+        if not self.is_text(array):
+            return array
+        return np.array([text.encode() for text in array.flat], dtype=object).reshape(array.shape)
+
+    def from_dlpack(self, tensor: Any) -> Value:
+        """Return a server's tensor as `forward` takes it, without a copy if that can be done."""
+        return np.from_dlpack(tensor)
+
+    def to_dlpack(self, value: Value) -> Any:
+        """Return a copy for a server: on the CPU, with C's strides even where a size is 1."""
+        return np.array(value, order="C")
+
+    def is_text(self, value: Value) -> bool:
+        return bool(value.dtype.hasobject)
+
+    def join(self, values: Sequence[Value]) -> Value:
+        """Return one input of several requests as one batch."""
+        return np.concatenate(values)
+
+    def sharing_cores(self, shares: int) -> AbstractContextManager[None]:
+        """Return a context for running beside other models, if threads would otherwise spin."""
+        return nullcontext()
+
+    @property
+    def adjustable_threads(self) -> int | None:
+        """The number of threads, if a server should lower it while other models are busy."""
+        return None
+
+    def set_threads(self, count: int) -> None:  # noqa: B027
+        """Change the number of threads. It is called only if there are `adjustable_threads`."""
 
     def apply_process_settings(self) -> None:  # noqa: B027
         """Apply the config's process-wide parameters. Only a server's own process calls this."""
@@ -54,11 +101,11 @@ class Executor(ABC):
         """Whether the file was saved in training mode, and has layers that depend on the mode."""
         return False
 
-    def execute(self, requests: Sequence[Mapping[str, TensorValue]]) -> list[Tensors | ModelError]:
+    def execute(self, requests: Sequence[Mapping[str, Value]]) -> list[Tensors | ModelError]:
         """Run a dynamic batch as one forward pass, and give each request its own rows."""
         if not self.config.max_batch_size:
             return [self._try(request) for request in requests]
-        outputs = self._try(requests[0] if len(requests) == 1 else _merge(requests))
+        outputs = self._try(requests[0] if len(requests) == 1 else self._merge(requests))
         if isinstance(outputs, ModelError):
             return [outputs] * len(requests)
         replies = []
@@ -69,7 +116,10 @@ class Executor(ABC):
             start = stop
         return replies
 
-    def _try(self, inputs: Mapping[str, TensorValue]) -> Tensors | ModelError:
+    def _merge(self, requests: Sequence[Mapping[str, Value]]) -> Tensors:
+        return {name: self.join([request[name] for request in requests]) for name in requests[0]}
+
+    def _try(self, inputs: Mapping[str, Value]) -> Tensors | ModelError:
         try:
             return self.forward(inputs)
         except ModelError as error:
@@ -84,13 +134,3 @@ def _rows(outputs: Tensors, start: int, stop: int) -> Tensors | ModelError:
                 "Return one row for each sample, or set max_batch_size to 0.",
             )
     return {name: value[start:stop] for name, value in outputs.items()}
-
-
-def _merge(requests: Sequence[Mapping[str, TensorValue]]) -> Tensors:
-    merged: Tensors = {}
-    for name in requests[0]:
-        values = [request[name] for request in requests]
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        strings = [item for value in values if isinstance(value, list) for item in value]
-        merged[name] = torch.cat(tensors) if tensors else strings
-    return merged

@@ -1,15 +1,14 @@
-"""Runners in this process: `open_runner` for a published model, ModuleRunner for a module."""
+"""Runners in this process: `open_runner` for a published model, ModuleRunner for a module.
+
+torch is imported only for a model that needs it.
+"""
 
 import math
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
-
-from triton_parity.core import files
 from triton_parity.core.errors import (
     InputError,
     ModelError,
@@ -17,35 +16,24 @@ from triton_parity.core.errors import (
     is_out_of_memory,
     last_line,
 )
+from triton_parity.core.repository import model_files
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Array, Arrays, Signature, fits, reshape_sizes
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
 from triton_parity.runtime import formats
-from triton_parity.runtime.executor import Executor, TensorValue
-from triton_parity.runtime.jit import script_io
-from triton_parity.runtime.jit.executor import TorchScriptExecutor
+from triton_parity.runtime.executor import Executor
 from triton_parity.runtime.runner import Identity, exchange
 
-
-def to_value(array: Array | torch.Tensor, device: str) -> TensorValue:
-    if isinstance(array, torch.Tensor):
-        return array.to(device, copy=True)
-    if array.dtype.kind in "OSU":
-        return [item.decode() if isinstance(item, bytes) else str(item) for item in array.flat]
-    return script_io.to_torch(array, device)
+if TYPE_CHECKING:
+    from triton_parity.runtime.jit.script_io import Script
 
 
-def to_array(value: TensorValue) -> Array:
-    if isinstance(value, list):
-        return np.array([item.encode() for item in value], dtype=object)
-    return script_io.to_numpy(value)
-
-
-def device_for(config: Config) -> str:
+def device_for(config: Config, path: Path | None = None) -> str:
+    """Return the GPU if the model's library finds one, and the config does not ask for the CPU."""
     groups = config.instance_group
     on_cpu = groups and all(group.kind == group.KIND_CPU for group in groups)
-    return "cpu" if on_cpu else script_io.default_device()
+    return "cpu" if on_cpu or not formats.for_file(config, path).finds_gpu() else "cuda"
 
 
 def failure(identity: Identity | str, cause: str, hint: str = "") -> UnavailableError:
@@ -59,7 +47,7 @@ def open_runner(
     artifact: Artifact,
     device: str | None = None,
     *,
-    instead: Path | script_io.Script | None = None,
+    instead: "Path | Script | None" = None,
     optimize: bool = True,
 ) -> "FileRunner":
     """Open a model of a repository in this process, whatever its format.
@@ -68,24 +56,26 @@ def open_runner(
     is run in place of the artifact's own file. `optimize` lets the runtime spend its first calls on
     optimising, which pays only over many batches.
     """
-    device = device or device_for(artifact.config)
+    device = device or device_for(artifact.config, artifact.path)
     executor: Executor
     try:
         if instead is None or isinstance(instead, Path):
             executor = load_executor(artifact.config, instead or artifact.path, device)
         else:
+            from triton_parity.runtime.jit.executor import TorchScriptExecutor
+
             executor = TorchScriptExecutor(artifact.config, instead, device)
     except InputError as error:
         raise InputError(f"{artifact} does not load: {error.message}", error.hint) from None
     executor.optimize = optimize
-    digest = files.sha256(artifact.path) if instead is None else None
+    digest = model_files.sha256(artifact.path) if instead is None else None
     return FileRunner(artifact, executor, digest)
 
 
 def load_executor(config: Config, path: Path, device: str) -> Executor:
     """Load a model file with the format that its config, or else its name, calls for."""
     backend = configs.backend(config)
-    file_format = formats.for_config(config, backend) or formats.for_filename(path.name)
+    file_format = formats.for_file(config, path)
     if file_format.load is None or backend not in (file_format.backend, ""):
         raise InputError(
             f"it needs the {backend or file_format.backend} backend, which cannot run in process.",
@@ -99,7 +89,8 @@ class FileRunner:
 
     def __init__(self, artifact: Artifact, executor: Executor, sha256: str | None) -> None:
         self.executor = executor
-        self.signature = artifact.signature
+        known = artifact.manifest.signature if artifact.manifest else None
+        self.signature = configs.signature_of(executor.config, known)
         self.identity = Identity(
             artifact.name,
             str(artifact.version),
@@ -108,7 +99,7 @@ class FileRunner:
             artifact=artifact,
             # The reference is weak, so that dropping the runner frees its weights at once.
             loaded_file=weakref.ref(self) if sha256 else None,
-            sharing_cores=script_io.sharing_cores if executor.device == "cpu" else None,
+            sharing_cores=executor.sharing_cores if executor.device == "cpu" else None,
         )
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
@@ -123,16 +114,23 @@ class FileRunner:
         values = {}
         for tensor in config.input:
             given = _reshape_input(request[tensor.name], tensor, config)
-            values[tensor.name] = to_value(given, self.executor.device)
+            values[tensor.name] = self.executor.to_value(given)
         (reply,) = self.executor.execute([values])
         if isinstance(reply, ModelError):
             raise failure(self.identity, reply.message, reply.hint)
         outputs = {}
         for tensor in config.output:
             value = reply[tensor.name]
-            output = value if tensors and isinstance(value, torch.Tensor) else to_array(value)
+            is_tensor = tensors and not self.executor.is_text(value)
+            output = _as_tensor(value) if is_tensor else self.executor.to_array(value)
             outputs[tensor.name] = _reshape_output(output, tensor, config)
         return outputs
+
+
+def _as_tensor(value: Any) -> Any:
+    import torch
+
+    return torch.as_tensor(value)
 
 
 def _split_batch(shape: tuple[int, ...], config: Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -170,6 +168,10 @@ class ModuleRunner:
         self.identity = Identity(name, device="cpu" if device == "cpu" else "gpu")
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
+        import torch
+
+        from triton_parity.runtime.jit import script_io
+
         arguments = [
             script_io.to_torch(inputs[s.name] if s.batch_axis else inputs[s.name][0], self._device)
             for s in self.signature.inputs

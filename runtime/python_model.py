@@ -17,7 +17,7 @@ from triton_parity.core.errors import InputError, is_out_of_memory, last_line
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.signature import Array, Arrays, TensorSpec
 from triton_parity.core.triton import libtorch_rules
-from triton_parity.runtime import local
+from triton_parity.runtime import local, torch_executor
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.sources import flatten_io, restore_model
 from triton_parity.runtime.sources.flatten_io import Call, KeyPath, Parameters
@@ -132,7 +132,7 @@ class Caller:
         arrays = [inputs[s.name] if s.batch_axis else inputs[s.name][0] for s in convention.inputs]
         # Either way the model gets a copy, since it may write into its input.
         values: list[Any] = [
-            np.array(each) if convention.takes_numpy else local.to_value(each, "cpu")
+            np.array(each) if convention.takes_numpy else torch_executor.to_value(each, "cpu")
             for each in arrays
         ]
         call = convention.call

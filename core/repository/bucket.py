@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from triton_parity.core import files
 from triton_parity.core.errors import InputError, UnavailableError, missing_extra, shortened
+from triton_parity.core.repository import model_files
 
 # As in Triton's --model-repository, a server other than AWS's may come before the bucket.
 _URL = re.compile(
@@ -70,7 +70,7 @@ class Bucket:
 
     def upload(self, key: str, path: Path) -> None:
         """Write a file of any size. S3 shows an object only once it is whole."""
-        metadata = {"Metadata": {"sha256": files.sha256(path)}}
+        metadata = {"Metadata": {"sha256": model_files.sha256(path)}}
         with self._reporting("write", key):
             self._client.upload_file(str(path), **self._at(key), ExtraArgs=metadata)
 

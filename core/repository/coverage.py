@@ -9,7 +9,7 @@ from triton_parity.core.repository import manifest as manifests
 from triton_parity.core.repository import stand_ins, store
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.triton import config as configs
-from triton_parity.core.triton import libtorch_rules, serving_options
+from triton_parity.core.triton import libtorch_rules, onnx_rules, serving_options
 from triton_parity.core.triton.config import Config
 
 # A hash for each part, by the name that messages give it.
@@ -33,6 +33,8 @@ _SCHEDULING_PARAMETERS = (
     configs.HASH_KEY,
     serving_options.VERSIONS_KEY,
     *libtorch_rules.INTEGER_PARAMETERS,  # The thread counts.
+    *onnx_rules.INTEGER_PARAMETERS,
+    *onnx_rules.BOOLEAN_PARAMETERS,
 )
 
 

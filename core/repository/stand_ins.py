@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from triton_parity.core import files
+from triton_parity.core.repository import model_files
 
 _PREFIX = b"triton-parity: this file stands for an object in a bucket, with the hash "
 
@@ -19,7 +19,7 @@ def is_stand_in(path: Path) -> bool:
 
 
 def sha256(path: Path) -> str:
-    """Return the hash of a file, or of the object that it stands for."""
+    """Return the hash of a file and any external data, or of the object that it stands for."""
     if is_stand_in(path):
         return path.read_bytes().removeprefix(_PREFIX).decode()
-    return files.sha256(path)
+    return model_files.sha256(path)

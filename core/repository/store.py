@@ -13,6 +13,7 @@ from triton_parity.core import files
 from triton_parity.core.errors import InputError, listing, suggest
 from triton_parity.core.files import StrPath
 from triton_parity.core.repository import manifest as manifests
+from triton_parity.core.repository import model_files
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.signature import Signature
 from triton_parity.core.triton import config as configs
@@ -81,6 +82,17 @@ def served_versions(config: Config, present: Sequence[int]) -> list[int]:
     return list(present[-count:]) if count else []
 
 
+def infer_backend(config: Config, folder: Path | None) -> str:
+    """Return the backend as Triton finds it: from the config, or else the model file's name."""
+    if config.platform or config.backend:
+        return configs.backend(config)
+    names = {config.default_model_filename}
+    if folder and not config.default_model_filename:
+        names = {path.name for path in folder.glob("[0-9]*/*")}
+    known = {**configs.DEFAULT_FILES, "tensorflow": "model.savedmodel"}
+    return next((backend for backend, file in known.items() if file in names), "")
+
+
 @dataclass(frozen=True)
 class Artifact:
     """One version of a model in a repository. `str()` gives `NAME:VERSION`.
@@ -106,12 +118,12 @@ class Artifact:
 
     @property
     def path(self) -> Path:
-        """The model file's path."""
+        """The model file's path. For ONNX in a folder of its own, that of the graph in it."""
         name = configs.model_filename(self.config, configs.backend(self.config))
         if name is None:  # The config names no backend. As Triton does, go by the files present.
             present = (n for n in configs.DEFAULT_FILES.values() if (self.folder / n).exists())
             name = next(present, "model.pt")
-        return self.folder / name
+        return model_files.main_file(self.folder / name)
 
     @property
     def is_whole(self) -> bool:

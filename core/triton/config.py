@@ -24,14 +24,18 @@ FILE = "config.pbtxt"
 MAX_BYTES = 4 * files.MIB
 LIBTORCH = "pytorch_libtorch"
 PLAN = "tensorrt_plan"
+ONNX = "onnxruntime_onnx"
+AOTI = "torch_aoti"
 HASH_KEY = "triton_parity_sha256"
+# Holds the `platform` in a config for the embedded server, if its core is too old to know it.
+PLATFORM_KEY = "triton_parity_platform"
 _STAMP = "# Written by triton-parity, which asks before it replaces an edited copy. Checksum: "
 _BACKENDS = {
     LIBTORCH: "pytorch",
-    "torch_aoti": "pytorch",
+    AOTI: "pytorch",
     "libtorch": "pytorch",
     PLAN: "tensorrt",
-    "onnxruntime_onnx": "onnxruntime",
+    ONNX: "onnxruntime",
     "tensorflow_graphdef": "tensorflow",
     "tensorflow_savedmodel": "tensorflow",
 }
@@ -44,7 +48,7 @@ DEFAULT_FILES = {
 }
 # The platforms whose file is not their backend's default.
 _PLATFORM_FILES = {
-    "torch_aoti": "model.pt2",
+    AOTI: "model.pt2",
     "tensorflow_graphdef": "model.graphdef",
     "tensorflow_savedmodel": "model.savedmodel",
 }
@@ -108,6 +112,27 @@ def model_filename(config: Config, backend: str) -> str | None:
     if config.runtime == "model.py" and backend == "pytorch":
         return "model.py"
     return _PLATFORM_FILES.get(config.platform) or DEFAULT_FILES.get(backend)
+
+
+def for_older_core(config: Config) -> Config:
+    """Return a config that a core from before `torch_aoti` hands to the embedded backend."""
+    if config.platform != AOTI or backend(config) != backend_of_platform(AOTI):
+        return config
+    older = copy(config)
+    older.platform, older.backend = "", backend(config)
+    older.default_model_filename = model_filename(config, older.backend)
+    older.parameters[PLATFORM_KEY].string_value = config.platform
+    return older
+
+
+def as_published(served: Config) -> Config:
+    """Undo `for_older_core` in a config that a server reports."""
+    if PLATFORM_KEY not in served.parameters:
+        return served
+    config = copy(served)
+    config.platform = parameters(served)[PLATFORM_KEY]
+    del config.parameters[PLATFORM_KEY]
+    return config
 
 
 def parameters(config: Config) -> dict[str, str]:

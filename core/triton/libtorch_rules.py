@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from triton_parity.core.triton import config as configs
+from triton_parity.core.triton import parameter_values
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding, error
 
@@ -20,7 +21,6 @@ BOOLEAN_PARAMETERS = (
     "ENABLE_JIT_EXECUTOR",
 )
 INTEGER_PARAMETERS = ("INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT")
-_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,6 @@ class Argument:
     name: str
     kind: str
     annotation: str
-
-
-def flag(config: Config, key: str, default: bool) -> bool:
-    return _BOOLEANS.get(configs.parameters(config).get(key, "").lower(), default)
-
-
-def integer(config: Config, key: str) -> int | None:
-    """Return a parameter as C++'s stoi reads it: leading digits, within 32 bits. Else None."""
-    match = re.match(r"\s*[+-]?[0-9]{1,30}", configs.parameters(config).get(key, ""))
-    return int(match[0]) if match and -(2**31) <= int(match[0]) < 2**31 else None
 
 
 def takes_dict(arguments: Sequence[Argument]) -> bool:
@@ -109,13 +99,8 @@ def config_problems(config: Config) -> Iterator[Finding]:
         if tensor.optional:
             cause = f"input '{tensor.name}' is optional, which the backend does not support"
             yield error("libtorch-optional-input", cause, "Remove `optional: true`.")
-    for key, value in configs.parameters(config).items():
-        if key in BOOLEAN_PARAMETERS and value.lower() not in _BOOLEANS:
-            cause = f"parameter {key} is '{value}', which is not a boolean"
-            yield error("libtorch-parameter-value", cause, "Write true or false.")
-        elif key in INTEGER_PARAMETERS and integer(config, key) is None:
-            cause = f"parameter {key} is '{value}', which is not an integer"
-            yield error("libtorch-parameter-value", cause, "Write a whole number.")
+    rule = "libtorch-parameter-value"
+    yield from parameter_values.problems(config, rule, BOOLEAN_PARAMETERS, INTEGER_PARAMETERS)
 
 
 def argument_problems(config: Config, arguments: Sequence[Argument]) -> Iterator[Finding]:

@@ -2,8 +2,11 @@
 
 import re
 from dataclasses import dataclass
+from typing import TypeVar
 
 from triton_parity.core.errors import InputError
+
+T = TypeVar("T")
 
 DEFAULT = "26.10"
 # Nothing is claimed about the torch, the ABI or the TensorRT of a later image.
@@ -56,6 +59,31 @@ _TENSORRT = {
 }
 
 
+@dataclass(frozen=True)
+class OnnxLimits:
+    """The highest opset and IR version that a version of ONNX Runtime loads."""
+
+    opset: int
+    ir_version: int
+
+
+# What an image loads for certain, from its tag until the next entry. The entries before 24.10
+# are cautious ones that were not tried, and neither was the highest opset of 26.02.
+_ONNX_SINCE = {
+    "21.10": OnnxLimits(15, 8),
+    "23.10": OnnxLimits(19, 9),
+    "24.10": OnnxLimits(21, 10),
+    "26.02": OnnxLimits(21, 13),
+    "26.07": OnnxLimits(26, 13),
+}
+# What no image up to this tag exceeds: the limits of ONNX Runtime 1.19.2, 1.27 and 1.32.
+_ONNX_UNTIL = {
+    "24.10": OnnxLimits(21, 10),
+    "26.07": OnnxLimits(26, 13),
+    _NEWEST_KNOWN: OnnxLimits(28, 14),
+}
+
+
 def with_tensorrt(version: str) -> list["Release"]:
     """Return the images that are known to have this version of TensorRT, newest first."""
     tags = [tag for tag, own in _TENSORRT.items() if f"{version}.".startswith(f"{own}.")]
@@ -100,7 +128,17 @@ class Release:
             return None
         return _TENSORRT.get(self.tag) or self._look_up(_TENSORRT_MAJOR_SINCE)
 
-    def _look_up(self, since: dict[str, str]) -> str | None:
+    @property
+    def onnx_limits(self) -> tuple[OnnxLimits, OnnxLimits | None]:
+        """What the image's ONNX Runtime loads for certain, and at most (None if not known)."""
+        surely = self._look_up(_ONNX_SINCE) or _ONNX_SINCE[min(_ONNX_SINCE)]
+        return surely, next((most for tag, most in _ONNX_UNTIL.items() if tag >= self.tag), None)
+
+    def onnx_opset(self, preferred: int) -> int:
+        """Return `preferred`, or the highest opset below it that the image is sure to load."""
+        return min(preferred, self.onnx_limits[0].opset)
+
+    def _look_up(self, since: dict[str, T]) -> T | None:
         """Return the value of the latest entry that is no newer than this image."""
         earlier = [tag for tag in since if tag <= self.tag]
         return since[max(earlier)] if earlier else None

@@ -6,10 +6,8 @@ from enum import Enum
 from typing import Any, Literal
 
 from triton_parity.core.datasets import synthetic
-from triton_parity.core.errors import InputError, suggest
+from triton_parity.core.errors import InputError
 from triton_parity.core.signature import Signature
-from triton_parity.core.triton import config as configs
-from triton_parity.core.triton import libtorch_rules
 from triton_parity.core.triton.config import Config
 
 VERSIONS_KEY = "triton_parity_serve_versions"
@@ -101,11 +99,7 @@ def apply(options: ServingOptions, config: Config, signature: Signature) -> None
         add_warmup(config, signature)
     if options.response_cache is not None:
         config.response_cache.enable = options.response_cache
-    known = (*libtorch_rules.BOOLEAN_PARAMETERS, *libtorch_rules.INTEGER_PARAMETERS)
     for key, value in options.parameters.items():
-        if value and configs.backend(config) == "pytorch" and key not in known:
-            hint = suggest(key.upper(), known)
-            raise InputError(f"The libtorch backend has no parameter '{key}'.", hint)
         config.parameters.pop(key, None)
         if value:
             config.parameters[key].string_value = value

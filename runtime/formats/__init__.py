@@ -1,16 +1,24 @@
 """Model file formats. To add one, define a Format in a file of its own and list it in FORMATS."""
 
+from pathlib import Path
+
+from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
-from triton_parity.runtime.formats import tensorrt_plan, torchscript
+from triton_parity.runtime.formats import onnx, tensorrt_plan, torchscript
 from triton_parity.runtime.formats.format import Format
 
-FORMATS = (torchscript.TORCHSCRIPT, tensorrt_plan.PLAN)
+FORMATS = (torchscript.TORCHSCRIPT, tensorrt_plan.PLAN, onnx.ONNX)
 
 
 def for_config(config: Config, backend: str) -> Format | None:
     """Return the format of the file that `backend` loads under this config, if it is known."""
     fitting = (each for each in FORMATS if each.backend == backend and each.fits_config(config))
     return next(fitting, None)
+
+
+def for_file(config: Config, path: Path | None) -> Format:
+    """Return the format that a config calls for, or else the name of its file."""
+    return for_config(config, configs.backend(config)) or for_filename(path.name if path else "")
 
 
 def for_filename(name: str) -> Format:

@@ -28,10 +28,17 @@ class ModelFile:
 
 @dataclass(frozen=True)
 class Contents:
-    """What `convert inspect` shows of a file: its entry point, and the engines that it holds."""
+    """What `convert inspect` shows of a file: its entry point, engines and other details."""
 
     forward: str | None = None
     engines: "tuple[EngineInfo, ...]" = ()
+    details: Mapping[str, str] = field(default_factory=dict)  # Each is shown as a line.
+
+
+def _torch_finds_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
 
 
 @dataclass(frozen=True)
@@ -50,9 +57,24 @@ class Format:
     fits_config: Callable[[Config], bool] = lambda _config: True
     # Loads a file on a device, for `--local`, lint and the embedded server. None if they cannot.
     load: "Callable[[Config, Path, str], Executor] | None" = None
+    needs_torch: bool = True  # False if `load` and its executor never import torch.
+    finds_gpu: Callable[[], bool] = _torch_finds_gpu  # Whether `load` can be given a GPU here.
+    completes_config: bool = (
+        False  # Whether the executor's config has tensors that it was not given.
+    )
+    # Finds what would stop Triton from loading any file under a config.
+    check_config: Callable[[Config], Iterable[Finding]] = lambda _config: ()
     # Finds what would stop Triton from loading a file, without running the file.
     check: Callable[[ModelFile], Iterable[Finding]] = lambda _file: ()
     describe: Callable[[Path], Contents] = lambda _path: Contents()  # For `convert inspect`.
     weights_digest: Callable[[Path], str] | None = None  # For a file that has no manifest.
     parameters: tuple[str, ...] = ()  # The config parameters that the backend reads.
     default_parameters: Mapping[str, str] = field(default_factory=dict)  # For a new config.
+    # Edits the config that is about to be published, to add what this file needs.
+    adapt_config: Callable[[Config, Path], None] = lambda _config, _path: None
+
+    @property
+    def backend_title(self) -> str:
+        """What messages call the code that loads it. The pytorch backend has several parts."""
+        name = self.platform.removeprefix("pytorch_") if self.backend == "pytorch" else self.backend
+        return f"{name} backend"

@@ -34,7 +34,7 @@ def _fits_config(config: Config) -> bool:
     """Rule out AOTInductor packages and Python files, which the pytorch backend also loads."""
     # The embedded server reports its own runtime beside a model.pt, so the file's name comes first.
     is_python = (config.default_model_filename or config.runtime).endswith(".py")
-    return config.platform != "torch_aoti" and not is_python
+    return config.platform != configs.AOTI and not is_python
 
 
 def _load(config: Config, path: Path, device: str) -> "Executor":
@@ -81,6 +81,7 @@ TORCHSCRIPT = Format(
     matches=archives.is_torchscript,
     fits_config=_fits_config,
     load=_load,
+    check_config=libtorch_rules.config_problems,
     check=_check,
     describe=_describe,
     weights_digest=weights_digest,

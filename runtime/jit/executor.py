@@ -8,15 +8,16 @@ import torch
 
 from triton_parity.core.errors import ModelError, last_line
 from triton_parity.core.triton import config as configs
-from triton_parity.core.triton import libtorch_rules
+from triton_parity.core.triton import libtorch_rules, parameter_values
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding, warning
-from triton_parity.runtime.executor import ConfigMismatchError, Executor, ForwardError, TensorValue
+from triton_parity.runtime.executor import ConfigMismatchError, ForwardError
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.jit.script_io import Script
+from triton_parity.runtime.torch_executor import TensorValue, TorchExecutor
 
 
-class TorchScriptExecutor(Executor):
+class TorchScriptExecutor(TorchExecutor):
     def __init__(self, config: Config, module: Script, device: str = "cpu") -> None:
         super().__init__(config, device)
         self.module = module
@@ -28,28 +29,33 @@ class TorchScriptExecutor(Executor):
         self._binding_errors = list(libtorch_rules.binding_problems(config, self.arguments))
         self._input_positions = libtorch_rules.input_positions(config, self.arguments)
         self._output_positions = libtorch_rules.output_positions(config)
-        self._inference_mode = libtorch_rules.flag(config, "INFERENCE_MODE", True)
-        self._may_optimize = not libtorch_rules.flag(config, "DISABLE_OPTIMIZED_EXECUTION", False)
-        cleans_cache = libtorch_rules.flag(config, "ENABLE_CACHE_CLEANING", False)
+        self._inference_mode = parameter_values.flag(config, "INFERENCE_MODE", True)
+        self._may_optimize = not parameter_values.flag(config, "DISABLE_OPTIMIZED_EXECUTION", False)
+        cleans_cache = parameter_values.flag(config, "ENABLE_CACHE_CLEANING", False)
         self._empty_gpu_cache = cleans_cache and device != "cpu"
         # Triton runs one call at a time on each instance.
         self._lock = threading.Lock()
 
     def apply_process_settings(self) -> None:
         config, given = self.config, configs.parameters(self.config)
-        if (threads := libtorch_rules.integer(config, "INTRA_OP_THREAD_COUNT") or 0) > 0:
+        if (threads := parameter_values.integer(config, "INTRA_OP_THREAD_COUNT") or 0) > 0:
             torch.set_num_threads(threads)
-        if (threads := libtorch_rules.integer(config, "INTER_OP_THREAD_COUNT") or 0) > 0:
+        if (threads := parameter_values.integer(config, "INTER_OP_THREAD_COUNT") or 0) > 0:
             with suppress(RuntimeError):
                 torch.set_num_interop_threads(threads)
-        torch.backends.cudnn.enabled = not libtorch_rules.flag(config, "DISABLE_CUDNN", False)
+        torch.backends.cudnn.enabled = not parameter_values.flag(config, "DISABLE_CUDNN", False)
         for key, setter in (
             ("ENABLE_JIT_PROFILING", torch._C._jit_set_profiling_mode),
             ("ENABLE_JIT_EXECUTOR", torch._C._jit_set_profiling_executor),
             ("ENABLE_TENSOR_FUSER", torch._C._jit_set_texpr_fuser_enabled),
         ):
             if key in given:
-                setter(libtorch_rules.flag(config, key, True))
+                setter(parameter_values.flag(config, key, True))
+
+    @property
+    def adjustable_threads(self) -> int | None:
+        is_fixed = (parameter_values.integer(self.config, "INTRA_OP_THREAD_COUNT") or 0) > 0
+        return None if is_fixed else super().adjustable_threads
 
     def findings(self) -> Iterator[Finding]:
         yield from self._binding_errors

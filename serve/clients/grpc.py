@@ -11,6 +11,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from triton_parity.core.errors import UnavailableError, shortened
 from triton_parity.core.signature import Array, Arrays, triton_type
+from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import wire
 from triton_parity.core.triton.config import Config
 from triton_parity.serve.clients import grpc_tensors, request_errors, request_pool
@@ -114,7 +115,7 @@ class GrpcTransport:
 
     def config(self, name: str, version: str) -> Config:
         request = messages.ModelConfigRequest(name=name, version=version)
-        return self._call(self._stub.ModelConfig, request).config
+        return configs.as_published(self._call(self._stub.ModelConfig, request).config)
 
     def statistics(self, name: str, version: str) -> dict[str, Any]:
         request = messages.ModelStatisticsRequest(name=name, version=version)

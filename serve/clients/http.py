@@ -182,9 +182,10 @@ class HttpTransport:
     def config(self, name: str, version: str) -> Config:
         fields = self._json(f"{_model_path(name, version)}/config", dict)
         try:
-            return json_format.ParseDict(fields, configs.new(), ignore_unknown_fields=True)
+            config = json_format.ParseDict(fields, configs.new(), ignore_unknown_fields=True)
         except json_format.ParseError as error:
             raise UnavailableError(f"Cannot read the served config of '{name}': {error}") from None
+        return configs.as_published(config)
 
     def statistics(self, name: str, version: str) -> dict[str, Any]:
         return dict(self._json(f"{_model_path(name, version)}/stats", dict)["model_stats"][0])

@@ -17,6 +17,7 @@ RETRY_PAUSES = (0.2, 0.8, 2.0)
 _MODEL_FAULT = re.compile(
     r"PyTorch execute failure|configuration expects datatype|too few to share out|is a scalar"
     r"|(has|have) index \d|forward\(\) (must )?return|model expected the shape|batch-size must be"
+    r"|onnx runtime error"
 )
 
 

@@ -23,7 +23,7 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import python_env
 from triton_parity.runtime import formats
 from triton_parity.serve import server_log
-from triton_parity.serve.embedded import install, listening_ports
+from triton_parity.serve.embedded import install, listening_ports, repository_view
 
 log = logging.getLogger(__name__)
 
@@ -183,7 +183,7 @@ class EmbeddedServer:
         parent = None if _is_shell_safe(tempfile.gettempdir()) else "/tmp"
         folder = tempfile.TemporaryDirectory(prefix="triton-parity-", dir=parent)
         scratch = Path(stack.enter_context(folder))
-        models = _shell_safe_path(self._repository.path.resolve(), scratch / "models")
+        models = self._folder_to_serve(scratch, stack)
         environment = _shell_safe_path(installation.environment.resolve(), scratch / "environment")
         packages = _shell_safe_path(installation.packages.resolve(), scratch / "server")
         installation = replace(installation, packages=packages, environment=environment)
@@ -206,6 +206,17 @@ class EmbeddedServer:
                 start_new_session=True,
             )
         stack.callback(self._stop, shm_prefix)
+
+    def _folder_to_serve(self, scratch: Path, stack: ExitStack) -> Path:
+        """Return a view of the repository if a model needs another config here, or later may."""
+        root = self._repository.path.resolve()
+        if self._models is not None:
+            replaced = (repository_view.replaced_config(root / name) for name in self._models)
+            if all(config is None for config in replaced):
+                return _shell_safe_path(root, scratch / "models")
+        view = repository_view.RepositoryView(self._repository, scratch)
+        stack.enter_context(view.following())
+        return view.path
 
     def _flags(self, models: Path, shm_prefix: str) -> list[str]:
         flags = [

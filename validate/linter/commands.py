@@ -136,7 +136,7 @@ def _check_config(model: _Model, folder: Path | None, release: Release | None) -
     """Add the findings on the config alone to `model`, and return the model's backend."""
     if model.config is None:
         return ""
-    backend = folder_layout.infer_backend(model.config, folder)
+    backend = store.infer_backend(model.config, folder)
     model.findings += config_rules.check(model.config, backend)
     model.findings += ensemble.check(model.config)
     model.findings += model_file.check_release(model.config, release)
@@ -163,7 +163,7 @@ def _check_folder(folder: Path, release: Release | None) -> _Model:
 
 
 def _check_without_config(folder: Path) -> Iterator[Finding]:
-    backend = folder_layout.infer_backend(configs.new(), folder)
+    backend = store.infer_backend(configs.new(), folder)
     deeper = next(folder.glob(f"*/{configs.FILE}"), None)
     if deeper:
         message = f"{deeper.relative_to(folder.parent)} is one folder too deep"

@@ -1,4 +1,4 @@
-"""Checks of a config alone, against the rules of Triton's core and of the libtorch backend."""
+"""Checks of a config alone, against the rules of Triton's core and of its backend."""
 
 import difflib
 from collections import Counter
@@ -11,6 +11,7 @@ from triton_parity.core.triton import libtorch_rules
 from triton_parity.core.triton.config import Config, schema
 from triton_parity.core.triton.findings import Finding, error, warning
 from triton_parity.runtime import formats
+from triton_parity.runtime.formats.format import Format
 from triton_parity.runtime.formats.torchscript import TORCHSCRIPT
 
 WARMUP_FIX = "Correct the warm-up: a failing one can crash the whole server."
@@ -28,7 +29,8 @@ def check(config: Config, backend: str) -> Iterator[Finding]:
     yield from _check_platform(config)
     if config.max_batch_size < 0:
         yield error("max-batch-size", "max_batch_size is negative", "Write 0 for no batching.")
-    is_libtorch = formats.for_config(config, backend) is TORCHSCRIPT
+    file_format = formats.for_config(config, backend)
+    is_libtorch = file_format is TORCHSCRIPT
     # `strict`: every tensor must be declared in full. Other backends read them from the file.
     strict = is_libtorch or config.platform == "ensemble"
     yield from _check_tensors(config, backend, strict)
@@ -41,11 +43,11 @@ def check(config: Config, backend: str) -> Iterator[Finding]:
     if config.response_cache.enable and (has_sequences or is_decoupled):
         message = "the response cache works neither with sequences nor with a decoupled model"
         yield error("response-cache", message, "Remove response_cache.")
-    if is_libtorch:
-        yield from libtorch_rules.config_problems(config)
-        if not config.batch_input and not has_sequences:
+    if file_format and file_format.load:
+        yield from file_format.check_config(config)
+        if is_libtorch and not config.batch_input and not has_sequences:
             yield from _check_input_indexes(config)
-        yield from _check_parameters(config)
+        yield from _check_parameters(config, file_format)
 
 
 def _check_platform(config: Config) -> Iterator[Finding]:
@@ -233,15 +235,17 @@ def _check_input_indexes(config: Config) -> Iterator[Finding]:
         yield from libtorch_rules.binding_problems(config, ())
 
 
-def _check_parameters(config: Config) -> Iterator[Finding]:
-    known = (*libtorch_rules.BOOLEAN_PARAMETERS, *libtorch_rules.INTEGER_PARAMETERS)
+def _check_parameters(config: Config, file_format: Format) -> Iterator[Finding]:
+    known = {each.upper(): each for each in file_format.parameters}
     for key in sorted(config.parameters):
-        if key in known or key.startswith("triton_parity_"):
+        if key in known.values() or key.startswith("triton_parity_"):
             continue
-        if key in _PYTHON_RUNTIME_PARAMETERS:
+        if key in _PYTHON_RUNTIME_PARAMETERS and file_format is TORCHSCRIPT:
             fix = "It belongs to the Python runtime. INTRA_OP_THREAD_COUNT sets the threads here."
         else:
             near = difflib.get_close_matches(key.upper()[:100], known, n=1, cutoff=0.75)
-            fix = f"Write {near[0]}." if near else "Remove it, unless something else reads it."
-        message = f"the libtorch backend ignores the parameter '{key}'"
+            fix = (
+                f"Write {known[near[0]]}." if near else "Remove it, unless something else reads it."
+            )
+        message = f"the {file_format.backend_title} ignores the parameter '{key}'"
         yield warning("unknown-parameter", message, fix)

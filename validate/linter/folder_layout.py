@@ -7,7 +7,7 @@ from pathlib import Path
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError, listing
-from triton_parity.core.repository import store
+from triton_parity.core.repository import model_files, store
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import python_env
 from triton_parity.core.triton.config import Config
@@ -18,23 +18,12 @@ _MAX_VERSION = 2**63 - 1
 _CLOCK_SKEW_SECONDS = 120
 
 
-def infer_backend(config: Config, folder: Path | None) -> str:
-    """Return the backend as Triton finds it: from the config, or else the model file's name."""
-    if config.platform or config.backend:
-        return configs.backend(config)
-    names = {config.default_model_filename}
-    if folder and not config.default_model_filename:
-        names = {path.name for path in folder.glob("[0-9]*/*")}
-    known = {**configs.DEFAULT_FILES, "tensorflow": "model.savedmodel"}
-    return next((backend for backend, file in known.items() if file in names), "")
-
-
 def served_files(config: Config, backend: str, folder: Path) -> list[Path]:
     name = configs.model_filename(config, backend)
     served = store.served_versions(config, store.versions(folder))
     if not name or config.cc_model_filenames:
         return []
-    return [folder / str(version) / name for version in served]
+    return [model_files.main_file(folder / str(version) / name) for version in served]
 
 
 def check(config: Config, backend: str, folder: Path, python: str | None) -> Iterator[Finding]:

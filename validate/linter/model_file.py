@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from triton_parity.core import files
 from triton_parity.core.errors import InputError
 from triton_parity.core.repository import manifest as manifests
+from triton_parity.core.repository import model_files
 from triton_parity.core.repository.manifest import Manifest
-from triton_parity.core.triton import libtorch_rules
+from triton_parity.core.triton import config as configs
+from triton_parity.core.triton import parameter_values
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding, error, warning
 from triton_parity.core.triton.releases import Release
@@ -32,7 +33,10 @@ def check_release(config: Config, release: Release | None) -> Iterator[Finding]:
     if release and config.platform in ("torch_aoti", "libtorch") and release < Release("26.03"):
         message = f"Triton {release} has no platform '{config.platform}'"
         yield error("release", message, "Use pytorch_libtorch.")
-    sets_threads = (libtorch_rules.integer(config, "INTER_OP_THREAD_COUNT") or 0) > 0
+    is_libtorch = configs.backend(config) in ("pytorch", "")
+    sets_threads = (
+        is_libtorch and (parameter_values.integer(config, "INTER_OP_THREAD_COUNT") or 0) > 0
+    )
     if sets_threads and (release is None or release < Release("25.11")):
         report = error if release else warning
         yield report(
@@ -54,7 +58,7 @@ def check_file(
     except InputError as problem:
         yield warning("manifest", problem.message.rstrip("."), problem.hint)
         return
-    if manifest and manifest.sha256 != files.sha256(path):
+    if manifest and manifest.sha256 != model_files.sha256(path):
         message = f"{path.parent.name}/{path.name} has changed since it was published"
         yield warning("manifest", message, "Publish it again, as a new version.")
     yield from findings

@@ -4,9 +4,9 @@ import math
 import re
 from pathlib import Path
 
-from triton_parity.core import files
 from triton_parity.core.errors import InputError
 from triton_parity.core.repository import manifest as manifests
+from triton_parity.core.repository import model_files
 from triton_parity.core.signature import fill
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
@@ -42,7 +42,7 @@ def declared(config: Config, file: Path) -> list[Sizes]:
         variable = [each for size, each in zip(spec.shape, spec.sizes, strict=True) if size == -1]
         smallest[tensor.name] = [allowed[0] for allowed in variable]
         larger[tensor.name] = [_slightly_larger(allowed) for allowed in variable]
-    if manifest.sha256 != files.sha256(file):
+    if manifest.sha256 != model_files.sha256(file):
         return []
     return [smallest] if larger == smallest else [smallest, larger]
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from triton_parity.core import output_diff
 from triton_parity.core.datasets import synthetic
@@ -26,7 +25,6 @@ from triton_parity.core.triton.findings import Finding, error, warning
 from triton_parity.runtime import local
 from triton_parity.runtime.executor import ConfigMismatchError, Executor, ForwardError
 from triton_parity.runtime.formats import archives, tensorrt_engine
-from triton_parity.runtime.jit import script_io
 from triton_parity.validate.linter import config_rules, request_sizes
 from triton_parity.validate.linter.request_sizes import Shapes, Sizes
 
@@ -44,7 +42,7 @@ _WRONG_AT_ANY_SIZE = re.compile(
 
 def check(config: Config, file: Path) -> Iterator[Finding]:
     """Load a model file, send it test requests, and report what contradicts its config."""
-    device = local.device_for(config)
+    device = local.device_for(config, file)
     try:
         executor = local.load_executor(config, file, device)
     except ConfigMismatchError as mismatch:
@@ -56,6 +54,7 @@ def check(config: Config, file: Path) -> Iterator[Finding]:
     except InputError as problem:
         yield _load_failure(file, problem)
         return
+    config = executor.config  # The backend may have completed it.
     findings = list(executor.findings())
     yield from findings
     has_hidden_inputs = config.batch_input or config.HasField("sequence_batching")
@@ -69,6 +68,10 @@ def check(config: Config, file: Path) -> Iterator[Finding]:
 def _load_failure(file: Path, problem: InputError) -> Finding:
     """An engine only gets a warning: the server may have the GPU and libraries that built it."""
     message = problem.message.rstrip(".")
+    if not archives.is_zip(file):
+        return error("model-file", message, problem.hint)
+    from triton_parity.runtime.jit import script_io
+
     try:
         has_engine = archives.code_mentions(file, script_io.ENGINE_CLASS)
         engines = tensorrt_engine.engines_in(file)
@@ -99,8 +102,8 @@ def _make_inputs(config: Config, shapes: Shapes, seed: int, constant: int | None
 
 
 def _forward(executor: Executor, inputs: Tensors) -> Tensors:
-    values = {name: local.to_value(array, executor.device) for name, array in inputs.items()}
-    return {name: local.to_array(value) for name, value in executor.forward(values).items()}
+    values = {name: executor.to_value(array) for name, array in inputs.items()}
+    return {name: executor.to_array(value) for name, value in executor.forward(values).items()}
 
 
 def _send(executor: Executor, shapes: Shapes) -> Tensors:
@@ -292,7 +295,6 @@ def _differ(expected: Tensors | None, actual: Tensors | None, rows: slice) -> bo
 
 
 def main(results: Path) -> None:
-    torch.manual_seed(0)
     for line in sys.stdin:
         config_text, path = json.loads(line)
         findings = [asdict(each) for each in check(configs.parse(config_text), Path(path))]

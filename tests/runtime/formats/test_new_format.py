@@ -22,7 +22,7 @@ WEIGHTS = np.arange(12, dtype="f4").reshape(4, 3) / 7
 class MatrixExecutor(Executor):
     def __init__(self, config, path, device):
         super().__init__(config, device)
-        self.matrix = torch.from_numpy(np.load(path))
+        self.matrix = np.load(path)
 
     def forward(self, inputs):
         return {self.config.output[0].name: inputs[self.config.input[0].name] @ self.matrix}
@@ -31,9 +31,9 @@ class MatrixExecutor(Executor):
 MATRIX = Format(
     name="matrix",
     description="a matrix",
-    backend="onnxruntime",
-    platform="onnxruntime_onnx",
-    filename="model.onnx",
+    backend="tensorflow",
+    platform="tensorflow_graphdef",
+    filename="model.graphdef",
     how_to_make="Save one with numpy.",
     matches=lambda path: archives.head(path).startswith(b"\x93NUMPY"),
     load=MatrixExecutor,
@@ -62,7 +62,7 @@ def publish(tmp_path, monkeypatch):
 
 def test_it_is_published_inspected_and_linted(publish):
     artifact = publish("matrix", WEIGHTS)
-    assert artifact.config.platform == "onnxruntime_onnx"
+    assert artifact.config.platform == "tensorflow_graphdef"
     assert not {"INFERENCE_MODE"} & set(artifact.config.parameters)
     info = convert.inspect(artifact.path)
     assert (info.kind, info.description, info.forward) == ("matrix", "a matrix", "x @ matrix")
@@ -86,5 +86,5 @@ def test_it_is_compared_as_either_side(publish):
 def test_a_format_that_is_not_listed_does_not_run_in_process(publish, monkeypatch):
     location = Location(publish("matrix", WEIGHTS).repo.path, "local")
     monkeypatch.undo()
-    with pytest.raises(InputError, match="onnxruntime backend, which cannot run in process"):
+    with pytest.raises(InputError, match="tensorflow backend, which cannot run in process"):
         validate.compare("pt", "matrix", location=location)
