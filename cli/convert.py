@@ -80,6 +80,10 @@ def trace(
     ] = None,
     pretrained: Annotated[bool, Option(help="Download a hub model's weights.")] = True,
     trust_pickle: options.Trust = False,
+    export: Annotated[
+        bool,
+        Option(help="Also store a torch.export program, for trt, onnx and aoti to start from."),
+    ] = True,
 ) -> None:
     """Convert a PyTorch model to TorchScript. It is published only if its outputs match."""
     artifact = convert.trace(
@@ -97,6 +101,7 @@ def trace(
         ignore_weights=ignore_weights or (),
         pretrained=pretrained,
         trust_pickle=trust_pickle,
+        export=export,
         **publish.arguments(),
     )
     show.published(artifact)

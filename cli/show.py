@@ -21,6 +21,11 @@ _SHOWN_BY_HEADROOM = 6
 _SHOWN_BY_GROWTH = 4
 _SHOWN_BY_UNDERFLOW = 3
 _SHOWN_OF_RETRAIN = 5  # Classes, and samples.
+_ROUTES = {
+    "export": "the export that `convert trace` stored",
+    "converter": "the TorchScript file, through torch's converter",
+    "onnx": "the ONNX file, through TensorRT's parser",
+}
 _STATUS_TEXT = {"pass": "pass", "fail": "FAIL", "not applicable": "n/a"}
 
 
@@ -29,6 +34,12 @@ def published(artifact: Artifact) -> None:
     description, limit = artifact.manifest.description, artifact.signature.max_batch_size
     console.say(f"Published {artifact} in {artifact.folder.parent}: {description}")
     console.say(f"  {artifact.signature},", f"batches of up to {limit}" if limit else "unbatched")
+    if route := artifact.manifest.options.get("route"):
+        console.say(f"  {route_text(route)}")
+
+
+def route_text(route: str) -> str:
+    return f"Made from {_ROUTES.get(route, route)}."
 
 
 def layer_counts(counts: dict[str, int]) -> str:

@@ -26,6 +26,8 @@ from helpers import SHARED
 
 from triton_parity import convert
 from triton_parity.cli import demo_model, main
+from triton_parity.convert import publishing
+from triton_parity.convert.capture import pipeline
 from triton_parity.core import Preprocessing
 from triton_parity.serve import EmbeddedServer
 from triton_parity.serve.embedded import install
@@ -39,6 +41,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+PUBLISH_WITH_EXPORT = pipeline._publish_with_export
 
 
 def pytest_addoption(parser):
@@ -59,10 +62,18 @@ def pytest_configure(config):
         os.environ.pop("DOCKER_CONTEXT", None)
 
 
+def publish_without_export(target, file, manifest, *_audit):
+    return publishing.publish(target, file, manifest)
+
+
 def pytest_runtest_setup(item):
     import torch
 
     from triton_parity.convert.tensorrt import library
+
+    # An export takes longer than the trace of a small model, so most tests go without.
+    exports = "exports" in item.fixturenames or item.get_closest_marker("acceptance")
+    pipeline._publish_with_export = PUBLISH_WITH_EXPORT if exports else publish_without_export
 
     lacks = None
     if item.get_closest_marker("tensorrt") and library.flavour() != "regular":
@@ -73,6 +84,11 @@ def pytest_runtest_setup(item):
         (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(f"needs {lacks}")
     if "real_server" in item.fixturenames and (reason := install.unsupported_reason()):
         pytest.skip(f"NVIDIA's server cannot run here: {reason}")
+
+
+@pytest.fixture
+def exports():
+    """Marks a test in which `convert.trace` also exports, as it does for a user."""
 
 
 @pytest.fixture(scope="session")
@@ -115,6 +131,7 @@ def shapes(tmp_path_factory):
             max_batch_size=limit,
             labels=demo_model.CLASSES,
             preprocessing=steps,
+            export=False,
             repo=repo,
         )
     convert.fp16(repo=repo)

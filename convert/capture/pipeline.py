@@ -11,12 +11,13 @@ from triton_parity.convert import publishing
 from triton_parity.convert.capture import input_shapes
 from triton_parity.convert.capture.input_shapes import Shape
 from triton_parity.convert.capture.settings import GivenOptions, TraceSettings
+from triton_parity.convert.exporting import stored
 from triton_parity.convert.publishing import EditedConfig, Target
 from triton_parity.core import files
 from triton_parity.core.datasets.labels import resolve as resolve_labels
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.readers import Data
-from triton_parity.core.errors import InputError, first_line, listing
+from triton_parity.core.errors import InputError, UnavailableError, first_line, listing
 from triton_parity.core.repository import store
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
@@ -25,6 +26,8 @@ from triton_parity.runtime.formats.torchscript import weights_digest
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from triton_parity.convert.capture.audit import EagerModel, Expectation
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,7 @@ def trace(
     ignore_weights: Sequence[str] = (),
     pretrained: bool = True,
     trust_pickle: bool = False,
+    export: bool = True,
     serving: ServingOptions | None = None,
     edited_config: EditedConfig = "refuse",
     repo: files.StrPath = store.DEFAULT,
@@ -71,6 +75,8 @@ def trace(
         ignore_weights: Glob patterns for the checkpoint's extra keys, which are left out.
         pretrained: Whether to download a hub model's weights.
         trust_pickle: Whether to unpickle files that hold more than tensors. This can run code.
+        export: Whether to also store a `torch.export` program, for TensorRT, ONNX and AOTInductor
+            to start from. The trace is published whether or not that works.
         serving: Instances, dynamic batching and other settings for the config.
         edited_config: Whether to "refuse", "keep" or "replace" a config that was edited by hand.
         repo: The model repository's folder.
@@ -90,7 +96,7 @@ def trace(
     )
 
     from triton_parity.convert.capture import audit, audit_inputs, file_checks, fused_attention
-    from triton_parity.convert.capture.trace_or_script import Capture
+    from triton_parity.convert.capture.trace_or_script import Capture, Method
     from triton_parity.runtime.sources import load, restore_model
 
     patterns = [ignore_weights] if isinstance(ignore_weights, str) else ignore_weights
@@ -136,7 +142,34 @@ def trace(
             labels=classes,
             options=call.to_options() | {"probes": len(expected), "cpu_only": bool(cpu_only)},
         )
+        del saved  # Its copy of the weights makes room for the export's.
+        has_source = method is not Method.IMPORTED
+        if export and has_source and not cpu_only:
+            return _publish_with_export(target, file, manifest, model, expected)
         return publishing.publish(target, file, manifest)
+
+
+def _publish_with_export(
+    target: Target,
+    file: Path,
+    manifest: Manifest,
+    model: "EagerModel",
+    expected: "list[Expectation]",
+) -> Artifact:
+    """Publish the trace, with an export if one passes the audit and there is room for it."""
+    from triton_parity.convert.capture import audited_export
+
+    exported = file.with_name(store.EXPORT)
+    if audited_export.write(model, manifest.signature, expected, exported):
+        options = manifest.options | {stored.SHA256: files.sha256(exported)}
+        try:
+            return publishing.publish(
+                target, file, replace(manifest, options=options), beside=[exported]
+            )
+        except UnavailableError as error:
+            log.info("Publishing again without the export. %s", error.message)
+            exported.unlink()
+    return publishing.publish(target, file, manifest)
 
 
 def _previous_version(target: Target) -> Artifact | None:

@@ -3,9 +3,11 @@
 TensorRT 11, ONNX and AOTInductor take each layer's precision from the graph's types alone.
 """
 
+import io
+import logging
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import torch
@@ -21,36 +23,59 @@ from triton_parity.core.precision import FP32, precision_named
 from triton_parity.core.signature import Signature
 from triton_parity.runtime.jit import script_io
 
+log = logging.getLogger(__name__)
+
+Fold = Callable[[fx.GraphModule], fx.GraphModule]
 _SIZES_OF_ONE = "sizes_of_one"
 
 
-def export(graph: fx.GraphModule, signature: Signature, opt_batch: int | None) -> Any:
-    """Export the model. Its inputs and outputs keep the signature's types.
+def export(
+    graph: fx.GraphModule, signature: Signature, opt_batch: int | None, fold: Fold | None = None
+) -> Any:
+    """Export the graph. Its inputs and outputs keep the signature's types. `fold` is applied once
+    the graph has no in-place operators, and before the casts.
 
     torch assumes that no variable size is 1, which excludes the image sizes at which a feature map
     shrinks to one pixel. The setting that lifts the assumption is experimental, so it is used only
     if the first attempt fails.
     """
     try:
-        return _export(graph, signature, opt_batch, sizes_of_one=False)
+        return _export(graph, signature, opt_batch, fold, sizes_of_one=False)
     except UnsupportedError:
-        return _export(graph, signature, opt_batch, sizes_of_one=True)
+        return _export(graph, signature, opt_batch, fold, sizes_of_one=True)
 
 
 def as_exported(program: Any) -> Any:
     """Return a context for tracing `program` again, with the same assumption about sizes."""
-    return _assuming(sizes_of_one=program.graph_module.meta[_SIZES_OF_ONE])
+    return assuming(sizes_of_one=program.graph_module.meta[_SIZES_OF_ONE])
 
 
-def _assuming(*, sizes_of_one: bool) -> Any:
+def assuming(*, sizes_of_one: bool) -> Any:
+    """Return a context in which export allows a variable size to be 1, or assumes it is not."""
     config: Any = shape_config
     return config.patch(backed_size_oblivious=sizes_of_one)
 
 
 @contextmanager
-def reporting_failures(signature: Signature) -> Iterator[None]:
+def silenced() -> Iterator[None]:
+    """Hide the graphs and tracebacks that torch prints when it fails, unless --debug is on."""
+    if log.isEnabledFor(logging.DEBUG):
+        yield
+        return
+    disabled = logging.root.manager.disable
+    logging.disable()
     try:
-        with script_io.quiet():
+        with script_io.quiet(), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+@contextmanager
+def reporting_failures(signature: Signature) -> Iterator[None]:
+    """Turn any error of the exporter into an UnsupportedError."""
+    try:
+        with silenced():
             yield
     except UnsupportedError:
         raise
@@ -74,7 +99,12 @@ def _cause(error: Exception, signature: Signature) -> str:
 
 
 def _export(
-    graph: fx.GraphModule, signature: Signature, opt_batch: int | None, *, sizes_of_one: bool
+    graph: fx.GraphModule,
+    signature: Signature,
+    opt_batch: int | None,
+    fold: Fold | None,
+    *,
+    sizes_of_one: bool,
 ) -> Any:
     inputs = shape_profile.examples(signature, opt_batch)
 
@@ -82,11 +112,11 @@ def _export(
         shapes = shape_profile.dynamic_shapes(signature)
         return torch.export.export(program, inputs, dynamic_shapes=(shapes,), strict=False)
 
-    with reporting_failures(signature), _assuming(sizes_of_one=sizes_of_one):
+    with reporting_failures(signature), assuming(sizes_of_one=sizes_of_one):
         # Remove in-place writes before casting: a write into a cast copy would be lost.
         functional = run_export(_Program(graph)).run_decompositions({})
         inner = functional.module(check_guards=False)
-        program = run_export(_Program(inner, _output_types(functional)))
+        program = run_export(_Program(fold(inner) if fold else inner, _output_types(functional)))
     for each in (functional, program):
         shape_profile.require_sizes_as_numbers(each)
         shape_profile.require_declared_sizes(each, signature)
@@ -129,6 +159,8 @@ class _Replay(fx.Interpreter):
             return super().run_node(node)
         if "_assert_tensor_metadata" in str(node.target):
             return None
+        if node.target is torch.ops.aten.detach_.default:  # It fails on a view of a constant.
+            return self.env[node.all_input_nodes[0]]
         mark = marks.origin(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if mark and any(each.is_complex() for each in _tensors((args, kwargs))):

@@ -5,7 +5,7 @@ torch carries a node's `custom` metadata through every export, decomposition and
 
 from typing import Any
 
-from triton_parity.core.precision import Precision
+from triton_parity.core.precision import Precision, precision_named
 
 
 def origin(node: Any) -> dict[str, str]:
@@ -16,6 +16,11 @@ def origin(node: Any) -> dict[str, str]:
 def module_of(node: Any) -> str:
     """Return the path of the module that a node came from, or "" for the model's own forward()."""
     return origin(node).get("module", "")
+
+
+def precision_of(node: Any) -> Precision | None:
+    name = origin(node).get("precision")
+    return precision_named(name) if name else None
 
 
 def mark(node: Any, module: str, precision: Precision | None = None) -> None:

@@ -20,15 +20,22 @@ from triton_parity.runtime.sources.hubs import LoadedModel
 _CHECKS = ("_assert", "sym_constrain_range")
 
 
-def load(path: Path, *, trusted: bool) -> LoadedModel:
+def read(path: Path, *, trusted: bool) -> tuple[Any, fx.GraphModule]:
+    """Return the file's ExportedProgram, and a module that runs it without checking its inputs."""
     if not trusted:
         _refuse_pickles(path)
+    if any(b"torch.ops.torchvision." in graph for _, graph in archives.members(path, ".json")):
+        import torchvision  # noqa: F401
     try:
         with script_io.quiet(), path.open("rb") as file:
             program = torch.export.load(file)
-            module = program.module(check_guards=False)
+            return program, program.module(check_guards=False)
     except Exception as error:  # The deserialiser raises many types.
         raise InputError(f"Cannot load the exported program {path}: {first_line(error)}") from None
+
+
+def load(path: Path, *, trusted: bool) -> LoadedModel:
+    program, module = read(path, trusted=trusted)
     nodes = [node for node in module.graph.nodes if node.op == "placeholder"]
     inputs = tuple(_input_spec(node, program, named=len(nodes) > 1) for node in nodes)
     try:
