@@ -91,13 +91,20 @@ class Manifest:
     def description(self) -> str:
         return KINDS[self.kind].description
 
+    @property
+    def is_engine(self) -> bool:
+        """Whether the file holds a TensorRT engine: one that was built here, or an added plan."""
+        return self.kind == "tensorrt" or (self.kind == "added" and self.file.endswith(".plan"))
+
     def rebuild_command(self, name: str, parent: str | None = None) -> str:
         """Return the command that makes this model again as `name`, from `parent` if given."""
         command = KINDS[self.kind].command
         if self.parent is None or command is None:
             source = self.source.get("name", "SOURCE")
             return shlex.join(["convert", "trace", source, "--name", name])
-        words = ["convert", command, "--from", parent or self.parent.name, "--name", name]
+        # The old file has the old weights, so whoever made it has to make a new one.
+        file = ["NEW_FILE"] if self.kind == "added" else []
+        words = ["convert", command, *file, "--from", parent or self.parent.name, "--name", name]
         for module in self.keep_fp32:
             words += ["--keep-fp32", module]
         return shlex.join([*words, *self.options.get("flags", [])])

@@ -64,6 +64,8 @@ class _Options(TypedDict, total=False):
     network: _Network
     ngc_tag: str | None
     environment: dict[str, Any] | None
+    # Written by `convert add`.
+    added_from: str  # The file's own name.
     # Written by `convert freeze`.
     method: str
     device: str
