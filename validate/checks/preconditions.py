@@ -25,13 +25,21 @@ def lineage(reference: Identity, reference_weights: str | None, candidate: Ident
     if not (manifest and manifest.parent and manifest.weights_sha256 and reference_weights):
         return Check("lineage", "not applicable", detail="it has no known parent to check")
     parent = f"{manifest.parent.name}:{manifest.parent.version}"
+    is_added = manifest.kind == "added"
+    if manifest.weights_sha256 == reference_weights and is_added:
+        detail = (
+            f"it was made elsewhere and added as a variant of {parent}, "
+            "so only its answers show whether it has those weights"
+        )
+        return Check("lineage", "not applicable", detail=detail)
     if manifest.weights_sha256 == reference_weights:
         return Check("lineage", "pass", detail=f"made from {parent}")
     reference_is_original = reference.manifest is not None and reference.manifest.parent is None
     command = manifest.rebuild_command(
         candidate.name, reference.name if reference_is_original else None
     )
-    detail = f"made from {parent}, whose weights are not {reference}'s. Run: {command}"
+    origin = "added for" if is_added else "made from"
+    detail = f"{origin} {parent}, whose weights are not {reference}'s. Run: {command}"
     return Check("lineage", "fail", detail=detail)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec
 from triton_parity.core.triton import libtorch_rules
 from triton_parity.runtime.runner import Identity, Runner, require_arrays
+from triton_parity.validate.measure import added_file
 
 Pair = tuple[TensorSpec, TensorSpec]  # The reference's tensor, and the candidate's.
 
@@ -30,29 +31,34 @@ class MatchedRunner:
 
 def match(reference: Signature, candidate: Runner) -> MatchedRunner:
     """Match the tensors by name, and those that are left by position."""
+    candidate = added_file.fitted(candidate, *_pairs(reference, candidate.signature))
     signature = candidate.signature
-    inputs = pair(reference.inputs, signature.inputs)
-    outputs = pair(reference.outputs, signature.outputs)
-
-    input_mismatches = _mismatches("input", inputs)
-    if len(signature.inputs) != len(reference.inputs):
-        input_mismatches.append(
-            f"{len(signature.inputs)} inputs against the reference's {len(reference.inputs)}"
-        )
-    output_mismatches = _mismatches("output", outputs)
-    if len(outputs) < len(reference.outputs):
-        output_mismatches.append(
-            f"{len(signature.outputs)} outputs against the reference's {len(reference.outputs)}"
-        )
+    inputs, outputs = _pairs(reference, signature)
     return MatchedRunner(
         candidate,
         signature,
         candidate.identity,
         input_names={expected.name: actual.name for expected, actual in inputs},
         outputs={expected.name: actual for expected, actual in outputs},
-        mismatches=(*input_mismatches, *output_mismatches),
-        runnable=not input_mismatches,
+        mismatches=differences(reference, signature),
+        runnable=len(signature.inputs) == len(reference.inputs) and not _mismatches("", inputs),
     )
+
+
+def differences(reference: Signature, own: Signature) -> tuple[str, ...]:
+    """Return how a signature breaks the reference's contract. Further outputs do not."""
+    inputs, outputs = _pairs(reference, own)
+    found = _mismatches("input", inputs)
+    if len(own.inputs) != len(reference.inputs):
+        found.append(f"{len(own.inputs)} inputs against the reference's {len(reference.inputs)}")
+    found += _mismatches("output", outputs)
+    if len(outputs) < len(reference.outputs):
+        found.append(f"{len(own.outputs)} outputs against the reference's {len(reference.outputs)}")
+    return tuple(found)
+
+
+def _pairs(reference: Signature, own: Signature) -> tuple[list[Pair], list[Pair]]:
+    return pair(reference.inputs, own.inputs), pair(reference.outputs, own.outputs)
 
 
 def pair(reference: Sequence[TensorSpec], candidate: Sequence[TensorSpec]) -> list[Pair]:

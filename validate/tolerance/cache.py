@@ -15,6 +15,7 @@ import numpy as np
 
 from triton_parity.core import files
 from triton_parity.core.datasets import npz
+from triton_parity.core.repository import model_files
 from triton_parity.core.repository.manifest import library_versions
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Arrays
@@ -50,7 +51,7 @@ class CachedSimulation:
         self._simulation: Simulation | None = None
         self._folder = files.cache_folder() / "twins"
         depends_on = [
-            files.sha256(artifact.path),
+            model_files.sha256(artifact.path),
             configs.render(artifact.config),
             keep,
             library_versions(),

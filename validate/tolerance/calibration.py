@@ -63,7 +63,8 @@ def calibrate(
 def _may_sum_in_fp16(candidate: Identity, precision: Precision) -> bool:
     """An FP16 engine may, and so may a model of unknown origin. Our other variants never do."""
     manifest = candidate.manifest
-    return precision is FP16 and (manifest is None or manifest.kind in ("tensorrt", "imported"))
+    may_be_engine = manifest is None or manifest.kind in ("tensorrt", "imported", "added")
+    return precision is FP16 and may_be_engine
 
 
 def _value_noise(output: str, candidate: CandidateRun, trials: Trials, factor: float) -> ValueNoise:

@@ -22,7 +22,7 @@ def simulation_of(reference: Runner, keep: Keep) -> Simulation:
     artifact = identity.artifact
     if artifact is None or not artifact.path.is_file():
         raise NoSimulationError("the reference's model file is not available locally")
-    if artifact.manifest and artifact.manifest.kind == "tensorrt":
+    if artifact.manifest and artifact.manifest.is_engine:
         raise NoSimulationError("the reference is a TensorRT engine")
     local = artifact.signature
     if (local.inputs, local.outputs) != (signature.inputs, signature.outputs):
