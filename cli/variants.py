@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from triton_parity import convert
 from triton_parity.cli import commands, console, options, show
 from triton_parity.cli.options import DataFlags, PublishFlags
-from triton_parity.convert import Artifact, onnx_variant
-from triton_parity.core.precision import Precision
+from triton_parity.convert import Artifact, aoti_variant, onnx_variant
+from triton_parity.core.precision import STORED_PRECISIONS, Precision
 
 _PRECISION_HELP = "The precision inside the model. Inputs and outputs keep their types."
 
@@ -79,6 +79,70 @@ def onnx(
     suggest_compare(artifact, parent, publish.repo)
 
 
+def aoti(
+    publish: PublishFlags,
+    data: DataFlags,
+    parent: options.Parent = "pt",
+    name: options.Name = "aoti",
+    precision: Annotated[
+        str, Option(metavar=_names(aoti_variant.PRECISIONS), help=_PRECISION_HELP)
+    ] = "fp32",
+    keep_fp32: options.KeepFp32 = None,
+) -> None:
+    """Compile an AOTInductor package. It is published only if its outputs match the model's."""
+    artifact = convert.aoti(
+        parent,
+        name=name,
+        precision=precision,
+        keep_fp32=keep_fp32 or (),
+        data=data.data,
+        data_options=data.options(),
+        **publish.arguments(),
+    )
+    show.published(artifact)
+    suggest_compare(artifact, parent, publish.repo)
+
+
+def add(
+    file: Annotated[Path, Argument(help="An ONNX file, or a TensorRT plan.")],
+    publish: PublishFlags,
+    name: options.Name,
+    parent: Annotated[
+        str, Option("--from", metavar="MODEL", help="The model that the file should match.")
+    ] = "pt",
+    precision: Annotated[
+        str | None,
+        Option(
+            metavar=_names(STORED_PRECISIONS[::-1]),
+            help="A plan's precision. An ONNX file's is read from its graph.",
+        ),
+    ] = None,
+    tensor: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FILE_NAME=PARENT_NAME",
+            help="Which of the parent's tensors one of the file's stands for. Repeatable. "
+            "Default: by name, type, shape and order.",
+        ),
+    ] = None,
+    max_batch_size: Annotated[
+        int | None, Option(metavar="N", help="Largest batch. Default: the parent's.")
+    ] = None,
+) -> None:
+    """Publish an ONNX file or a plan that was made elsewhere, as a variant of a model."""
+    artifact = convert.add(
+        file,
+        name=name,
+        parent=parent,
+        precision=precision,
+        tensors=options.parse_pairs(tensor, "--tensor"),
+        max_batch_size=max_batch_size,
+        **publish.arguments(),
+    )
+    show.published(artifact)
+    suggest_compare(artifact, parent, publish.repo)
+
+
 def register(app: typer.Typer) -> None:
-    for function in (fp16, freeze, onnx):
+    for function in (fp16, freeze, onnx, aoti, add):
         commands.command(app)(function)

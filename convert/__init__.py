@@ -1,5 +1,7 @@
 """Making, checking and publishing artifacts, and maintaining a model repository."""
 
+from triton_parity.convert.added_variant import add
+from triton_parity.convert.aoti_variant import aoti
 from triton_parity.convert.capture.pipeline import trace
 from triton_parity.convert.ci.checking import check
 from triton_parity.convert.ci.render import render_check
@@ -28,6 +30,8 @@ __all__ = [
     "ServingOptions",
     "TimeoutAction",
     "VariantSpec",
+    "add",
+    "aoti",
     "check",
     "configure",
     "fp16",

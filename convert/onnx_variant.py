@@ -16,14 +16,18 @@ from triton_parity.core.repository import manifest as manifests
 from triton_parity.core.repository import store
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Signature
+from triton_parity.core.triton import releases
+from triton_parity.core.triton.releases import Release
 from triton_parity.core.triton.serving_options import ServingOptions
+from triton_parity.runtime.formats.onnx import ONNX
 from triton_parity.runtime.onnx import library
+from triton_parity.serve import compose
 from triton_parity.validate import DataOptions
 
 log = logging.getLogger(__name__)
 
 PRECISIONS = (FP32, FP16)
-_FILE = "model.onnx"
+# These are lowered for an image that needs it. Newer ones would gain nothing, and load in fewer.
 _OPSET, _IR_VERSION = 20, 10
 
 
@@ -61,14 +65,14 @@ def onnx(
     original = variants.checked_parent(target, parent)
     library.load("onnxruntime")
     with publishing.workspace() as folder:
-        file = folder / _FILE
-        beside, route = _write(original, file, chosen, keep_fp32)
+        file = folder / ONNX.filename
+        _, route = _write(original, file, chosen, keep_fp32)
         manifest = variants.derive_manifest(
             original,
             "onnx",
             variants.call_signature(original),
             precision=chosen.name,
-            file=_FILE,
+            file=ONNX.filename,
             keep_fp32=tuple(keep_fp32),
             options={"flags": variant_options.flags(chosen), "route": route},
             libraries=manifests.library_versions("onnx", "onnxscript", "onnxruntime"),
@@ -80,7 +84,7 @@ def onnx(
                 "covers the graph and its rounded weights, but not FP16 arithmetic or its speed. "
                 "`convert fp16` simulates that arithmetic."
             )
-        return publishing.publish(target, file, manifest, original, beside=beside)
+        return publishing.publish(target, file, manifest, original)
 
 
 def write_onnx(
@@ -100,20 +104,30 @@ def _write(
 
     signature = variants.call_signature(parent)
     _require_distinct_names(parent, signature)
+    release = _target_release()
+    opset = release.onnx_opset(_OPSET)
     log.info("Exporting %s as ONNX.", parent)
     with to_onnx.quiet():
         try:
-            model, route = to_onnx.from_program(parent, signature, precision, keep, _OPSET)
+            model, route = to_onnx.from_program(parent, signature, precision, keep, opset)
         except UnsupportedError as first:
             try:
-                model, route = to_onnx.from_torchscript(parent, signature, _OPSET), "torchscript"
+                model, route = to_onnx.from_torchscript(parent, signature, opset), "torchscript"
             except UnsupportedError as second:
                 raise _no_exporter(parent, first, second) from None
             if precision is not FP32:
                 raise _only_fp32(parent, first) from None
         onnx_cleanup.clean(model, signature)
-        model.ir_version = _IR_VERSION
+        model.ir_version = min(_IR_VERSION, release.onnx_limits[0].ir_version)
         return onnx_cleanup.save(model, file), route
+
+
+def _target_release() -> Release:
+    """Return the image that NGC_TAG names. A tag such as `latest` counts as the default."""
+    try:
+        return Release.parse(compose.tag())
+    except InputError:
+        return Release(releases.DEFAULT)
 
 
 def _require_distinct_names(parent: Artifact, signature: Signature) -> None:

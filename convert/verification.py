@@ -11,6 +11,7 @@ from triton_parity.core.errors import InputError, RefusedError
 from triton_parity.core.precision import FP32
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
+from triton_parity.runtime import formats
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate import DataOptions, Location, compare
 from triton_parity.validate.reports.report import CandidateResult, Check
@@ -36,6 +37,7 @@ def verify(
     is saved, so the variant still has to pass `validate compare` to be promoted.
     """
     config = publishing.build_config(parent.name, manifest, 1, None, parent)
+    formats.for_filename(manifest.file).adapt_config(config, file)
     unpublished = Artifact(file.name, 1, file.parent, config, manifest)
     reference = _open(parent)
     try:

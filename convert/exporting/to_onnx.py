@@ -2,16 +2,15 @@
 
 import ast
 import io
-import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from triton_parity.convert.exporting import marks, programs, shape_profile
+from triton_parity.convert.exporting import casting, marks, programs, shape_profile
 from triton_parity.convert.exporting.unsupported import UnsupportedError
 from triton_parity.core import files
 from triton_parity.core.errors import first_line
@@ -21,29 +20,16 @@ from triton_parity.core.signature import Signature
 from triton_parity.runtime.jit import graphs, script_io
 from triton_parity.runtime.onnx import library
 
-log = logging.getLogger(__name__)
-
 Model = Any  # onnx_ir.Model
 # The key in a node's `metadata_props` for the path of the module that it came from.
 MODULE = "module"
-_LOGGERS = ("torch.onnx", "onnxscript", "onnx_ir")
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Hide what the exporters log and print, such as a whole graph on an error, unless debugging."""
-    if log.isEnabledFor(logging.DEBUG):
+    """Hide what the exporters log and print. The older one prints its whole graph on an error."""
+    with casting.silenced(), redirect_stdout(io.StringIO()):
         yield
-        return
-    levels = {each: each.level for each in map(logging.getLogger, _LOGGERS)}
-    try:
-        for logger in levels:
-            logger.setLevel(logging.CRITICAL)
-        with script_io.quiet(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
 
 
 def from_program(

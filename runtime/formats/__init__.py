@@ -4,10 +4,10 @@ from pathlib import Path
 
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
-from triton_parity.runtime.formats import onnx, tensorrt_plan, torchscript
+from triton_parity.runtime.formats import aoti, onnx, tensorrt_plan, torchscript
 from triton_parity.runtime.formats.format import Format
 
-FORMATS = (torchscript.TORCHSCRIPT, tensorrt_plan.PLAN, onnx.ONNX)
+FORMATS = (torchscript.TORCHSCRIPT, tensorrt_plan.PLAN, onnx.ONNX, aoti.AOTI)
 
 
 def for_config(config: Config, backend: str) -> Format | None:

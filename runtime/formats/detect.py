@@ -12,7 +12,6 @@ from triton_parity.runtime.formats import archives
 # Files that people pass where a model is expected, and that have none of our formats.
 OTHER_KINDS = {
     "export": "a torch.export program",
-    "aoti": "an AOTInductor package",
     "checkpoint": "a torch.save file (a state dict, a checkpoint or a pickled module)",
     "safetensors": "a safetensors file of weights",
     "lfs": "a Git LFS pointer, not the file itself (run: git lfs pull)",
@@ -50,8 +49,6 @@ def _kind_of_zip(path: Path) -> str:
     names = archives.member_names(path)
     if names is None:
         return "damaged"
-    if any(name.startswith("data/aotinductor") for name in names):
-        return "aoti"
     if names & {"archive_format", "serialized_exported_program.json"}:
         return "export"
     return "checkpoint" if "data.pkl" in names else "unknown"

@@ -1,0 +1,189 @@
+"""`convert add`: publishing an ONNX file or a plan that was made elsewhere, as a variant."""
+
+import logging
+import mmap
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from triton_parity.convert import added_signature, publishing, variant_options, variants
+from triton_parity.convert.publishing import EditedConfig, Target
+from triton_parity.core import files
+from triton_parity.core.errors import InputError, listing
+from triton_parity.core.precision import FP16, FP32, STORED_PRECISIONS, Precision, coarsest
+from triton_parity.core.repository import model_files, store
+from triton_parity.core.repository.store import Artifact
+from triton_parity.core.signature import Signature
+from triton_parity.core.triton.onnx_rules import Interface
+from triton_parity.core.triton.serving_options import ServingOptions
+from triton_parity.runtime.formats import detect
+from triton_parity.runtime.formats.format import Format
+from triton_parity.runtime.formats.onnx import ONNX
+from triton_parity.runtime.formats.tensorrt_plan import PLAN
+from triton_parity.runtime.onnx import graph as graphs
+from triton_parity.runtime.onnx import sessions
+from triton_parity.runtime.onnx.graph import Graph
+from triton_parity.validate.measure import added_file, match_tensors
+
+log = logging.getLogger(__name__)
+
+# The kinds of file that `convert trace` takes instead.
+_FOR_TRACE = ("torchscript", "export", "checkpoint", "safetensors")
+
+
+def add(
+    file: files.StrPath,
+    *,
+    name: str,
+    parent: str = "pt",
+    precision: str | None = None,
+    tensors: Mapping[str, str] | None = None,
+    max_batch_size: int | None = None,
+    serving: ServingOptions | None = None,
+    edited_config: EditedConfig = "refuse",
+    repo: files.StrPath = store.DEFAULT,
+) -> Artifact:
+    """Publish an ONNX file or a TensorRT plan as a variant, with a config written for it.
+
+    The file is copied unchanged, and its answers are not checked: that is for `validate.compare`.
+
+    Args:
+        file: The ONNX file, with any external data beside it, or the plan.
+        name: The name to publish under.
+        parent: The model that it should match, as NAME or NAME:VERSION.
+        precision: The precision to judge it by, if the file does not say. A plan does not.
+        tensors: The parent's name for a tensor, by the file's. By default they are paired by
+            name, type, shape and order. A plan is taken to have the parent's names.
+        max_batch_size: The batch limit, if it is not the parent's. 0 means no batching.
+        serving: Changes to the config.
+        edited_config: What to do if the existing config was edited by hand.
+        repo: The model repository.
+    """
+    path = model_files.main_file(files.as_path(file, "model file"))
+    file_format = _format_of(path)
+    target = Target.checked(repo, name, serving, edited_config)
+    original = variants.checked_parent(target, parent, allow_cpu_only=True, allow_onnx=True)
+    tensors = dict(tensors or {})
+    if file_format is PLAN:
+        signature = added_signature.of_plan(original.signature, tensors)
+        _warn_of_absent_names(path, signature)
+        judged = _stated_precision(precision, "A plan does not say what precision it computes in.")
+    else:
+        graph = graphs.read(path)
+        interface = _interface(path, graph)
+        signature = added_signature.of_graph(original.signature, interface, tensors)
+        judged = _precision_of(graph, precision)
+        served = {spec.name for spec in signature.outputs}
+        if extra := [each.name for each in interface.outputs if each.name not in served]:
+            log.info(
+                "%s has no output like %s, so the config leaves it out.", original, listing(extra)
+            )
+    signature = _with_batch_limit(signature, max_batch_size)
+    flags = [] if precision is None else ["--precision", precision]
+    flags += [word for own, theirs in tensors.items() for word in ("--tensor", f"{own}={theirs}")]
+    flags += [] if max_batch_size is None else ["--max-batch-size", str(max_batch_size)]
+    manifest = variants.derive_manifest(
+        original,
+        "added",
+        signature,
+        precision=judged.name,
+        file=file_format.filename,
+        options={"flags": flags, "added_from": path.name},
+        libraries={},  # This machine's did not make it.
+    )
+    with publishing.workspace() as folder:
+        for copy, source in (model_files.data_files(path) | {manifest.file: path}).items():
+            (folder / copy).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, folder / copy)
+        artifact = publishing.publish(target, folder / manifest.file, manifest, original)
+    _report_differences(original, signature)
+    return artifact
+
+
+def _format_of(path: Path) -> Format:
+    kind = detect.kind_of(path)
+    for each in (ONNX, PLAN):
+        if kind == each.name:
+            return each
+    hint = "For a PyTorch model, run: convert trace" if kind in _FOR_TRACE else ""
+    if kind == "unknown" and path.suffix == ".onnx":
+        hint = "If it is an ONNX file, it is cut short or damaged: copy or export it again."
+    message = f"{path} is neither an ONNX file nor a plan: it is {detect.description(kind)}."
+    raise InputError(message, hint)
+
+
+def _interface(path: Path, graph: Graph) -> Interface:
+    """Return the shapes that Triton goes by, or the declared ones if the graph needs a GPU."""
+    try:
+        return sessions.interface(sessions.open_session(path))
+    except sessions.NoKernelError:
+        return graph.interface
+
+
+def _precision_of(graph: Graph, given: str | None) -> Precision:
+    known = {each.name: each for each in STORED_PRECISIONS}
+    if graph.precision not in known:
+        reason = f"The graph is in {graph.precision.upper()}, for which no limits can be derived."
+        return _stated_precision(given, reason)
+    rounds_inputs = any(each.dtype == "FP16" for each in graph.interface.inputs)
+    found = coarsest(known[graph.precision], FP16 if rounds_inputs else FP32)
+    if given not in (None, found.name):
+        raise InputError(
+            f"The graph is in {found}, and --precision says {given}.",
+            "Drop --precision. To judge it by other limits, pass that to `validate compare`.",
+        )
+    return found
+
+
+def _stated_precision(given: str | None, reason: str) -> Precision:
+    if given is None:
+        names = "|".join(each.name for each in reversed(STORED_PRECISIONS))
+        raise InputError(reason, f"Name the precision to judge it by: --precision {names}")
+    return variant_options.checked_precision(given, STORED_PRECISIONS)
+
+
+def _with_batch_limit(signature: Signature, limit: int | None) -> Signature:
+    if limit is None:
+        return signature
+    if limit < 0:
+        raise InputError(f"--max-batch-size must be 0 or more, not {limit}.")
+    return replace(signature, max_batch_size=limit)
+
+
+def _warn_of_absent_names(plan: Path, signature: Signature) -> None:
+    """A plan holds its tensors' names as plain text, though in no documented place."""
+    names = [spec.name for spec in (*signature.inputs, *signature.outputs)]
+    with plan.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as raw:
+        absent = [name for name in names if raw.find(name.encode()) < 0]
+    if absent:
+        log.warning(
+            "The plan does not seem to have %s, and Triton binds a plan's tensors by name. "
+            "Give its own names with --tensor FILE_NAME=PARENT_NAME.",
+            listing(f"'{name}'" for name in absent),
+        )
+
+
+def _report_differences(parent: Artifact, own: Signature) -> None:
+    """Say how the tensors were paired, and what clients or a comparison will run into."""
+    theirs = parent.signature
+    inputs = match_tensors.pair(theirs.inputs, own.inputs)
+    outputs = match_tensors.pair(theirs.outputs, own.outputs)
+    pairs = (*inputs, *outputs)
+    if renamed := [f"{ours.name}={spec.name}" for spec, ours in pairs if ours.name != spec.name]:
+        log.info(
+            "Its tensors stand for %s's as: %s. --tensor changes that.", parent, listing(renamed)
+        )
+    called = added_file.as_called(own, inputs, outputs)
+    if problems := match_tensors.differences(theirs, called):
+        log.warning("It will fail `validate compare`: %s.", "; ".join(problems))
+        return
+    if retyped := [
+        f"{ours.name} is {ours.dtype}" for spec, ours in pairs if ours.dtype != spec.dtype
+    ]:
+        log.warning("Its clients need other types than %s's: %s.", parent, listing(retyped))
+    if theirs.max_batch_size and not own.max_batch_size:
+        log.warning("It is served unbatched: each request has a batch of %d.", called.batch_limit)
+    for spec, ours in match_tensors.pair(theirs.inputs, called.inputs):
+        if ours.shape.count(-1) < spec.shape.count(-1):
+            log.warning("It takes only %s, so compare it on --data of that size.", ours)
