@@ -175,7 +175,7 @@ def build_config(
     if warmups and (base is None or all(each.startswith("zeros_") for each in warmups)):
         del config.model_warmup[:]
         serving_options.add_warmup(config, signature)
-    if manifest.kind == "tensorrt":
+    if manifest.is_engine:
         for group in config.instance_group or [config.instance_group.add()]:
             group.kind = "KIND_GPU"
     return config

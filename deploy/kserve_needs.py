@@ -55,14 +55,14 @@ def _engine_info(artifact: Artifact) -> EngineInfo | None:
     manifest = artifact.manifest
     if in_file and in_file[0].gpu:  # A bare plan does not name its GPU.
         return in_file[0]
-    if manifest and manifest.kind == "tensorrt":
+    if manifest and manifest.is_engine:
         gpu = re.fullmatch(r"(.*) \(compute capability ([0-9.]+)\)", manifest.gpu or "")
         return EngineInfo(
             tensorrt=manifest.libraries.get("tensorrt"),
             rtx="tensorrt-rtx" in manifest.libraries,
             gpu=gpu[1] if gpu else None,
             compute_capability=gpu[2] if gpu else None,
-            hardware_compatible="--hardware-compatible" in manifest.options["flags"],
+            hardware_compatible="--hardware-compatible" in manifest.options.get("flags", ()),
         )
     if in_file:
         return in_file[0]

@@ -15,6 +15,7 @@ from triton_parity.core.errors import InputError, ModelError
 from triton_parity.core.signature import Array
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding
+from triton_parity.runtime import dlpack
 
 # What a model takes and returns: a numpy array, unless an executor converts to another type.
 Value = Any
@@ -67,8 +68,8 @@ class Executor(ABC):
         return np.from_dlpack(tensor)
 
     def to_dlpack(self, value: Value) -> Any:
-        """Return a copy for a server: on the CPU, with C's strides even where a size is 1."""
-        return np.array(value, order="C")
+        """Return an output for a server: on the CPU, with C's strides even where a size is 1."""
+        return dlpack.capsule_of(value)
 
     def is_text(self, value: Value) -> bool:
         return bool(value.dtype.hasobject)

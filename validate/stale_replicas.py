@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from triton_parity.core import files
 from triton_parity.core.errors import ParityError, listing
+from triton_parity.core.repository import model_files
 from triton_parity.runtime.runner import Identity, Runner
 from triton_parity.serve.clients.replica_set import ReplicaSet
 from triton_parity.validate.measure import common_sample, match_tensors
@@ -128,7 +128,7 @@ def _like_the_file(groups: Sequence[_Group], sample: CommonSample) -> list[_Grou
 
     file = None
     with suppress(ParityError):
-        if not artifact.manifest or artifact.manifest.sha256 == files.sha256(artifact.path):
+        if not artifact.manifest or artifact.manifest.sha256 == model_files.sha256(artifact.path):
             file = open_runner(artifact)
     return [group for group in groups if file and difference(file, group.first, sample) is None]
 

@@ -124,7 +124,7 @@ def _require_servable(repository: Repository, artifact: Artifact, release: Relea
 
 
 def _entries(artifact: Artifact) -> Iterator[Path]:
-    """Yield the model's folders and files, without unserved versions and old configs."""
+    """Yield the model's folders and files, without unserved versions, old configs and exports."""
     root, served = artifact.folder.parent, _served_versions(artifact)
     for folder, children, names in os.walk(root, followlinks=True):
         children[:] = sorted(name for name in children if name[0] != "." and name != "__pycache__")
@@ -132,7 +132,9 @@ def _entries(artifact: Artifact) -> Iterator[Path]:
             children[:] = [c for c in children if store.version_number(c) in (None, *served)]
         yield Path(folder)
         for name in sorted(names):
-            if name != store.LAST_CONFIG and not name.startswith("config.replaced-"):
+            if name not in (store.LAST_CONFIG, store.EXPORT) and not name.startswith(
+                "config.replaced-"
+            ):
                 yield Path(folder, name)
 
 
