@@ -11,6 +11,7 @@ from triton_parity.convert.config_editing import configure
 from triton_parity.convert.fp16_variant import fp16
 from triton_parity.convert.freezing import freeze
 from triton_parity.convert.inspection import inspect
+from triton_parity.convert.int8_variant import int8
 from triton_parity.convert.onnx_variant import onnx
 from triton_parity.convert.promotion import promote
 from triton_parity.convert.rollback_and_prune import prune, rollback
@@ -37,6 +38,7 @@ __all__ = [
     "fp16",
     "freeze",
     "inspect",
+    "int8",
     "list_versions",
     "onnx",
     "promote",
