@@ -1,7 +1,7 @@
 """The Runner protocol: named arrays in, named arrays out. Nothing here imports torch."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -10,12 +10,14 @@ import numpy as np
 
 from triton_parity.core.datasets.batches import Batch, Dataset, join_arrays
 from triton_parity.core.datasets.preprocessing import Preprocessing
-from triton_parity.core.errors import InputError
+from triton_parity.core.errors import InputError, ParityError
+from triton_parity.core.precision import FP16, STORED_PRECISIONS, coarsest
 from triton_parity.core.repository.manifest import Manifest, Parent
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec, fits, reshape_sizes
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
+from triton_parity.runtime.simulation.twin import Twin
 
 IN_PROCESS = "in process"
 
@@ -39,7 +41,7 @@ class Provenance:
     def of(cls, artifact: Artifact) -> "Provenance":
         manifest = artifact.manifest
         if manifest is None:
-            return cls(labels=artifact.labels)
+            return cls(precision=_precision_of_graph(artifact), labels=artifact.labels)
         return cls(
             description=manifest.description,
             precision=manifest.precision,
@@ -54,6 +56,24 @@ class Provenance:
         )
 
 
+def _precision_of_graph(artifact: Artifact) -> str | None:
+    """Return the precision that an ONNX file shows, or FP16 if its config has TensorRT use that."""
+    from triton_parity.runtime import formats
+    from triton_parity.runtime.onnx import graph
+
+    config = artifact.config
+    if formats.for_file(config, artifact.path) is not formats.onnx.ONNX:
+        return None
+    with suppress(ParityError, OSError):
+        shown = graph.read(artifact.path).precision
+        accelerators = config.optimization.execution_accelerators.gpu_execution_accelerator
+        modes = {each.parameters.get("precision_mode", "").lower() for each in accelerators}
+        known = [each for each in STORED_PRECISIONS if each.name == shown]
+        if known:
+            return coarsest(*known, *([FP16] if FP16.name in modes else [])).name
+    return None
+
+
 @dataclass(frozen=True)
 class Meaning:
     """The class names and the preprocessing that a model itself states."""
@@ -64,7 +84,7 @@ class Meaning:
 
 @dataclass(frozen=True)
 class SimulatedErrors:
-    """A model's FP32 outputs on some inputs, and the errors of each FP16 simulation of it."""
+    """A model's FP32 outputs on some inputs, and the errors of each simulation of it."""
 
     fp32_outputs: dict[str, Array]
     errors: list[dict[str, Array]]
@@ -75,6 +95,8 @@ class SimulatedErrors:
 
 
 Simulation = Callable[[Arrays], SimulatedErrors]
+# Returns a twin's simulation, given the samples that INT8 takes its ranges from.
+Simulations = Callable[[Twin, Sequence[Arrays]], Simulation]
 
 
 @dataclass(frozen=True)
@@ -106,6 +128,7 @@ class Identity:
         replica_count: The number of servers that its calls are shared out over.
         pin_replica: With several replicas, takes the number of one, and returns a context in which
             this thread's calls all go to it.
+        simulations: Simulates any precision, for a model that has no file to simulate.
     """
 
     name: str
@@ -141,6 +164,7 @@ class Identity:
     pin_replica: Callable[[int], AbstractContextManager[object]] = field(
         default=nullcontext, compare=False, repr=False
     )
+    simulations: Simulations | None = field(default=None, compare=False, repr=False)
 
     @property
     def meaning(self) -> Meaning:

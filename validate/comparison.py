@@ -157,7 +157,7 @@ def _run(
         report = retraining.compare(models, dataset, data_spec, policy, path, job.progress)
         return report, lambda _final: None
     identities = [model.identity for model in models[1:]]
-    simulator = stack.enter_context(closing(Simulator(models[0], identities)))
+    simulator = stack.enter_context(closing(Simulator(models[0], identities, policy.precision)))
     report, observations = _run_steps(
         models, dataset, data_spec, policy, simulator, job.context, job.progress
     )

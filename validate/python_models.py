@@ -99,7 +99,7 @@ def _open_python(
     *,
     simulate: bool,
 ) -> Iterator[list[Runner]]:
-    """Yield a Runner for each target. With `simulate`, the first can simulate FP16 if it traces."""
+    """Yield a Runner for each target. With `simulate`, the first can be simulated if it traces."""
     from triton_parity.runtime.python_model import Caller, PythonModel
     from triton_parity.validate import python_runner, python_signature, python_simulation
 
@@ -123,11 +123,8 @@ def _open_python(
             opened.append(python_runner.PythonRunner(caller, signature, example, name))
         if simulate:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            # One simulation serves all candidates, so it keeps in FP32 what all of them keep.
-            keeps = [set(each.identity.provenance.keep_fp32) for each in (*others, *opened[1:])]
-            keep = sorted(set.intersection(*keeps))
-            simulation = python_simulation.prepare(opened[0], example, keep, folder)
-            opened[0].identity = replace(opened[0].identity, stored_simulation=simulation)
+            simulations = python_simulation.prepare(opened[0], example, folder)
+            opened[0].identity = replace(opened[0].identity, simulations=simulations)
         yield list(opened)
 
 

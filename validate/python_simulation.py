@@ -1,6 +1,5 @@
-"""Simulating FP16 on a user's module, by tracing it to a temporary file."""
+"""Simulating a precision on a user's module, by tracing it to a temporary file."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,15 +11,16 @@ from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec
 from triton_parity.core.triton import config as configs
 from triton_parity.runtime.jit import script_io
-from triton_parity.runtime.runner import SimulatedErrors, Simulation
+from triton_parity.runtime.runner import SimulatedErrors, Simulation, Simulations
+from triton_parity.runtime.simulation.twin import Twin
 from triton_parity.runtime.sources import flatten_io, restore_model
 from triton_parity.validate.python_runner import PythonRunner
 from triton_parity.validate.tolerance import simulated_errors
 from triton_parity.validate.tolerance.noise import NoSimulationError
 
 
-def prepare(runner: PythonRunner, example: Arrays, keep: Sequence[str], folder: Path) -> Simulation:
-    """Trace the module now, while nothing else runs it. `keep` names modules that stay in FP32.
+def prepare(runner: PythonRunner, example: Arrays, folder: Path) -> Simulations:
+    """Trace the module now, while nothing else runs it.
 
     The trace is not audited: `compare` drops a simulation whose answers are not the reference's.
     """
@@ -32,21 +32,16 @@ def prepare(runner: PythonRunner, example: Arrays, keep: Sequence[str], folder: 
         return _unavailable(f"the reference cannot be traced ({first_line(error)})")
     signature, traced = runner.signature, artifact.signature
 
-    @functools.cache
-    def built() -> Simulation:
-        try:
-            return simulated_errors.build_simulation(artifact, keep, beside_server=False)
-        except RuntimeError as error:  # From the JIT, for a trace that no audit has loaded.
-            raise NoSimulationError(f"FP16 cannot be simulated ({first_line(error)})") from None
+    def as_traced(inputs: Arrays) -> dict[str, Array]:
+        assert runner.caller.accepted
+        pairs = zip(runner.caller.accepted.inputs, traced.inputs, strict=True)
+        return {own.name: inputs[spec.name].astype(own.numpy_type) for spec, own in pairs}
 
     def renamed(outputs: Arrays) -> dict[str, Array]:
         pairs = zip(signature.outputs, traced.outputs, strict=True)
         return {spec.name: outputs[own.name] for spec, own in pairs if own.name in outputs}
 
-    def simulate(inputs: Arrays) -> SimulatedErrors:
-        assert runner.caller.accepted
-        pairs = zip(runner.caller.accepted.inputs, traced.inputs, strict=True)
-        found = built()({own.name: inputs[spec.name].astype(own.numpy_type) for spec, own in pairs})
+    def as_declared(found: SimulatedErrors) -> SimulatedErrors:
         return replace(
             found,
             fp32_outputs=renamed(found.fp32_outputs),
@@ -54,11 +49,20 @@ def prepare(runner: PythonRunner, example: Arrays, keep: Sequence[str], folder: 
             answers=list(map(renamed, found.answers)),
         )
 
-    return simulate
+    def build(twin: Twin, calibration: Sequence[Arrays]) -> Simulation:
+        samples = list(map(as_traced, calibration))
+        try:
+            built = simulated_errors.build_simulation(artifact, twin, samples, beside_server=False)
+        except RuntimeError as error:  # From the JIT, for a trace that no audit has loaded.
+            reason = f"{twin.precision} cannot be simulated ({first_line(error)})"
+            raise NoSimulationError(reason) from None
+        return lambda inputs: as_declared(built(as_traced(inputs)))
+
+    return build
 
 
-def _unavailable(reason: str) -> Simulation:
-    def refuse(_inputs: Arrays) -> SimulatedErrors:
+def _unavailable(reason: str) -> Simulations:
+    def refuse(_twin: Twin, _calibration: Sequence[Arrays]) -> Simulation:
         raise NoSimulationError(reason)
 
     return refuse

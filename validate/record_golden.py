@@ -12,6 +12,7 @@ from triton_parity.core.datasets.readers import Data, require_data
 from triton_parity.core.errors import ModelError, RequestTooLargeError
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.runtime.runner import Runner, rows
+from triton_parity.runtime.simulation.twin import Twin
 from triton_parity.validate import golden, model_data, runners
 from triton_parity.validate.checks.verdict import Observations
 from triton_parity.validate.measure import data_pass, edge_inputs, metrics, send_batches
@@ -19,7 +20,7 @@ from triton_parity.validate.measure.data_pass import Progress
 from triton_parity.validate.model_data import DataOptions
 from triton_parity.validate.runners import Location, Model
 from triton_parity.validate.tolerance.noise import MAX_RELATIVE_RMS, NoSimulationError
-from triton_parity.validate.tolerance.simulator import Keep, Simulator
+from triton_parity.validate.tolerance.simulator import Simulator
 
 # Ordinary samples are saved beside the worst, for the tolerances and the batching checks.
 _ORDINARY_SAMPLES = 4 * metrics.WORST
@@ -65,15 +66,15 @@ def _run_and_record(
     runner: Runner, dataset: Dataset, progress: Progress
 ) -> Iterator[golden.RecordedBatch]:
     identity, done = runner.identity, 0
-    keep = identity.provenance.keep_fp32
+    twin = Twin(keep=identity.provenance.keep_fp32)
     first: dict[object, Batch] = {}  # The first batch of each shape, to make the edges from.
-    with closing(Simulator(runner, [identity])) as simulator:
+    with closing(Simulator(runner, ())) as simulator:
         for batch, (pending,) in send_batches.answers(dataset, [runner]):
             answer = pending()
             for spec in runner.signature.outputs:
                 if fault := data_pass.contract_fault(spec, answer.get(spec.name), len(batch)):
                     raise ModelError(f"{identity} cannot be recorded: {fault}.")
-            yield _with_errors(batch, answer, simulator, keep)
+            yield _with_errors(batch, answer, simulator, twin)
             if len(first) < _MOST_SHAPES:
                 known = first.get(batch.form)
                 if known is None or len(known) < edge_inputs.MAX_SAMPLES:
@@ -81,13 +82,13 @@ def _run_and_record(
             done += len(batch)
             progress(done, dataset.size)
         for edge in edge_inputs.edges(runner, list(first.values())) if first else ():
-            yield from _record_edge(runner, edge, simulator, keep)
+            yield from _record_edge(runner, edge, simulator, twin)
     if identity.confirm:
         identity.confirm()
 
 
 def _record_edge(
-    runner: Runner, edge: edge_inputs.Edge, simulator: Simulator, keep: Keep
+    runner: Runner, edge: edge_inputs.Edge, simulator: Simulator, twin: Twin
 ) -> Iterator[golden.RecordedBatch]:
     """Yield the edge's first batch with its answer, unless the model refuses it."""
     with (
@@ -98,7 +99,7 @@ def _record_edge(
             answer = pending()
             specs = runner.signature.outputs
             if not any(data_pass.contract_fault(s, answer.get(s.name), len(batch)) for s in specs):
-                yield replace(_with_errors(batch, answer, simulator, keep), edge=edge.title)
+                yield replace(_with_errors(batch, answer, simulator, twin), edge=edge.title)
 
 
 def save_worst(
@@ -119,12 +120,12 @@ def save_worst(
                 view = rows(answer, slice(row, row + 1))
                 kept.setdefault((batch.names[row],), (batch.take([row]), view))
     header = _header(reference, data_spec, replace(dataset, description="the worst samples"))
-    keep = failed[0].candidate.identity.provenance.keep_fp32
-    recorded = (_with_errors(*each, simulator, keep) for each in kept.values())
+    twin = Twin(keep=failed[0].candidate.identity.provenance.keep_fp32)
+    recorded = (_with_errors(*each, simulator, twin) for each in kept.values())
     tried = {edge.title: edge.measured for seen in failed for edge in seen.edges}
     edges = (
         replace(
-            _with_errors(own.first_batches[0], own.first_answers[0], simulator, keep), edge=title
+            _with_errors(own.first_batches[0], own.first_answers[0], simulator, twin), edge=title
         )
         for title, own in ((title, each.reference) for title, each in tried.items() if each)
     )
@@ -149,11 +150,11 @@ def _header(reference: Runner, data_spec: DataSpec, dataset: Dataset) -> golden.
 
 
 def _with_errors(
-    batch: Batch, answer: dict[str, Array], simulator: Simulator, keep: Keep
+    batch: Batch, answer: dict[str, Array], simulator: Simulator, twin: Twin
 ) -> golden.RecordedBatch:
     """Add the simulated errors, if the local file can be simulated and gives the same answers."""
     with suppress(NoSimulationError):
-        (simulated,) = simulator.run(keep, [batch])
+        (simulated,) = simulator.run(twin, [batch])
         if _same_answer(answer, simulated.fp32_outputs):
             return golden.RecordedBatch(batch, answer, replace(simulated, fp32_outputs=answer))
     return golden.RecordedBatch(batch, answer)

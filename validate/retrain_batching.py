@@ -29,7 +29,7 @@ def check(
     itself = match(model.signature, model)
     batches = _under_own_names(candidate, old.first_batches)
     policy = _with_own_names(candidate, policy)
-    with closing(Simulator(model, [model.identity])) as simulator:
+    with closing(Simulator(model, [model.identity], policy.precision)) as simulator:
         try:
             first, (again,) = data_pass.measure(
                 model,

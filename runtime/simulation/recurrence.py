@@ -1,4 +1,4 @@
-"""Rewriting recurrent layers as loops that store their state in FP16, as an engine's loop does.
+"""Rewriting recurrent layers as loops that round their state, as an engine's loop does.
 
 PyTorch runs a whole sequence in one operator, so rounding around it would leave the state in FP32.
 """
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from triton_parity.core.precision import FP16
+from triton_parity.core.precision import BF16, FP16, Precision
 from triton_parity.runtime.jit import graphs
 from triton_parity.runtime.jit.graphs import Graph, Node, Value
 from triton_parity.runtime.simulation import cast_plan
@@ -33,7 +33,7 @@ _PROJECTION = "h = torch.ops.aten.linear(h, w_hr)"
 # the round trip.
 _LAYER = """
 def rounded(x: Tensor) -> Tensor:
-    return torch.empty_like(x).copy_(x.half())
+    return torch.empty_like(x).copy_(x.to(torch.{dtype}))
 
 def gate(x: Tensor) -> Tensor:
     return rounded(torch.sigmoid(x))
@@ -59,6 +59,7 @@ class _Layers:
     """A recurrent operator's constant arguments."""
 
     operator: str
+    precision: Precision
     weights: list[list[Value]]  # For each layer and direction, in the order of the states.
     has_biases: bool
     directions: int
@@ -66,12 +67,12 @@ class _Layers:
 
 
 def rewrite_as_loops(graph: Graph) -> None:
-    """Rewrite each FP16 recurrent operator, unless it takes a packed sequence or applies dropout.
+    """Rewrite each FP16 or BF16 recurrent operator, unless it is packed or applies dropout.
 
-    The loops' matrix products are planned as FP16 operators, for the rounding that follows.
+    The loops' matrix products get the operator's precision, for the rounding that follows.
     """
     for node in graphs.walk(graph):
-        if not _is_recurrent_in_fp16(node):
+        if not _is_recurrent_in(node, FP16, BF16):
             continue
         existing = set(graphs.walk(graph))
         with graph.insert_point_guard(node):
@@ -89,15 +90,15 @@ def rewrite_as_loops(graph: Graph) -> None:
 
 def sum_lengths(node: Node) -> list[int]:
     """Return the number of terms in each matrix product of an FP16 recurrent operator."""
-    if not _is_recurrent_in_fp16(node):
+    if not _is_recurrent_in(node, FP16):
         return []
     weights = graphs.named_inputs(node)["params"]
     known = graphs.constant(weights) or map(graphs.constant, weights.node().inputs())
     return [each.size(1) for each in known if isinstance(each, torch.Tensor) and each.dim() == 2]
 
 
-def _is_recurrent_in_fp16(node: Node) -> bool:
-    return graphs.operator(node) in _STEPS and cast_plan.precision_of(node) == FP16
+def _is_recurrent_in(node: Node, *precisions: Precision) -> bool:
+    return graphs.operator(node) in _STEPS and cast_plan.precision_of(node) in precisions
 
 
 def _read_layers(graph: Graph, node: Node) -> _Layers | None:
@@ -112,6 +113,7 @@ def _read_layers(graph: Graph, node: Node) -> _Layers | None:
     each = len(weights) // (flags["num_layers"] * directions)
     return _Layers(
         graphs.operator(node),
+        cast_plan.precision_of(node) or FP16,
         weights=[weights[start : start + each] for start in range(0, len(weights), each)],
         has_biases=bool(flags["has_biases"]),
         directions=directions,
@@ -153,6 +155,7 @@ def _insert_layer(
     biases = weights[2:4] if layers.has_biases else [graph.insertConstant(None)] * 2
     has_projection = len(weights) % 2 == 1  # It follows the pairs of weights and of biases.
     source = _LAYER.format(
+        dtype=layers.precision.dtype.name,
         time=layers.time_axis,
         step=_STEPS[layers.operator].strip(),
         projection=_PROJECTION if has_projection else "",

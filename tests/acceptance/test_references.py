@@ -20,6 +20,7 @@ from triton_parity.core.datasets.readers import open_data
 from triton_parity.core.repository.store import Repository
 from triton_parity.runtime.local import open_runner
 from triton_parity.runtime.runner import SimulatedErrors
+from triton_parity.runtime.simulation.twin import Twin
 from triton_parity.serve import EmbeddedServer, Endpoint
 from triton_parity.serve.embedded.server import claim_port
 from triton_parity.validate import DataOptions, Location
@@ -100,7 +101,7 @@ def test_no_sound_model_fails_on_200_subsets(zoo, resnet, monkeypatch):
         answers = np.concatenate([real.run(batch.inputs)["output__0"] for batch in batches])
         identity = replace(real.identity, timed=False, sha256=None)
         runners.append(Stored(real.signature, identity, dict(zip(order, answers, strict=True))))
-    simulation = simulated_errors.build_simulation(store.get("pt"), (), beside_server=False)
+    simulation = simulated_errors.build_simulation(store.get("pt"), Twin(), beside_server=False)
     runs = [simulation(batch.inputs) for batch in batches]
     errors = [
         replace(

@@ -35,7 +35,7 @@ def output_checks(
         # Two values may always change, however short the sample is.
         changed = stats.changed.values
         largest = changed[changed * sizes > 2.5].max(initial=0)
-        limit = max(_CHANGED_IN_ONE_SAMPLE, usual)
+        limit = max(_CHANGED_IN_ONE_SAMPLE, usual, MULTIPLE * noise.noise.worst)
         yield bounded_check("changed-in-one-sample", output, largest, limit, worst=worst)
     if stats.classes.groups and not is_given:
         trials = [(each.classes, weight) for each, weight in noise.trials]

@@ -26,7 +26,9 @@ def output_checks(
         yield _masks(output, stats)
     by_name: dict[str, list[Check]] = {}
     for number, group in stats.groups.items():
-        for check in _group_checks(output, group, noise.groups[number], policy, classes):
+        for check in _group_checks(
+            output, group, noise.groups[number], noise.typical_multiple, policy, classes
+        ):
             if number != stats.ordinary_group:
                 among = f"among the {group.count} sample(s) that are far larger than most"
                 check = replace(check, detail=", ".join(filter(None, (check.detail, among))))
@@ -69,7 +71,12 @@ def _masks(output: str, stats: ValueStats) -> Check:
 
 
 def _group_checks(
-    output: str, stats: GroupStats, noise: Noise, policy: Policy, classes: Sequence[str]
+    output: str,
+    stats: GroupStats,
+    noise: Noise,
+    multiple: float,
+    policy: Policy,
+    classes: Sequence[str],
 ) -> Iterator[Check]:
     def check(name: str, value: float, limit: float, series: Series, detail: str = "") -> Check:
         limit = policy.limit(output, name, limit)
@@ -78,7 +85,7 @@ def _group_checks(
     def largest(name: str, limit: float, series: Series, detail: str = "") -> Check:
         return check(name, series.max(), limit, series, detail)
 
-    yield check("typical-error", stats.rms_error, MULTIPLE * noise.typical, stats.squared_error)
+    yield check("typical-error", stats.rms_error, multiple * noise.typical, stats.squared_error)
     per_value = policy.limit(output, "worst-error", MULTIPLE * noise.worst)
     yield largest("worst-error", per_value, stats.largest_error)
     if (bias := stats.class_bias.mean()) is not None:
@@ -127,7 +134,7 @@ def _own_noise(output: str, noise: ValueNoise, policy: Policy) -> Iterator[Check
     if noise.own is None:
         return
     measured = {
-        "typical-error": MULTIPLE * noise.noise.typical,
+        "typical-error": noise.typical_multiple * noise.noise.typical,
         "worst-error": MULTIPLE * noise.noise.worst,
         "column-error": MULTIPLE,
     }

@@ -77,9 +77,9 @@ def judge(seen: Observations, policy: Policy) -> tuple[Check, ...]:
 def output_checks(measured: Measured, policy: Policy, classes: Sequence[str]) -> Iterator[Check]:
     """Yield the contract's checks, and each output's checks against its noise."""
     stats, tolerances = measured.candidate.stats, measured.tolerances
-    factor = tolerances.precision.noise_factor
     yield from preconditions.contract(measured.reference, measured.candidate)
     for name in stats.layout.kinds:
+        factor = tolerances.rate_factor(name)
         if name in stats.row_counts:
             trials = tolerances.row_counts[name]
             yield from discrete.row_count_checks(

@@ -137,7 +137,7 @@ def difference(first: Runner, second: Runner, sample: CommonSample) -> str | Non
     matched = match_tensors.match(first.signature, second)
     policy = Policy(precision=_precision(first, second, sample.policy))
     try:
-        with closing(Simulator(first, [second.identity])) as simulator:
+        with closing(Simulator(first, [second.identity], policy.precision)) as simulator:
             first_run, (run,) = data_pass.measure(
                 first,
                 [matched],

@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from triton_parity.core.signature import Arrays
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import wire
 from triton_parity.runtime.runner import SimulatedErrors, Simulation
+from triton_parity.runtime.simulation.twin import Twin
 
 _MAX_ENTRIES = 512
 _MAX_ENTRY_BYTES = 2 * files.MIB
@@ -41,11 +42,21 @@ def may_hold(artifact: Artifact) -> bool:
     return False
 
 
+def _onnx_runtime_version() -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version("onnxruntime")
+    return None
+
+
 class CachedSimulation:
     """A Simulation that calls `build` only once an input is missing from the cache."""
 
     def __init__(
-        self, artifact: Artifact, keep: Sequence[str], build: Callable[[], Simulation]
+        self,
+        artifact: Artifact,
+        twin: Twin,
+        build: Callable[[], Simulation],
+        calibration: Sequence[Arrays] = (),
     ) -> None:
         self._build = build
         self._simulation: Simulation | None = None
@@ -53,11 +64,14 @@ class CachedSimulation:
         depends_on = [
             model_files.sha256(artifact.path),
             configs.render(artifact.config),
-            keep,
+            repr(twin),
             library_versions(),
+            _onnx_runtime_version(),
             [files.sha256(path) for path in source_files()],
         ]
         self._key = hashlib.sha256(json.dumps(depends_on).encode())
+        for inputs in calibration:
+            self._key.update(wire.encode_request(inputs)[0])
 
     def __call__(self, inputs: Arrays) -> SimulatedErrors:
         key = self._key.copy()

@@ -1,4 +1,4 @@
-"""Working out each candidate's tolerances, by simulating FP16 on the reference where possible."""
+"""Working out each candidate's tolerances, by simulating rounding where that is possible."""
 
 from dataclasses import replace
 
@@ -41,7 +41,6 @@ def calibrate(
         spec.name: coarsest(precision, _DECLARED_PRECISIONS.get(spec.dtype, precision)).noise_factor
         for spec in reference.signature.outputs
     }
-    discrete = {name: rate_noise.discrete(name, stats.layout, trials) for name in stats.discrete}
     return Tolerances(
         precision,
         trials.no_simulation,
@@ -49,15 +48,23 @@ def calibrate(
             name: _value_noise(name, candidate, trials, factors[name]) for name in stats.values
         },
         discrete={
-            name: replace(each, noise=each.noise.scaled(factors[name]))
-            for name, each in discrete.items()
+            name: _discrete_noise(name, candidate, trials, factors[name]) for name in stats.discrete
         },
         detections={
             name: detection_noise.estimate(each, trials, factors[name])
             for name, each in stats.detections.items()
         },
         row_counts={name: rate_noise.row_counts(name, trials) for name in stats.row_counts},
+        simulated=trials.precision,
     )
+
+
+def _discrete_noise(
+    output: str, candidate: CandidateRun, trials: Trials, factor: float
+) -> rate_noise.DiscreteNoise:
+    found = rate_noise.discrete(output, candidate.stats.layout, trials)
+    counted_at = trials.precision if found.noise.is_simulated else FP16
+    return replace(found, noise=found.noise.scaled(factor / counted_at.noise_factor))
 
 
 def _may_sum_in_fp16(candidate: Identity, precision: Precision) -> bool:
@@ -73,6 +80,7 @@ def _value_noise(output: str, candidate: CandidateRun, trials: Trials, factor: f
     lined = value_trials.line_up(output, stats, trials.trials, rows_vary=rows_vary)
     groups = estimate(stats, trials, lined)
     is_simulated = groups[stats.ordinary_group].is_simulated
+    measured_at = trials.precision if is_simulated else FP16
     own = own_noise.measure(
         output,
         stats,
@@ -80,6 +88,10 @@ def _value_noise(output: str, candidate: CandidateRun, trials: Trials, factor: f
         candidate.worst_samples,
         lined if is_simulated or trials.no_simulation else [],
         is_simulated=is_simulated,
-        factor=factor,
+        precision=measured_at,
+        factor=factor / measured_at.noise_factor,
     )
-    return ValueNoise({number: each.scaled(factor) for number, each in groups.items()}, own, factor)
+    scaling = factor / trials.precision.noise_factor
+    return ValueNoise(
+        {number: each.scaled(scaling) for number, each in groups.items()}, own, factor
+    )

@@ -16,6 +16,8 @@ WORST = 4 * FP16.rounding_error
 WORST_PROBABILITY = 20 * FP16.rounding_error
 # The fraction of a discrete output's values that near-ties flip.
 FLIPS = 2 * FP16.rounding_error
+# The distance between two INT8 numbers, as a fraction of the largest.
+INT8_STEP = 1 / 127
 
 
 def source(reason: str) -> str:
@@ -30,7 +32,7 @@ def source_of(trials: Trials, used: list[Trial]) -> str:
         )
     if trials.no_simulation:
         return source(trials.no_simulation)
-    words = f"simulating FP16 on {len(used[0].first)} sample(s)"
+    words = f"simulating {trials.precision} on {len(used[0].first)} sample(s)"
     if used[0].worst:
         words += f" and on the candidate's {len(used[0].worst)} worst sample(s)"
     if any(each.has_fp16_sums for each in used):

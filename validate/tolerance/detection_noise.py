@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from triton_parity.core.precision import FP16
+from triton_parity.core.precision import FP16, Precision
 from triton_parity.core.signature import Array
 from triton_parity.validate.kinds.detections import SCORES, DetectionStats, Matched
 from triton_parity.validate.measure import metrics
 from triton_parity.validate.tolerance import defaults
-from triton_parity.validate.tolerance.noise import MAX_RELATIVE_GAP, STALE, Noise
+from triton_parity.validate.tolerance.noise import STALE, Noise, ceiling
 from triton_parity.validate.tolerance.rate_noise import MAX_RATE
 from triton_parity.validate.tolerance.trials import Draw, Trial, Trials
 
@@ -41,6 +41,7 @@ def joined(samples: Sequence[Matched], part: str) -> tuple[Array, Array]:
 
 
 def estimate(stats: DetectionStats, trials: Trials, factor: float) -> DetectionNoise:
+    """`factor` is the judged precision's error, as a multiple of FP16's."""
     matched, used = [], []
     reason, broke = trials.no_simulation, False
     for trial in trials.trials:
@@ -49,7 +50,7 @@ def estimate(stats: DetectionStats, trials: Trials, factor: float) -> DetectionN
             reason = reason or STALE
         elif not samples or _unmatched(samples) > _BROKEN:
             reason, broke = (
-                reason or "the reference itself breaks in FP16",
+                reason or f"the reference itself breaks in {trials.precision}",
                 not trials.no_simulation,
             )
         else:
@@ -59,8 +60,10 @@ def estimate(stats: DetectionStats, trials: Trials, factor: float) -> DetectionN
     source = defaults.source_of(trials, used) if used else defaults.source(str(reason))
     changed = max([MIN_CHANGED, *(_unmatched(samples) * weight for samples, weight in matched)])
     changed = min(changed, MAX_RATE)
+    precision = trials.precision if is_simulated else FP16
+    factor /= precision.noise_factor
     parts = {
-        part: _part_noise(stats, part, matched, is_simulated=is_simulated).scaled(factor)
+        part: _part_noise(stats, part, matched, precision, is_simulated=is_simulated).scaled(factor)
         for part in (stats.samples[0].errors if stats.samples else ())
     }
     noise = Noise(source, changed, is_simulated=is_simulated, simulation_broke=broke and not used)
@@ -94,6 +97,7 @@ def _part_noise(
     stats: DetectionStats,
     part: str,
     trials: Sequence[tuple[list[Matched], float]],
+    precision: Precision,
     *,
     is_simulated: bool,
 ) -> Noise:
@@ -102,17 +106,19 @@ def _part_noise(
         return Noise("", 0)
     usual, peak = float(np.median(sizes)), float(np.quantile(sizes, 0.99))
     noise = Noise("", FP16.rounding_error / 2 * usual, FP16.rounding_error * peak)
+    noise = noise.scaled(precision.noise_factor if precision.is_float else 1)
     pair_count = 0
     for samples, weight in trials:
         errors = joined(samples, part)[0]
         if pair_count := len(errors):
             most = max(float(np.quantile(errors, 0.9)), noise.typical)
-            ordinary = errors[errors <= min(_OTHER_BOX * most, MAX_RELATIVE_GAP * peak)]
+            ordinary = errors[errors <= min(_OTHER_BOX * most, ceiling(precision).gap * peak)]
             if ordinary.size:
                 measured = Noise("", float(np.quantile(ordinary, 0.75)), float(ordinary.max()))
                 noise = noise.at_least(measured.scaled(weight))
     if is_simulated and pair_count >= _FEW_PAIRS:
         return noise
+    default = Noise("", defaults.TYPICAL * usual, defaults.WORST * peak)
     if part == SCORES:
-        return noise.at_least(Noise("", defaults.WORST * usual, defaults.WORST_PROBABILITY * peak))
-    return noise.at_least(Noise("", defaults.TYPICAL * usual, defaults.WORST * peak))
+        default = Noise("", defaults.WORST * usual, defaults.WORST_PROBABILITY * peak)
+    return noise.at_least(default.scaled(precision.noise_factor))

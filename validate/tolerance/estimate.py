@@ -7,18 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from triton_parity.core.precision import FP16
+from triton_parity.core.precision import Precision
 from triton_parity.validate.kinds.values import GroupStats, Scale, ValueStats
 from triton_parity.validate.measure import metrics, output_kinds
 from triton_parity.validate.tolerance import defaults
 from triton_parity.validate.tolerance.defaults import default_noise
-from triton_parity.validate.tolerance.noise import (
-    MAX_RELATIVE_GAP,
-    MAX_RELATIVE_RMS,
-    STALE,
-    Noise,
-    NoSimulationError,
-)
+from triton_parity.validate.tolerance.noise import STALE, Noise, NoSimulationError, ceiling
 from triton_parity.validate.tolerance.trials import Trials
 from triton_parity.validate.tolerance.value_trials import Sample, ValueTrial
 
@@ -30,7 +24,10 @@ _MAX_DRIFT = 3
 
 
 def estimate(stats: ValueStats, trials: Trials, lined: Sequence[ValueTrial]) -> dict[int, Noise]:
-    """Return each group's noise: the largest among the trials, or the default if none is usable."""
+    """Return each group's noise: the largest among the trials, or the default if none is usable.
+
+    It is that of the trials' precision.
+    """
     noises: dict[int, Noise] = {}
     bulk = stats.bulk_scale
     for number in sorted(stats.groups):
@@ -39,7 +36,9 @@ def estimate(stats: ValueStats, trials: Trials, lined: Sequence[ValueTrial]) -> 
         scale = Scale(max(group.scale.rms, bulk.rms), max(group.scale.peak, bulk.peak))
         noise = _group_noise(number, group, scale, trials, lined)
         if _has_few_samples(number, group, lined):
-            noise = noise.at_least(default_noise(group, scale))
+            noise = noise.at_least(
+                default_noise(group, scale).scaled(trials.precision.noise_factor)
+            )
             if noises:
                 ordinary = stats.groups[stats.ordinary_group]
                 growth = group.scale.rms / max(ordinary.scale.rms, metrics.TINY)
@@ -63,12 +62,13 @@ def _group_noise(
         first = [each for each in trial.first if each.group == number]
         worst = [each for each in trial.worst if each.group == number]
         try:
-            noises.append(_trial_noise(group, scale, first, worst, trial))
+            noises.append(_trial_noise(group, scale, first, worst, trial, trials.precision))
             used.append(trial.trial)
         except NoSimulationError as failure:
             failures.append(failure)
     if not noises:
         noise = default_noise(group, scale, trials.no_simulation or failures[0].reason)
+        noise = noise.scaled(trials.precision.noise_factor)
         return replace(noise, simulation_broke=not trials.no_simulation and failures[0].broke)
     noise = functools.reduce(Noise.at_least, noises)
     if trials.no_simulation:
@@ -83,9 +83,14 @@ def _mean_square(samples: Sequence[Sample]) -> float:
 
 
 def _trial_noise(
-    group: GroupStats, scale: Scale, first: list[Sample], worst: list[Sample], trial: ValueTrial
+    group: GroupStats,
+    scale: Scale,
+    first: list[Sample],
+    worst: list[Sample],
+    trial: ValueTrial,
+    precision: Precision,
 ) -> Noise:
-    """Raises NoSimulationError if FP16 breaks the model, or the local file is another model."""
+    """Raises NoSimulationError if the precision breaks the model, or the local file is another."""
     is_whole = group.count <= len(first) or not first
     first = first or worst
     if not first:
@@ -94,17 +99,17 @@ def _trial_noise(
     if math.isinf(drift):
         raise NoSimulationError(STALE)
 
-    # A sample that FP16 breaks must not widen the tolerances.
-    ceiling = MAX_RELATIVE_GAP * scale.peak
-    usual = [each for each in first if each.largest_error <= ceiling]
-    hard = [each for each in worst if each.largest_error <= ceiling]
+    # A sample that the precision breaks must not widen the tolerances.
+    most = ceiling(precision)
+    usual = [each for each in first if each.largest_error <= most.gap * scale.peak]
+    hard = [each for each in worst if each.largest_error <= most.gap * scale.peak]
     sound = usual + hard
 
     # The hard samples add the rare, large errors that the first may lack.
     hard_weight = 0 if is_whole else min(len(hard) / group.count, 1)
     typical = math.sqrt(_mean_square(usual) + hard_weight * _mean_square(hard))
-    if 2 * len(usual) <= len(first) or typical > MAX_RELATIVE_RMS * scale.rms:
-        raise NoSimulationError("the reference itself breaks in FP16", broke=True)
+    if 2 * len(usual) <= len(first) or typical > most.rms * scale.rms:
+        raise NoSimulationError(f"the reference itself breaks in {precision}", broke=True)
 
     cosine = 0.0
     if group.kind == output_kinds.EMBEDDING:
@@ -117,16 +122,24 @@ def _trial_noise(
         cosine=float(cosine),
         simulation_broke=len(sound) < len(first) + len(worst),
     )
-    # No figure goes below what rounding the output once would give.
-    once = FP16.rounding_error / 2 * group.scale.rms
-    peak = FP16.rounding_error * group.scale.peak
     weighted = measured.scaled(trial.weight)
     # The largest error varies too much from one run to the next to be given a smaller multiple.
     weighted = replace(weighted, worst=max(weighted.worst, measured.worst))
-    noise = weighted.at_least(Noise("", once, peak, once, FP16.rounding_error**2 / 2))
+    noise = weighted.at_least(_one_rounding(group.scale, precision))
     if math.isnan(drift) or math.sqrt(drift) > _MAX_DRIFT * noise.typical:
         raise NoSimulationError(STALE)
     return noise
+
+
+def _one_rounding(scale: Scale, precision: Precision) -> Noise:
+    """No figure goes below what rounding the output once would give."""
+    if precision.is_float:
+        relative = precision.rounding_error
+        typical = relative / 2 * scale.rms
+        return Noise("", typical, relative * scale.peak, typical, relative**2 / 2)
+    half_step = defaults.INT8_STEP / 2 * scale.peak
+    typical = half_step / math.sqrt(3)
+    return Noise("", typical, half_step, typical, (typical / max(scale.rms, metrics.TINY)) ** 2 / 2)
 
 
 def _noisiest_class(group: GroupStats, samples: list[Sample]) -> float:

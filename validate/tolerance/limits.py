@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from triton_parity.core.precision import Precision
+from triton_parity.core.precision import FP16, INT8, Precision
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.kinds.row_counts import RowCounts
 from triton_parity.validate.tolerance.detection_noise import DetectionNoise
@@ -14,6 +14,8 @@ from triton_parity.validate.tolerance.rate_noise import DiscreteNoise
 
 # A tolerance is this many times the noise. Sound conversions measure about 1.
 MULTIPLE = 3.0
+# That of INT8's rms error. Its noise is so large that 3 times as much would be a damaged model.
+INT8_MULTIPLE = 2.0
 # The z-score of a 99.9% interval. CI runs often, and a sound variant's few flips go either way.
 Z = 3.29
 
@@ -25,6 +27,10 @@ class ValueNoise:
     factor: float  # The output's rounding error, as a multiple of FP16's.
 
     @property
+    def typical_multiple(self) -> float:
+        return INT8_MULTIPLE if self.factor >= INT8.noise_factor else MULTIPLE
+
+    @property
     def noise(self) -> Noise:
         """That of the ordinary samples."""
         return self.groups[min(self.groups)]
@@ -33,11 +39,18 @@ class ValueNoise:
 @dataclass(frozen=True)
 class Tolerances:
     precision: Precision
-    no_simulation: str | None = None  # Why FP16 could not be simulated at all.
+    no_simulation: str | None = None  # Why nothing could be simulated at all.
     values: Mapping[str, ValueNoise] = field(default_factory=dict)
     discrete: Mapping[str, DiscreteNoise] = field(default_factory=dict)
     detections: Mapping[str, DetectionNoise] = field(default_factory=dict)
     row_counts: Mapping[str, list[tuple[RowCounts, float]]] = field(default_factory=dict)
+    simulated: Precision = FP16  # The precision that was simulated, if any was.
+
+    def rate_factor(self, output: str) -> float:
+        """What the rates that were counted or assumed for an output are multiplied by."""
+        noise = self.noises.get(output)
+        counted_at = self.simulated if noise is None or noise.is_simulated else FP16
+        return self.precision.noise_factor / counted_at.noise_factor
 
     @property
     def noises(self) -> dict[str, Noise]:

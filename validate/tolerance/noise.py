@@ -2,11 +2,29 @@
 
 from dataclasses import dataclass, replace
 
+from triton_parity.core.precision import INT8, Precision
+
 # Beyond these, FP16 has broken the model and not merely rounded it. The first is the rms error as
 # a fraction of the outputs' rms; the second is one value's error as a fraction of their peak.
 MAX_RELATIVE_RMS = 0.01
 MAX_RELATIVE_GAP = 0.025
 STALE = "the reference's local file gives other answers than the reference did"
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """The errors beyond which a precision has broken a model, as the two fractions above."""
+
+    rms: float
+    gap: float
+
+
+def ceiling(precision: Precision) -> Ceiling:
+    if precision is INT8:
+        # A candidate may have twice the noise, and at a quarter of the outputs little is left.
+        return Ceiling(rms=0.125, gap=0.5)
+    factor = max(precision.noise_factor, 1)
+    return Ceiling(MAX_RELATIVE_RMS * factor, MAX_RELATIVE_GAP * factor)
 
 
 @dataclass(frozen=True)
@@ -19,7 +37,7 @@ class Noise:
     per_class: float = 0  # The largest mean error of one class.
     cosine: float = 0  # The largest cosine distance of one sample.
     is_simulated: bool = False  # If not, the figures rest on defaults.
-    simulation_broke: bool = False  # Whether simulated FP16 broke the reference on some samples.
+    simulation_broke: bool = False  # Whether the simulation broke the reference on some samples.
 
     def scaled(self, factor: float) -> "Noise":
         """Return the noise of a precision that rounds `factor` times as coarsely."""
@@ -43,9 +61,9 @@ class Noise:
 
 
 class NoSimulationError(Exception):
-    """Simulated FP16 cannot give the noise, so default tolerances apply."""
+    """A simulation cannot give the noise, so default tolerances apply."""
 
     def __init__(self, reason: str, *, broke: bool = False) -> None:
         super().__init__(reason)
         self.reason = reason  # Words to follow "because".
-        self.broke = broke  # Whether FP16 breaks the reference.
+        self.broke = broke  # Whether the precision breaks the reference.

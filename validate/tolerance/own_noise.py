@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from triton_parity.core.precision import FP16
+from triton_parity.core.precision import FP16, INT8, Precision
 from triton_parity.core.signature import Array
 from triton_parity.validate.kinds import channel_table
 from triton_parity.validate.kinds.channel_table import ChannelTable, median, rms
@@ -64,9 +64,13 @@ def measure(
     trials: Sequence[ValueTrial],
     *,
     is_simulated: bool,
+    precision: Precision,
     factor: float,
 ) -> OwnNoiseErrors | None:
-    """Return None if no kept sample can be compared. `factor` scales FP16's noise."""
+    """Return None if no kept sample can be compared.
+
+    `factor` scales the noise of `precision`, which is the one that the trials round to.
+    """
     table = channel_table.build(output, stats, first)
     if table is None:
         return None
@@ -81,7 +85,7 @@ def measure(
     noise = _fit(sizes, simulated)
     if not is_simulated:
         noise = _with_defaults(noise, sizes, stats.layout.kind)
-    noise = _with_floors(noise, sizes)
+    noise = _with_floors(noise, sizes, precision, stats.layout.kind)
 
     scale = noise.of(sizes)
     ratios = np.abs(table.errors) / scale / factor
@@ -141,12 +145,18 @@ def _with_defaults(noise: _ChannelNoise, sizes: Array, kind: str) -> _ChannelNoi
     )
 
 
-def _with_floors(noise: _ChannelNoise, sizes: Array) -> _ChannelNoise:
+def _with_floors(
+    noise: _ChannelNoise, sizes: Array, precision: Precision, kind: str
+) -> _ChannelNoise:
     """Raise a channel's noise to the other channels' where its own may be low by chance."""
-    relative = np.maximum(noise.relative, max(FP16.rounding_error, _middle(noise.relative)))
+    rounding = precision.rounding_error if precision.is_float else 0
+    relative = np.maximum(noise.relative, max(rounding, _middle(noise.relative)))
     usual = _middle(noise.overall)
     is_unknown = (sizes > 0).sum(0) < min(_MIN_VALUES, len(sizes))
     constant = np.maximum(noise.constant, np.where(is_unknown, usual, 0)).clip(min=_FP16_STEP)
+    if precision is INT8:  # A CPU's form stores the output itself in 8 bits.
+        peaks = 1 if kind in (PROBABILITIES, SIGMOID) else np.nan_to_num(sizes).max(0)
+        constant = np.maximum(constant, defaults.INT8_STEP / 4 * peaks)
     is_wide = sizes.shape[1] > channel_table.FEW_CHANNELS
     overall = np.maximum(noise.overall, constant).clip(min=usual if is_wide else 0)
     return _ChannelNoise(*(each.astype(sizes.dtype) for each in (constant, relative, overall)))

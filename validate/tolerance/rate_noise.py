@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from triton_parity.core.precision import FP16, Precision
 from triton_parity.validate.kinds.class_map import ClassMapStats
 from triton_parity.validate.kinds.layout import Layout
 from triton_parity.validate.kinds.ranking import ALL_ITEMS, RankingStats
 from triton_parity.validate.kinds.row_counts import RowCounts
 from triton_parity.validate.measure.output_stats import discrete_stats
 from triton_parity.validate.tolerance import defaults
-from triton_parity.validate.tolerance.noise import MAX_RELATIVE_RMS, STALE, Noise
+from triton_parity.validate.tolerance.noise import STALE, Noise, ceiling
 from triton_parity.validate.tolerance.trials import Draw, Trial, Trials
 
-# Beyond this fraction of a class or of a ranking's items, FP16 has broken the model.
+# Beyond this fraction of a class or of a ranking's items, rounding has broken the model.
 MAX_RATE = 0.15
 
 
@@ -27,23 +28,34 @@ class DiscreteNoise:
 
 def discrete(output: str, layout: Layout, trials: Trials) -> DiscreteNoise:
     counted, used, changed = [], [], defaults.FLIPS
-    reason, broke = trials.no_simulation, False
+    reason, broke, precision = trials.no_simulation, False, trials.precision
+    in_one_sample = 0.0
     for trial in trials.trials:
         on_first = _count(output, layout, trial.first)
         if _is_stale(output, layout, trial):
             reason = reason or STALE
-        elif _broken_fraction(on_first) > 1:
-            reason, broke = reason or "FP16 changes too many values", not trials.no_simulation
+        elif _broken_fraction(on_first, precision) > 1:
+            reason = reason or f"{precision} changes too many values"
+            broke = not trials.no_simulation
         else:
-            changed = max(changed, _clear_changes(output, on_first, trial.first) * trial.weight)
-            counted.append((_count(output, layout, trial.first + trial.worst), trial.weight))
+            on_all = _count(output, layout, trial.first + trial.worst)
+            fraction = _clear_changes(output, on_first, trial.first) * trial.weight
+            if precision is not FP16:
+                # Its usual rate is far above FLIPS, and a few samples may not happen to show it.
+                unseen = 1 / max(on_first.size.values.sum(), 1)
+                fraction += min(unseen, defaults.FLIPS * precision.noise_factor)
+                in_one_sample = max(in_one_sample, on_all.changed.max())
+            changed = max(changed, fraction)
+            counted.append((on_all, trial.weight))
             used.append(trial)
     if not used:
         return DiscreteNoise(
             Noise(defaults.source(str(reason)), changed, simulation_broke=broke), []
         )
     source = defaults.source_of(trials, used)
-    return DiscreteNoise(Noise(source, changed, is_simulated=not trials.no_simulation), counted)
+    return DiscreteNoise(
+        Noise(source, changed, in_one_sample, is_simulated=not trials.no_simulation), counted
+    )
 
 
 def _count(output: str, layout: Layout, draws: Sequence[Draw]) -> ClassMapStats:
@@ -66,12 +78,12 @@ def _clear_changes(output: str, stats: ClassMapStats, draws: Sequence[Draw]) -> 
     return float(np.mean(fractions)) if fractions else 0
 
 
-def _broken_fraction(stats: ClassMapStats) -> float:
+def _broken_fraction(stats: ClassMapStats, precision: Precision = FP16) -> float:
     """Return how much changed, as a multiple of the most that rounding explains."""
     if isinstance(stats, RankingStats):
         return stats.lost[ALL_ITEMS].fraction / MAX_RATE
-    # One near-tie among few values is no sign that FP16 breaks the model.
-    return stats.overall / (MAX_RELATIVE_RMS + 2 / max(stats.size.values.sum(), 1))
+    # One near-tie among few values is no sign that rounding breaks the model.
+    return stats.overall / (ceiling(precision).rms + 2 / max(stats.size.values.sum(), 1))
 
 
 def _is_stale(output: str, layout: Layout, trial: Trial) -> bool:

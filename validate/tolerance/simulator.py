@@ -1,24 +1,32 @@
-"""Running the reference's simulated FP16 models, in the background and through the cache."""
+"""Running the reference's simulated models, in the background and through the cache."""
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.errors import ParityError
+from triton_parity.core.precision import BF16, FP16, INT8
+from triton_parity.core.signature import Arrays
 from triton_parity.runtime.runner import IN_PROCESS, Identity, Runner, SimulatedErrors, Simulation
+from triton_parity.runtime.simulation.twin import Twin
+from triton_parity.validate.measure import int8_file
 from triton_parity.validate.tolerance import simulated_errors
 from triton_parity.validate.tolerance.cache import CachedSimulation
+from triton_parity.validate.tolerance.judged_precision import judged_precision
 from triton_parity.validate.tolerance.noise import NoSimulationError
 
-# The modules that a candidate keeps in FP32. Each distinct set needs a simulation of its own.
-Keep = tuple[str, ...]
 
-
-def simulation_of(reference: Runner, keep: Keep) -> Simulation:
+def simulation_of(reference: Runner, twin: Twin, calibration: Sequence[Arrays] = ()) -> Simulation:
     """Return the reference's simulation, or raise NoSimulationError with the reason."""
     identity, signature = reference.identity, reference.signature
-    if identity.stored_simulation:
+    if identity.provenance.precision == INT8.name:
+        raise NoSimulationError("the reference is in INT8 already")
+    if identity.stored_simulation and twin.precision is FP16:
         return identity.stored_simulation
+    if identity.simulations:
+        return identity.simulations(twin, calibration)
+    if identity.stored_simulation:
+        raise NoSimulationError(f"a golden file holds no simulated {twin.precision} errors")
     artifact = identity.artifact
     if artifact is None or not artifact.path.is_file():
         raise NoSimulationError("the reference's model file is not available locally")
@@ -32,43 +40,62 @@ def simulation_of(reference: Runner, keep: Keep) -> Simulation:
         beside_server = identity.location != IN_PROCESS
         loaded = identity.loaded_file() if identity.loaded_file else None
         return simulated_errors.build_simulation(
-            artifact, keep, beside_server=beside_server, loaded=loaded
+            artifact, twin, calibration, beside_server=beside_server, loaded=loaded
         )
 
-    return CachedSimulation(artifact, keep, build)
+    return CachedSimulation(artifact, twin, build, calibration)
 
 
 class Simulator:
-    """Simulates FP16 on a reference, in a thread of its own so as to overlap the pass over data."""
+    """Simulates a reference, in a thread of its own so as to overlap the pass over the data.
 
-    def __init__(self, reference: Runner, candidates: Iterable[Identity]) -> None:
+    `precision` is the one that the user gave, if any.
+    """
+
+    def __init__(
+        self, reference: Runner, candidates: Iterable[Identity], precision: str | None = None
+    ) -> None:
+        self._reference, self._precision = reference, precision
+        self._simulations: dict[Twin, Simulation] = {}
+        self._twins = dict.fromkeys(map(self.twin_for, candidates))
         self._pool = ThreadPoolExecutor(1)
-        keeps = dict.fromkeys(each.provenance.keep_fp32 for each in candidates)
-        self._simulations = {
-            keep: self._pool.submit(simulation_of, reference, keep) for keep in keeps
-        }
-        self._first: dict[Keep, Future[list[SimulatedErrors]]] = {}
+        self._first: dict[Twin, Future[list[SimulatedErrors]]] = {}
         self._started_on: Sequence[Batch] = ()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
+    def twin_for(self, candidate: Identity) -> Twin:
+        """Return the simulation that sets a candidate's tolerances."""
+        reference, keep = self._reference.identity, candidate.provenance.keep_fp32
+        precision = judged_precision(self._precision, reference, candidate)
+        if precision is INT8:
+            file = int8_file.find(candidate)
+            return Twin(INT8, keep, file.form.weights) if file else Twin(INT8, keep)
+        # Rounding to BF16 does nothing to a BF16 reference. Finer precisions are scaled from FP16.
+        if precision is BF16 and reference.provenance.precision != BF16.name:
+            return Twin(BF16, keep)
+        return Twin(FP16, keep)
+
     def start(self, first_batches: Sequence[Batch]) -> None:
-        """Begin on the data's first samples, in the background."""
+        """Begin on the data's first samples, in the background. INT8 is calibrated on these."""
         self._started_on = first_batches
-        for keep in self._simulations:
-            self._first[keep] = self._pool.submit(self.run, keep, first_batches)
+        for twin in self._twins:
+            self._first[twin] = self._pool.submit(self.run, twin, first_batches)
 
-    def on_first_batches(self, keep: Keep, batches: Sequence[Batch]) -> list[SimulatedErrors]:
+    def on_first_batches(self, twin: Twin, batches: Sequence[Batch]) -> list[SimulatedErrors]:
         """Like `run`, but use the result of `start` if it was given these batches."""
-        if batches is self._started_on:
-            return self._first[keep].result()
-        return self.run(keep, batches)
+        if batches is self._started_on and twin in self._first:
+            return self._first[twin].result()
+        return self.run(twin, batches)
 
-    def run(self, keep: Keep, batches: Sequence[Batch]) -> list[SimulatedErrors]:
+    def run(self, twin: Twin, batches: Sequence[Batch]) -> list[SimulatedErrors]:
         """Simulate these batches now. Raises NoSimulationError."""
-        simulation = self._simulations[keep].result()
         try:
-            return [simulation(batch.inputs) for batch in batches]
+            if twin not in self._simulations:
+                samples = [each.inputs for each in self._started_on if twin.precision is INT8]
+                self._simulations[twin] = simulation_of(self._reference, twin, samples)
+            return [self._simulations[twin](batch.inputs) for batch in batches]
         except ParityError as error:
-            raise NoSimulationError(f"FP16 cannot be simulated ({error.message})") from None
+            reason = f"{twin.precision} cannot be simulated ({error.message})"
+            raise NoSimulationError(reason) from None

@@ -9,8 +9,10 @@ import numpy as np
 from triton_parity.core import output_diff
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.errors import ParityError
+from triton_parity.core.precision import BF16, FP16, INT8, Precision
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.runtime.runner import Runner, SimulatedErrors, rows, run_all
+from triton_parity.runtime.simulation.twin import Twin
 from triton_parity.validate.measure.data_pass import CandidateRun, ReferenceRun
 from triton_parity.validate.reports.report import SampleResult
 from triton_parity.validate.tolerance.noise import NoSimulationError
@@ -60,21 +62,29 @@ class Trial:
 @dataclass(frozen=True)
 class Trials:
     trials: list[Trial]
-    # Why FP16 could not be simulated. Any trial then has only the inputs rounded.
+    # Why nothing could be simulated. Any trial then has only the inputs rounded.
     no_simulation: str | None = None
+    precision: Precision = FP16  # The one that the trials round to.
 
 
 def run_trials(
     reference: Runner, simulator: Simulator, reference_run: ReferenceRun, candidate: CandidateRun
 ) -> Trials:
-    keep = candidate.identity.provenance.keep_fp32
+    def simulated(twin: Twin) -> Trials:
+        on_first = simulator.on_first_batches(twin, reference_run.first_batches)
+        trials = _split(candidate, on_first, lambda each: simulator.run(twin, [each.sample])[0])
+        return Trials(trials, precision=twin.precision)
+
+    twin = simulator.twin_for(candidate.identity)
     try:
-        on_first = simulator.on_first_batches(keep, reference_run.first_batches)
-        return Trials(
-            _split(candidate, on_first, lambda each: simulator.run(keep, [each.sample])[0])
-        )
+        return simulated(twin)
     except NoSimulationError as error:
         reason = error.reason
+    if twin.precision is INT8:  # Its errors do not follow from those of a float's rounding.
+        return Trials([], reason)
+    if twin.precision is BF16:  # Its errors are FP16's, scaled. A golden file holds only those.
+        with suppress(NoSimulationError):
+            return simulated(replace(twin, precision=FP16))
 
     has_wide_floats = any(spec.dtype in ("FP32", "FP64") for spec in reference.signature.inputs)
     if has_wide_floats and not reference.identity.fixed_data:

@@ -17,6 +17,7 @@ from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.local import open_runner
 from triton_parity.runtime.runner import SimulatedErrors, rows
+from triton_parity.runtime.simulation.twin import Twin
 from triton_parity.validate import Location, golden, golden_reader
 from triton_parity.validate.tolerance.cache import CachedSimulation
 from triton_parity.validate.tolerance.simulated_errors import build_simulation
@@ -41,7 +42,7 @@ def assert_same(left, right):
 def test_answers_hold_the_outputs_that_errors_do_not_determine(tmp_path):
     outputs = "kept__0:FP32:1,-1 flags__1:INT64:1,3 masked__2:FP32:1,3"
     put(tmp_path, "pt", torch.jit.script(Selects()), config("x:FP32:1,3", outputs))
-    simulation = build_simulation(Repository(tmp_path).get("pt"), (), beside_server=False)
+    simulation = build_simulation(Repository(tmp_path).get("pt"), Twin(), beside_server=False)
     simulated = simulation({"x": np.array([[1.0001, 2, -1]], "f4")})
     (answers,), (errors,) = simulated.answers, simulated.errors
     assert {name: each.ravel().tolist() for name, each in answers.items()} == {
@@ -77,8 +78,8 @@ def write_golden(path, *batches):
 def test_the_cache_returns_every_field(tmp_path, monkeypatch, simulated):
     monkeypatch.setenv("TRITON_PARITY_CACHE", str(tmp_path / "cache"))
     artifact = convert.trace(nn.Linear(2, 2), input_shape="2", repo=tmp_path / "repo")
-    CachedSimulation(artifact, (), lambda: lambda _: simulated)(INPUTS)
-    assert_same(CachedSimulation(artifact, (), pytest.fail)(INPUTS), simulated)
+    CachedSimulation(artifact, Twin(), lambda: lambda _: simulated)(INPUTS)
+    assert_same(CachedSimulation(artifact, Twin(), pytest.fail)(INPUTS), simulated)
 
 
 def test_a_golden_file_returns_every_field_and_counts_only_ordinary_twins(tmp_path, simulated):
@@ -129,7 +130,7 @@ def test_a_file_that_is_already_open_is_loaded_only_once_more(tmp_path, monkeypa
     artifact = convert.trace(nn.Linear(256, 2), input_shape="256", repo=tmp_path / "repo")
     reference, load = open_runner(artifact, "cpu"), Mock(wraps=script_io.load)
     monkeypatch.setattr(script_io, "load", load)
-    simulated = simulation_of(reference, ())({"input__0": np.ones((1, 256), "f4")})
+    simulated = simulation_of(reference, Twin())({"input__0": np.ones((1, 256), "f4")})
     assert (load.call_count, len(simulated.errors), simulated.last_has_fp16_sums) == (1, 2, True)
     identity = reference.identity
     del reference

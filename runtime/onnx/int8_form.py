@@ -1,0 +1,92 @@
+"""How an ONNX file computes in INT8, whichever tool wrote it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from triton_parity.runtime.onnx import graph
+from triton_parity.runtime.onnx.dequantise import Constants
+from triton_parity.runtime.simulation.twin import IntegerWeights
+
+# For an operator that reads integer weights: their position, and that of their scale or zero point.
+_INTEGER_LAYERS = {
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), (3, 4)),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger", "MatMulIntegerToFloat"), (1, 3)),
+    "DynamicQuantizeMatMul": (1, 2),
+}
+_FLOAT_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_SEVEN_BITS = 63
+
+
+@dataclass(frozen=True)
+class Int8Form:
+    weights: IntegerWeights
+    has_ranges: bool  # Whether some activations have ranges from a calibration.
+    is_dynamic: bool  # Whether some get their ranges from each batch, as it runs.
+    # Whether it has layers whose sums can overflow on an x86 CPU without VNNI.
+    may_saturate: bool
+
+
+@dataclass(frozen=True)
+class _Weight:
+    per_channel: bool
+    has_seven_bits: bool
+    is_signed: bool
+    in_integer_kernel: bool
+
+
+def read(path: Path) -> Int8Form:
+    """Describe a file, or raise InputError. Its weights count as most of its layers have them."""
+    model = graph.load(path, with_data=True)
+    constants = Constants(model.graph)
+    weights = list(_weights(model.graph, constants))
+    per_channel = 2 * sum(each.per_channel for each in weights) >= len(weights)
+    has_seven_bits = 2 * sum(each.has_seven_bits for each in weights) > len(weights)
+    return Int8Form(
+        IntegerWeights(per_channel, _SEVEN_BITS) if has_seven_bits else IntegerWeights(per_channel),
+        has_ranges=any(
+            node.op_type == "QuantizeLinear"
+            and constants.get(node.input[0]) is None
+            and constants.get(node.input[1]) is not None
+            for node in model.graph.node
+        ),
+        is_dynamic=any(node.op_type.startswith("DynamicQuantize") for node in graph.nodes(model)),
+        may_saturate=any(
+            each.in_integer_kernel and each.is_signed and not each.has_seven_bits
+            for each in weights
+        ),
+    )
+
+
+def _weights(body: Any, constants: Constants) -> Iterator[_Weight]:
+    quantised = {node.input[0] for node in body.node if node.op_type == "QuantizeLinear"}
+    for node in body.node:
+        if node.op_type in _INTEGER_LAYERS:
+            given = [*node.input, "", ""]
+            stored, scaling = (given[at] for at in _INTEGER_LAYERS[node.op_type])
+        elif node.op_type in _FLOAT_LAYERS and (source := _dequantiser(node.input[1], constants)):
+            stored, scaling = source.input[:2]
+        else:
+            continue
+        integers, scales = constants.get(stored), constants.get(scaling)
+        if integers is None:  # Some tools store floats, and leave it to the runtime to round them.
+            rounding = constants.producers.get(stored)
+            if not (rounding and rounding.input) or constants.get(rounding.input[0]) is None:
+                continue
+        span = 255 if integers is None else int(integers.max()) - int(integers.min())
+        yield _Weight(
+            per_channel=scales is not None and scales.size > 1,
+            has_seven_bits=span <= 2 * (_SEVEN_BITS + 1),
+            is_signed=integers is None or integers.dtype == np.int8,
+            in_integer_kernel=node.op_type != "Conv" or node.output[0] in quantised,
+        )
+
+
+def _dequantiser(name: str, constants: Constants) -> Any:
+    node = constants.producers.get(name)
+    while node and node.op_type in ("Transpose", "Identity", "Cast", "Reshape"):
+        node = constants.producers.get(node.input[0])
+    return node if node and node.op_type == "DequantizeLinear" else None

@@ -1,0 +1,26 @@
+"""Which simulation of a reference a candidate is held against. Nothing here imports torch."""
+
+from dataclasses import dataclass
+
+from triton_parity.core.precision import FP16, Precision
+
+
+@dataclass(frozen=True)
+class IntegerWeights:
+    """How an INT8 model stores its weights."""
+
+    per_channel: bool = True  # False if each tensor has one scale.
+    largest: int = 127  # About half of that leaves room for the sums of a CPU without VNNI.
+
+    def __str__(self) -> str:
+        scales = "channel" if self.per_channel else "tensor"
+        return f"{self.largest.bit_length() + 1}-bit weights with a scale for each {scales}"
+
+
+@dataclass(frozen=True)
+class Twin:
+    """A simulation's recipe. Candidates with the same one share the simulation."""
+
+    precision: Precision = FP16  # FP16, BF16 or INT8.
+    keep: tuple[str, ...] = ()  # The modules that stay in FP32.
+    weights: IntegerWeights = IntegerWeights()  # Only for INT8.
