@@ -1,11 +1,13 @@
 """What the benchmarks share: ResNet-20 and the CIFAR-10 test set, published and served."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -89,6 +91,48 @@ def seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
+
+
+TURNS, TURN_SECONDS = 10, 0.5
+# An instance that has just been busy still counts when the server shares out the cores.
+PAUSE_SECONDS = 0.35
+# A call that asks for one batch, and the number of clients that make it at once.
+Contender = tuple[Callable[[], object], int]
+
+
+def turn(ask: Callable[[], object], clients: int) -> tuple[int, float]:
+    """The batches answered, and the seconds that they took."""
+
+    def client(_: int = 0) -> int:
+        done = 0
+        while time.perf_counter() < started + TURN_SECONDS:
+            ask()
+            done += 1
+        return done
+
+    time.sleep(PAUSE_SECONDS)
+    ask()
+    started = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        done = client() if clients == 1 else sum(pool.map(client, range(clients)))
+    return done, time.perf_counter() - started
+
+
+def take_turns(contenders: dict[str, Contender]) -> dict[str, float]:
+    """Each one's batches a second. A shared machine's speed drifts, so they take short turns."""
+    for contender in contenders.values():
+        turn(*contender)
+    turns = [[turn(*each) for each in contenders.values()] for _ in range(TURNS)]
+    rates = {
+        name: sum(done for done, _ in own) / sum(seconds for _, seconds in own)
+        for name, own in zip(contenders, zip(*turns, strict=True), strict=True)
+    }
+    print(", ".join(f"{name} {rate:.1f}/s" for name, rate in rates.items()), flush=True)
+    return rates
+
+
+def median_ratio(runs: list[dict[str, float]], one: str, other: str) -> float:
+    return statistics.median(run[one] / run[other] for run in runs)
 
 
 def verdict(what: str, value: float, *, most: float = np.inf, least: float = 0) -> bool:
