@@ -36,7 +36,7 @@ _POLICY = {"precision", "tolerance", "output-kind", "min-top1", "require-data"}
 _IN_MANIFEST = _keys_of(PreprocessingFlags) | {"labels"}
 _TRACE = {
     "weights", "input-shape", "max-batch-size", "embed-preprocessing", "arg", "weights-key",
-    "ignore-weights", "pretrained", "trust-pickle", "edited-config",
+    "ignore-weights", "pretrained", "trust-pickle", "edited-config", "export",
 }  # fmt: skip
 # The options that a model's table may set, for each command.
 _KEYS = {
@@ -45,6 +45,9 @@ _KEYS = {
     "fp16": _SERVING | {"keep-fp32"},
     "trt": _SERVING | _keys_of(EngineOptions) | {"timing-cache"},
     "freeze": _SERVING,
+    "onnx": _SERVING | {"keep-fp32", "precision"},
+    "int8": _SERVING | {"keep-fp32", "target", "data"},
+    "aoti": _SERVING | {"keep-fp32", "precision"},
 }
 _OWN_KEYS = ("source", "variants", "depends-on")
 _EXAMPLE = f"""For example:
@@ -120,6 +123,7 @@ class _Reader:
                 trust_pickle=trace["trust_pickle"] or compare["trust_pickle"],
                 serving=_build(ServingFlags, trace).options(),
                 edited_config=trace["edited_config"],
+                export=trace["export"],
                 depends_on=_paths(own.get("depends-on", [])),
             )
 
@@ -160,6 +164,9 @@ class _Reader:
                 timing_cache=values.get("timing_cache"),
                 serving=_build(ServingFlags, values).options(),
                 policy=_policy(compare),
+                precision=values["precision"] if kind in ("onnx", "aoti") else "fp32",
+                target=values.get("target", "cpu"),
+                calibration=values["data"] if kind == "int8" else None,
             )
 
     def _require_table(self, written: object, where: str) -> Settings:

@@ -7,31 +7,38 @@ spec may count, so each conversion goes to an empty repository first, and is pub
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from triton_parity.convert import publishing, variants
+from triton_parity.convert.aoti_variant import aoti
 from triton_parity.convert.capture.pipeline import trace
 from triton_parity.convert.ci import build_records, source_files
 from triton_parity.convert.ci.build_records import BuildRecord, hash_path, hash_value
 from triton_parity.convert.ci.spec import ModelSpec, VariantSpec
 from triton_parity.convert.fp16_variant import fp16
 from triton_parity.convert.freezing import freeze
+from triton_parity.convert.int8_variant import int8
+from triton_parity.convert.onnx_variant import onnx
 from triton_parity.convert.tensorrt.compile import trt
 from triton_parity.core import files
 from triton_parity.core.datasets import labels as label_files
 from triton_parity.core.errors import InputError, ParityError
-from triton_parity.core.repository.store import Artifact, Repository
+from triton_parity.core.repository.store import EXPORT, Artifact, Repository
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
+from triton_parity.runtime.formats import aoti_package
 from triton_parity.serve.compose import Engine
+from triton_parity.validate.model_data import DataOptions
 
 log = logging.getLogger(__name__)
 
 _CONVERTERS = ("triton-parity", "torch")
+_ONNX_CONVERTERS = ("onnx", "onnxscript", "onnxruntime")
+_KINDS_FROM_EXPORT = ("trt", "onnx", "int8", "aoti")
 
 
 @dataclass(frozen=True)
@@ -81,14 +88,10 @@ def update_variant(
 ) -> Build:
     """Make a variant, unless the served one was made from this parent with the same settings."""
     repo = parent.repo
-    settings = {
-        parent.name: hash_value([parent.version, build_records.hash_published(parent)]),
-        "kind": hash_value(variant.kind),
-        "keep-fp32": hash_value(variant.keep_fp32),
-        "engine options": hash_value(variant.engine_options),
-        "serving options": hash_value(variant.serving),
-    }
+    settings = _variant_settings(model, variant, parent)
     reason = build_records.reason_to_convert(repo, name, settings)
+    if reason is None and variant.kind == "aoti":
+        reason = aoti_package.why_not_here(aoti_package.read(repo.get(name).path))
     if reason is None:
         artifact = repo.get(name)
         if variant.kind != "trt":
@@ -106,7 +109,7 @@ def update_variant(
             shutil.copyfile(parent.folder.parent / configs.FILE, copy.parent / configs.FILE)
             staged = _make_variant(model, name, variant, engine, staging)
             artifact = _publish(staged, target, parent)
-    _record(artifact, settings, {}, [])
+    _record(artifact, settings, {}, _ONNX_CONVERTERS if variant.kind in ("onnx", "int8") else ())
     return Build(artifact, reason)
 
 
@@ -124,6 +127,7 @@ def _trace_options(model: ModelSpec) -> dict[str, Any]:
         "ignore_weights": model.ignore_weights,
         "pretrained": model.pretrained,
         "serving": model.serving,
+        "export": model.export and any(each.kind in _KINDS_FROM_EXPORT for each in model.variants),
     }
 
 
@@ -142,6 +146,35 @@ def _model_settings(model: ModelSpec, options: Mapping[str, Any]) -> dict[str, s
         # The key may be an option's too, so both values count.
         values[path.as_posix()] = [values.get(path.as_posix()), hash_path(path)]
     return {key: hash_value(value) for key, value in values.items()}
+
+
+def _variant_settings(model: ModelSpec, variant: VariantSpec, parent: Artifact) -> dict[str, str]:
+    values = {
+        parent.name: [parent.version, build_records.hash_published(parent)],
+        "kind": variant.kind,
+        "precision": variant.precision,
+        "keep-fp32": variant.keep_fp32,
+        "engine options": variant.engine_options,
+        "serving options": variant.serving,
+    }
+    if variant.kind == "int8":
+        data = hash_path(files.as_path(_calibration_data(model, variant), "data"))
+        values |= {"target": variant.target, "calibration data": [data, _reading(model)]}
+    return {key: hash_value(value) for key, value in values.items()}
+
+
+def _calibration_data(model: ModelSpec, variant: VariantSpec) -> files.StrPath:
+    if data := variant.calibration or model.data:
+        return data
+    raise InputError(
+        f"An int8 variant is calibrated on real inputs, and '{model.name}' has no data.",
+        "Set 'data' in the variant's table, or in the model's.",
+    )
+
+
+def _reading(model: ModelSpec) -> DataOptions:
+    """Return how a conversion reads data. The model's limit and labels are for the comparison."""
+    return replace(model.data_options, limit=None, labels=None)
 
 
 def _source_path(source: str) -> str:
@@ -170,6 +203,25 @@ def _make_variant(
         return fp16(model.name, keep_fp32=variant.keep_fp32, **shared)
     if variant.kind == "freeze":
         return freeze(model.name, **shared)
+    if variant.kind == "int8":
+        return int8(
+            model.name,
+            data=_calibration_data(model, variant),
+            data_options=_reading(model),
+            target=variant.target,
+            keep_fp32=variant.keep_fp32,
+            **shared,
+        )
+    if variant.kind in ("onnx", "aoti"):
+        convert = onnx if variant.kind == "onnx" else aoti
+        return convert(
+            model.name,
+            precision=variant.precision,
+            keep_fp32=variant.keep_fp32,
+            data=model.data,
+            data_options=_reading(model),
+            **shared,
+        )
     keep_fp32 = (*variant.engine_options.keep_fp32, *variant.keep_fp32)
     return trt(
         model.name,
@@ -201,13 +253,18 @@ def _publish(
     serving = target.serving
     if variants.is_cpu_only(staged):
         serving = replace(serving, device="cpu")
+    export = staged.folder / EXPORT
     return publishing.publish(
-        replace(target, serving=serving), staged.path, staged.manifest, parent
+        replace(target, serving=serving),
+        staged.path,
+        staged.manifest,
+        parent,
+        beside=[export] if export.exists() else [],
     )
 
 
 def _record(
-    artifact: Artifact, settings: dict[str, str], read: Mapping[Path, str], libraries: list[str]
+    artifact: Artifact, settings: dict[str, str], read: Mapping[Path, str], libraries: Sequence[str]
 ) -> None:
     record = BuildRecord(
         version=artifact.version,

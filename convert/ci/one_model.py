@@ -128,7 +128,9 @@ class ModelCheck:
     def _load(self, url: str) -> None:
         names = list(filter(self._is_sound, self._outcomes))
         with ThreadPoolExecutor() as pool:
-            loads = {name: pool.submit(model_control.load, url, name) for name in names}
+            loads = {
+                name: pool.submit(model_control.load, url, name, self._repo.path) for name in names
+            }
             for name, loading in loads.items():
                 with self._step(name, "load"):
                     try:

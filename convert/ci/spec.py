@@ -16,7 +16,7 @@ from triton_parity.validate import golden
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.model_data import DataOptions
 
-VariantKind = Literal["fp16", "trt", "freeze"]
+VariantKind = Literal["fp16", "trt", "freeze", "onnx", "int8", "aoti"]
 VARIANT_KINDS: tuple[str, ...] = get_args(VariantKind)
 
 
@@ -25,13 +25,16 @@ class VariantSpec:
     """A variant of a model. It is published as `MODEL.NAME`, such as `resnet.fp16`.
 
     Attributes:
-        kind: The `convert` command that makes it: fp16, trt or freeze.
+        kind: The `convert` command that makes it: fp16, trt, freeze, onnx, int8 or aoti.
         name: The part of its name after the dot. By default, the kind.
-        keep_fp32: For fp16 and trt, the modules whose operators stay in FP32.
+        keep_fp32: For all but freeze, the modules whose operators stay in FP32.
         engine_options: For trt, the options to build the engine with.
         timing_cache: For trt, the file for TensorRT's kernel timings.
         serving: How its config differs from the model's.
         policy: What it must meet. By default, the model's policy.
+        precision: For onnx and aoti, the precision to compute in.
+        target: For int8, the form to write: "cpu" or "tensorrt".
+        calibration: For int8, the path of the data to calibrate on. By default, the model's data.
     """
 
     kind: VariantKind
@@ -41,6 +44,9 @@ class VariantSpec:
     timing_cache: StrPath | None = None
     serving: ServingOptions = field(default_factory=ServingOptions)
     policy: Policy | None = None
+    precision: str = "fp32"
+    target: Literal["cpu", "tensorrt"] = "cpu"
+    calibration: StrPath | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in VARIANT_KINDS:
@@ -48,6 +54,11 @@ class VariantSpec:
             raise InputError(f"'{self.kind}' is no kind of variant.", hint)
         if self.kind == "freeze" and self.keep_fp32:
             raise InputError("A frozen variant is all FP32, so it takes no keep-fp32.")
+        if self.precision != "fp32" and self.kind not in ("onnx", "aoti"):
+            hint = "Set it in engine_options." if self.kind == "trt" else ""
+            raise InputError(f"A variant of the kind '{self.kind}' takes no precision.", hint)
+        if self.kind != "int8" and (self.target != "cpu" or self.calibration):
+            raise InputError("Only an int8 variant takes a target or calibration data.")
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,7 @@ class ModelSpec:
         serving: Instances, dynamic batching and other settings for the config.
         edited_config: Whether to "refuse", "keep" or "replace" a config that was edited by hand.
         depends_on: More files or folders whose change makes `check` convert the model again.
+        export: Whether to store a `torch.export` program, if a variant can start from one.
     """
 
     name: str
@@ -99,6 +111,7 @@ class ModelSpec:
     serving: ServingOptions = field(default_factory=ServingOptions)
     edited_config: EditedConfig = "refuse"
     depends_on: Sequence[StrPath] = ()
+    export: bool = True
 
     def __post_init__(self) -> None:
         for name in self.names:

@@ -169,3 +169,18 @@ def test_paths_are_from_the_file_and_a_bucket_is_no_path():
 def test_a_repeatable_option_takes_one_string_or_a_list():
     assert defaults_of("url = 'a:1'")["check"] == {"url": ["a:1"]}
     assert defaults_of("url = ['a:1', 'b:1']")["check"] == {"url": ["a:1", "b:1"]}
+
+
+def test_onnx_int8_and_aoti_variants():
+    (model,) = read(
+        NET + "data = 'all'\nprecision = 'bf16'\nvariants = ['onnx', 'int8', "
+        "{kind = 'aoti', precision = 'fp16'}, "
+        "{kind = 'int8', name = 'gpu', target = 'tensorrt', data = 'few'}]"
+    )
+    onnx, int8, aoti, gpu = model.variants
+    assert (onnx.precision, aoti.precision) == ("fp32", "fp16")
+    assert [(each.target, each.calibration) for each in (int8, gpu)] == [
+        ("cpu", "all"),
+        ("tensorrt", "few"),
+    ]
+    assert model.data == "all"

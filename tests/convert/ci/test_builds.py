@@ -7,6 +7,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from ci_project import write_source, write_weights
 from helpers import ROOT
@@ -15,7 +16,8 @@ from triton_parity import convert
 from triton_parity.convert import ModelSpec, ServingOptions, VariantSpec
 from triton_parity.convert.ci import build_records, builds
 from triton_parity.core import InputError, RefusedError
-from triton_parity.core.repository.store import Repository
+from triton_parity.core.repository.store import EXPORT, Repository
+from triton_parity.validate import DataOptions
 
 MODEL = ModelSpec(
     "net",
@@ -157,3 +159,24 @@ def test_the_stored_record_still_opens():
     assert set(records) == {"net", "net.fp16"}
     assert set(records["net"].files) == {"net/model.py", "net/sizes.py", "net/gain.txt"}
     assert (records["net"].version, records["net"].libraries["torch"]) == (1, "2.14.1")
+
+
+def test_onnx_and_int8_start_from_an_export_and_follow_their_own_settings(exports):
+    samples = np.random.default_rng(0).normal(size=(64, 4)).astype("f4")
+    np.savez("calibration.npz", input__0=samples)
+    assert not (REPO.get("net").folder / EXPORT).exists()  # Nothing would have used it.
+    onnx, int8 = VariantSpec("onnx"), VariantSpec("int8", calibration="calibration.npz")
+    model = replace(MODEL, variants=[onnx, int8])
+    assert update(model) == ["export changed", "no earlier build", "no earlier build"]
+    assert REPO.get("net.onnx").manifest.options["route"] == "export"
+    assert update(replace(model, data_options=DataOptions(limit=3))) == [None, None, None]
+
+    np.savez("calibration.npz", input__0=2 * samples)
+    model = replace(model, variants=[replace(onnx, precision="fp16"), int8])
+    assert update(model) == [None, "precision changed", "calibration data changed"]
+    assert [REPO.get(name).manifest.precision for name in model.names] == ["fp32", "fp16", "int8"]
+
+
+def test_an_int8_variant_needs_data():
+    with pytest.raises(InputError, match="'net' has no data"):
+        update(replace(MODEL, variants=[VariantSpec("int8")]))

@@ -108,3 +108,20 @@ def test_no_models_or_clashing_names_are_refused():
     with pytest.raises(InputError, match="both be published"):
         convert.check(clashing)
     assert not Path("model_repository").exists()
+
+
+@pytest.mark.acceptance
+def test_onnx_int8_and_aoti_variants_are_served_judged_and_promoted(real_server, cli):
+    write_source("net", width=32)
+    np.savez("data.npz", input__0=np.random.default_rng(0).normal(size=(600, 4)).astype("f4"))
+    lines = ("data = 'data.npz'", "max-batch-size = 8", "variants = ['onnx', 'int8', 'aoti']")
+    Path("pyproject.toml").write_text(table("net", *lines))
+    for converted in (True, False):
+        assert cli("check", *REPORTS).code == 0
+        document, statuses = read_reports()
+        assert statuses == {"net": "reference"} | dict.fromkeys(
+            ["net.onnx", "net.int8", "net.aoti"], "pass"
+        )
+        assert bool(document["converted"]) == converted
+    assert cli("convert", "promote", "--to", "production").code == 0
+    assert not list(Path("production").rglob("export.pt2"))
