@@ -21,7 +21,7 @@ def prepare(path: Path) -> Model:
     model = editing.load_fp32(path)
     modules.mark(model)
     ir, passes = library.load("onnx_ir"), library.load("onnx_ir.passes.common")
-    with editing.reporting_failures(f"Cannot prepare {path.name} for INT8"):
+    with editing.reporting_failures(f"Cannot simplify the graph of {path.name}"):
         ir.external_data.load_to_model(model)
         passes.IdentityEliminationPass()(model)
         _optimize(model)
