@@ -2,15 +2,18 @@
 
 import logging
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from triton_parity.convert.capture import audit, audit_inputs
 from triton_parity.convert.capture.audit import EagerModel, Expectation
 from triton_parity.convert.capture.audit_inputs import TestInput
+from triton_parity.convert.capture.trace_or_script import Method
 from triton_parity.convert.exporting import casting, from_model, guards, stored
 from triton_parity.convert.exporting.unsupported import UnsupportedError
 from triton_parity.core.errors import first_line
+from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.signature import Signature
 from triton_parity.runtime.sources import restore_model
 
@@ -20,17 +23,18 @@ _MAX_REASON_CHARS = 120
 
 
 def write(
-    model: EagerModel, signature: Signature, expectations: list[Expectation], path: Path
+    model: EagerModel, manifest: Manifest, expectations: list[Expectation], path: Path
 ) -> bool:
-    """Write an export that equals the model to `path`, and return whether there is one."""
+    """Write an export that equals the model to `path`, and return whether there is one.
+
+    `manifest` describes the model's TorchScript file, and `expectations` are that file's audit.
+    """
+    signature = manifest.signature
+    varies = signature.batch_limit > 1 or any(-1 in spec.shape for spec in signature.inputs)
+    attempt = partial(_attempt, model, manifest, expectations, path)
     with casting.silenced():
-        problem = _attempt(model, signature, expectations, path, sizes_of_one=False)
-        varies = signature.batch_limit > 1 or any(-1 in spec.shape for spec in signature.inputs)
-        if (
-            problem
-            and varies
-            and not _attempt(model, signature, expectations, path, sizes_of_one=True)
-        ):
+        problem = attempt(sizes_of_one=False)
+        if problem and varies and attempt(sizes_of_one=True) is None:
             problem = None
     if problem is None:
         return True
@@ -43,18 +47,20 @@ def write(
 
 def _attempt(
     model: EagerModel,
-    signature: Signature,
+    manifest: Manifest,
     expectations: list[Expectation],
     path: Path,
     *,
     sizes_of_one: bool,
 ) -> str | None:
     """Export, save, reload and audit. Return what went wrong, if anything."""
+    signature = manifest.signature
     try:
         with restore_model.restoring(model.module):
             program = from_model.export(
                 model.module, model.call, signature, sizes_of_one=sizes_of_one
             )
+        from_model.mark_modules(program, model.module, traced=manifest.kind == Method.TRACED)
         expectations = [*expectations, *_where_guards_fail(model, program, signature)]
         stored.save(program, path)
         difference = audit.file_difference(model, stored.load(path), expectations)

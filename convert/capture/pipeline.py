@@ -160,7 +160,7 @@ def _publish_with_export(
     from triton_parity.convert.capture import audited_export
 
     exported = file.with_name(store.EXPORT)
-    if audited_export.write(model, manifest.signature, expected, exported):
+    if audited_export.write(model, manifest, expected, exported):
         options = manifest.options | {stored.SHA256: files.sha256(exported)}
         try:
             return publishing.publish(

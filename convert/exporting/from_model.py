@@ -36,14 +36,27 @@ def export(model: nn.Module, call: Call, signature: Signature, *, sizes_of_one: 
             program = torch.export.export(served, inputs, dynamic_shapes=(shapes,), strict=False)
         _inline_contexts(program.graph_module)
     shape_profile.require_declared_sizes(program, signature)
-    # A module that the model holds under two names has the first of them, as in a trace.
-    first_names = {module: name for name, module in served.named_modules()}
-    names = {n: first_names[module] for n, module in served.named_modules(remove_duplicate=False)}
+    return program
+
+
+def mark_modules(program: Any, model: nn.Module, *, traced: bool) -> None:
+    """Mark each operator with its module, under the name that the TorchScript file has for it.
+
+    If the model holds a module under two names, a script has the one that it was called by, and a
+    trace always has the last.
+    """
+    modules = dict(model.named_modules(prefix=graphs.WRAPPED, remove_duplicate=False))
+    last_names = dict(_children(model, graphs.WRAPPED)) if traced else {}
     for node in program.graph.nodes:
         if node.op == "call_function":
-            path = next((names[each] for each in _callers(node) if each in names), "")
-            marks.mark(node, graphs.user_path(path))
-    return program
+            path = next((each for each in _callers(node) if each in modules), graphs.WRAPPED)
+            marks.mark(node, graphs.user_path(last_names.get(modules[path], path)))
+
+
+def _children(module: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
+    for name, child in module.named_children():
+        yield child, f"{path}.{name}"
+        yield from _children(child, f"{path}.{name}")
 
 
 def _callers(node: fx.Node) -> Iterator[str]:

@@ -17,7 +17,6 @@ from triton_parity.core.errors import InputError
 from triton_parity.core.precision import FP32, Precision
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Signature
-from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.simulation import cast_plan
 
 log = logging.getLogger(__name__)
@@ -40,14 +39,16 @@ def program_of(
     Its example has `opt_batch` rows. Raises UnsupportedError if the model is not one fixed graph.
     """
     if (graph := _stored_graph(parent, signature)) is not None:
-        if keep:
-            cast_plan.check_kept_names(script_io.load(parent.path), keep, parent.path)
-        plan.assign(graph.graph, keep, precision)
         fold = partial(folding.fold, precision=precision)
         try:
+            plan.assign(graph.graph, keep, precision)
             return _made_by("export", casting.export(graph, signature, opt_batch, fold))
         except UnsupportedError as error:
             log.info("The export fails at %s, so TorchScript is converted.", error.operators[0])
+        except InputError:
+            # A script also knows a module that is called by another method than forward(). If the
+            # name is simply wrong, the other route says so.
+            log.debug("The export lacks a module to keep in FP32.", exc_info=True)
 
     from triton_parity.convert.exporting import converter
 
