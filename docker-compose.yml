@@ -119,10 +119,11 @@ services:
             pip wheel --no-deps --wheel-dir "$$new" -r "$$HOME/added.txt" setuptools &&
             mv -f "$$new"/* /wheels && rm -r "$$new"
         }
+        package="$$HOME/source$${TRITON_PARITY_EXTRAS:-}" # Such as [onnx].
         if [ ! -d /wheels ]; then
-          pip install "$$HOME/source"
-        elif ! pip install --no-index --find-links /wheels "$$HOME/source" 2> /dev/null; then
-          pip install "$$HOME/source"
+          pip install "$$package"
+        elif ! pip install --no-index --find-links /wheels "$$package" 2> /dev/null; then
+          pip install "$$package"
           keep_wheels || echo "The wheels could not be kept for the next run."
         fi
         set -- bash -c 'exec "$$@" >&3' bash "$$HOME/venv/bin/convert" "$$@"

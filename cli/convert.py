@@ -14,6 +14,7 @@ from triton_parity.convert import EngineOptions
 from triton_parity.convert.tensorrt.compile import run_job
 from triton_parity.convert.tensorrt.job import Network
 from triton_parity.core import files
+from triton_parity.core.errors import UnavailableError
 from triton_parity.core.precision import ENGINE_PRECISIONS
 from triton_parity.core.repository import atomic_write, store
 
@@ -120,7 +121,8 @@ def trt(
         str,
         Option(
             metavar="|".join(each.name for each in ENGINE_PRECISIONS),
-            help="The precision inside the engine. Inputs and outputs keep their types.",
+            help="The precision inside the engine. Inputs and outputs keep their types. An ONNX "
+            "model that is not FP32 keeps its own, such as INT8.",
         ),
     ] = "fp16",
     keep_fp32: options.KeepFp32 = None,
@@ -131,7 +133,8 @@ def trt(
         Path | None, Option(metavar="FILE", help="Write each layer's precision as JSON.")
     ] = None,
     format: Annotated[
-        Literal["torchscript", "plan"], Option(help="Write model.pt or a bare model.plan.")
+        Literal["torchscript", "plan"],
+        Option(help="Write model.pt or a bare model.plan. ONNX always gives a plan."),
     ] = "torchscript",
     opt_batch: Annotated[
         int | None, Option(metavar="N", help="Batch size to tune for. Default: at most 8.")
@@ -177,6 +180,8 @@ def trt(
         show.dry_run(network, engine_options)
         if network.is_refused(engine_options):
             raise typer.Exit(1)
+        if network.not_built:
+            raise UnavailableError(*network.not_built.split("\n", 1))
         return
     folder = store.Repository(publish.repo).path / store.check_name(name)
     next_version = atomic_write.next_version(folder)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from triton_parity.cli import console
 from triton_parity.convert import Artifact, EngineOptions
 from triton_parity.convert.tensorrt.job import ATTENTION_LAYER, MATH_LAYERS, Network
-from triton_parity.core.precision import ENGINE_PRECISIONS, FP16
+from triton_parity.core.precision import FP16
 from triton_parity.validate import Diagnosis, Finding, Report
 from triton_parity.validate.diagnosis import CAVEAT
 from triton_parity.validate.profiling import ModelProfile
@@ -43,7 +43,8 @@ def route_text(route: str) -> str:
 
 
 def layer_counts(counts: dict[str, int]) -> str:
-    return " and ".join(f"{counts[each.name]} {each}" for each in ENGINE_PRECISIONS)
+    *others, last = (f"{count} {name.upper()}" for name, count in counts.items())
+    return f"{', '.join(others)} and {last}"
 
 
 def dry_run(network: Network, options: EngineOptions) -> None:
@@ -66,6 +67,8 @@ def dry_run(network: Network, options: EngineOptions) -> None:
             console.say(f"Input: {each['precision'].upper()}, {shapes}")
         console.say(f"Output: {', '.join(each['precision'].upper() for each in network.outputs)}")
     console.say("Batch: min {}, opt {}, max {}".format(*network.batch))
+    if network.route:
+        console.say(route_text(network.route))
     problem = "TensorRT does not support" if network.exported else "Could not export"
     for operator in network.unsupported:
         console.say(f"{problem} {operator}")

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from triton_parity.convert.publishing import Target
-from triton_parity.core import files, output_diff
+from triton_parity.core import output_diff
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, ModelError, RefusedError
+from triton_parity.core.repository import model_files
 from triton_parity.core.repository.manifest import Manifest, Parent
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Signature
@@ -30,10 +31,12 @@ def checked_parent(
         )
     if not (allow_onnx and is_onnx(parent)):
         _require_torchscript_parent(parent)
-    if parent.manifest and parent.manifest.sha256 != files.sha256(parent.path):
+    if parent.manifest and parent.manifest.sha256 != model_files.sha256(parent.path):
+        again = f"convert trace {parent.path} --name {parent.name}"
         raise RefusedError(
             f"{parent.path} has changed since it was published, so its manifest is out of date.",
-            f"Publish it again: convert trace {parent.path} --name {parent.name}",
+            "Publish it again: "
+            + (parent.manifest.rebuild_command(parent.name) if is_onnx(parent) else again),
         )
     if is_cpu_only(parent) and not allow_cpu_only:
         raise RefusedError(
@@ -86,14 +89,18 @@ def is_cpu_only(artifact: Artifact) -> bool:
 
 def parent_sha256(parent: Artifact) -> str:
     """Return the file's hash. `checked_parent` has verified the one in the manifest."""
-    return parent.manifest.sha256 if parent.manifest else files.sha256(parent.path)
+    return parent.manifest.sha256 if parent.manifest else model_files.sha256(parent.path)
 
 
 def call_signature(parent: Artifact) -> Signature:
     """Return the parent's signature with its inputs in the order of forward()'s arguments."""
     signature = parent.signature
-    if parent.manifest or is_onnx(parent):  # An ONNX file takes its inputs by name.
+    if parent.manifest:
         return signature
+    if is_onnx(parent):  # It takes its inputs by name, and completes a config that lacks tensors.
+        from triton_parity.runtime.local import open_runner
+
+        return open_runner(parent, "cpu", optimize=False).signature
 
     from triton_parity.runtime.jit import script_io
 

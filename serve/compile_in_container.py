@@ -35,8 +35,11 @@ def require_supported_tag() -> None:
         )
 
 
-def replay(job: Path) -> int:
-    """Run `convert replay` on the job's folder in a container, and return its exit status."""
+def replay(job: Path, *, onnx: bool = False) -> int:
+    """Run `convert replay` on the job's folder in a container, and return its exit status.
+
+    With `onnx`, the container also installs the extra that runs an ONNX parent.
+    """
     require_supported_tag()
     compose.require_docker(gpu=True)
     tag = compose.tag()
@@ -44,6 +47,8 @@ def replay(job: Path) -> int:
     wheels = files.cache_folder().resolve() / f"wheels-{tag}"
     wheels.mkdir(parents=True, exist_ok=True)
     options = ["--volume", f"{job.resolve()}:/job", "--volume", f"{wheels}:/wheels"]
+    if onnx:
+        options += ["-e", "TRITON_PARITY_EXTRAS=[onnx]"]
     settings = pip_settings()
     certificate = Path(settings["cert"]).expanduser() if "cert" in settings else None
     if certificate and certificate.exists():

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,18 +17,29 @@ from typing import Any
 import numpy as np
 
 from triton_parity.convert import config_editing, publishing, variants
+from triton_parity.convert.exporting import stored
 from triton_parity.convert.publishing import EditedConfig, Target
-from triton_parity.convert.tensorrt.job import TIMING_CACHE, EngineOptions, Job, JobResult, Network
+from triton_parity.convert.tensorrt import onnx_parent
+from triton_parity.convert.tensorrt.job import (
+    FP16_GRAPH,
+    TIMING_CACHE,
+    EngineOptions,
+    Job,
+    JobResult,
+    Network,
+)
 from triton_parity.core import files
 from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.readers import Data, open_data
 from triton_parity.core.errors import InputError, UnavailableError
 from triton_parity.core.repository import manifest as manifests
-from triton_parity.core.repository import store
+from triton_parity.core.repository import model_files, store
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact, Repository
+from triton_parity.core.signature import TensorSpec
 from triton_parity.core.triton import config as configs
+from triton_parity.core.triton import input_bounds
 from triton_parity.core.triton.serving_options import ServingOptions
 from triton_parity.runtime.formats import tensorrt_engine
 from triton_parity.serve import compile_in_container, compose
@@ -45,7 +56,9 @@ _STDERR = 2
 def trt_dry_run(
     parent: str = "pt", *, options: EngineOptions | None = None, repo: files.StrPath = store.DEFAULT
 ) -> Network:
-    """Run Torch-TensorRT's partitioner and converters, with no GPU, and report on the network.
+    """Make TensorRT's network with no GPU, and report on it.
+
+    That takes Torch-TensorRT's partitioner and converters, or for an ONNX parent TensorRT's parser.
 
     Args:
         parent: The model to convert, as NAME or NAME:VERSION.
@@ -53,7 +66,7 @@ def trt_dry_run(
         repo: The model repository. Nothing is published to it.
     """
     options = options or EngineOptions()
-    original = variants.checked_parent(Target(Repository(repo), ""), parent)
+    original = variants.checked_parent(Target(Repository(repo), ""), parent, allow_onnx=True)
     job = replace(_make_job(original, "trt", options), dry_run=True)
     with _job_folder(original, job) as folder:
         network = run_job(folder, "embedded").network
@@ -95,11 +108,14 @@ def trt(
     if engine == "compose":
         compile_in_container.require_supported_tag()
     target = Target.checked(repo, name, serving, edited_config)
-    original = variants.checked_parent(target, parent)
+    original = variants.checked_parent(target, parent, allow_onnx=True)
+    job = _make_job(original, name, options)
+    options = job.options
     if options.format == "plan" and engine == "embedded" and not compose.surrounding_tag():
         log.warning("To serve a plan, use an NVIDIA image with this machine's TensorRT version.")
     previous = None if force else _matching_build(target, original, options)
-    job = _make_job(original, name, options, previous)
+    if previous and previous.manifest:
+        job = replace(job, unchanged_in=previous.manifest.options["environment"])
     cache = Path(timing_cache or files.cache_folder() / f"timing-{engine}-{compose.tag()}.cache")
     with _job_folder(original, job) as folder:
         _save_samples(original, job, data, folder)
@@ -121,14 +137,19 @@ def trt(
 
 def _engine_manifest(parent: Artifact, job: Job, result: JobResult, engine: Engine) -> Manifest:
     assert result.network is not None and result.environment is not None
+    # An INT8 engine has its parent's ranges, and so was calibrated on the same samples.
+    parent_options = parent.manifest.options if parent.manifest else {}
+    inherited = {key: parent_options[key] for key in ("calibration",) if key in parent_options}
     return variants.derive_manifest(
         parent,
         "tensorrt",
         job.signature,
-        precision=job.options.precision,
+        precision=job.precision,
         file=job.options.file,
         keep_fp32=job.options.keep_fp32,
-        options={
+        options=inherited
+        | {
+            "route": result.network.route,
             "flags": job.options.flags(),
             "tf32": job.options.tf32,
             "network": json.loads(json.dumps(result.network.to_json())),  # Lists, as when read.
@@ -160,15 +181,13 @@ def _matching_build(target: Target, parent: Artifact, options: EngineOptions) ->
     return served if same else None
 
 
-def _make_job(
-    parent: Artifact, name: str, options: EngineOptions, previous: Artifact | None = None
-) -> Job:
+def _make_job(parent: Artifact, name: str, options: EngineOptions) -> Job:
     signature = variants.call_signature(parent)
     options.batches(signature)  # Raises if --opt-batch is out of range.
     if unbounded := [spec for spec in signature.inputs if -1 in spec.shape and not spec.bounds]:
         raise InputError(
             f"An engine needs bounds for the variable sizes of {unbounded[0]}.",
-            f"Give them: convert trace {parent.path} --input-shape 3,32..512,32..512",
+            _bounds_hint(parent, unbounded),
         )
     words = ["convert", "trt"]
     if str(parent.repo.path) != store.DEFAULT:
@@ -180,8 +199,21 @@ def _make_job(
     for module in options.keep_fp32:
         words += ["--keep-fp32", module]
     command = shlex.join(words + options.flags())
-    built_in = previous.manifest.options["environment"] if previous and previous.manifest else None
-    return Job(signature, options, command=command, unchanged_in=built_in)
+    if not variants.is_onnx(parent):
+        return Job(signature, options, command=command)
+    options, precision = onnx_parent.settle(parent, options)
+    return Job(signature, options, command=command, onnx_precision=precision)
+
+
+def _bounds_hint(parent: Artifact, unbounded: Sequence[TensorSpec]) -> str:
+    if not variants.is_onnx(parent):
+        return f"Give them: convert trace {parent.path} --input-shape 3,32..512,32..512"
+    examples = [replace(spec, bounds=((1, 512),) * spec.shape.count(-1)) for spec in unbounded]
+    text = json.dumps(input_bounds.to_text(examples))
+    return (
+        f"Add them to {parent.folder.parent / configs.FILE}, with your own in place of 1 and 512: "
+        f'parameters {{ key: "{input_bounds.KEY}" value {{ string_value: {text} }} }}'
+    )
 
 
 @contextmanager
@@ -189,7 +221,12 @@ def _job_folder(parent: Artifact, job: Job) -> Iterator[Path]:
     with publishing.workspace() as folder:
         version = folder / "repository" / "pt" / "1"
         version.mkdir(parents=True)
-        shutil.copyfile(parent.path, version / "model.pt")
+        for name, source in _parent_files(parent, job).items():
+            (version / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, version / name)
+        if job.needs_fp16_graph:
+            (folder / FP16_GRAPH).parent.mkdir()
+            onnx_parent.write_fp16(parent, job.options.keep_fp32, folder / FP16_GRAPH)
         if parent.manifest:
             files.write_text(version / manifests.FILE, parent.manifest.render())
         config = configs.copy(parent.config)
@@ -198,6 +235,14 @@ def _job_folder(parent: Artifact, job: Job) -> Iterator[Path]:
         files.write_text(version.parent / configs.FILE, configs.render(config))
         job.write(folder)
         yield folder
+
+
+def _parent_files(parent: Artifact, job: Job) -> dict[str, Path]:
+    """Return the files that the worker reads, by their paths in the version's folder."""
+    if job.onnx_precision:
+        return model_files.data_files(parent.path) | {model_files.ONNX_FILE: parent.path}
+    export = stored.file_of(parent, job.signature)
+    return {"model.pt": parent.path} | ({store.EXPORT: export} if export else {})
 
 
 def _save_samples(parent: Artifact, job: Job, data: Data | None, folder: Path) -> None:
@@ -214,10 +259,12 @@ def _save_samples(parent: Artifact, job: Job, data: Data | None, folder: Path) -
 
 def run_job(folder: Path, engine: Engine, *, echo: bool = False) -> JobResult:
     """Run the job in `folder`, and raise what the worker raised. `echo` shows its output."""
-    Job.read(folder)  # Report a damaged job before starting a process for it.
+    job = Job.read(folder)  # Report a damaged job before starting a process for it.
     (folder / JobResult.FILE).unlink(missing_ok=True)
     status = (
-        compile_in_container.replay(folder) if engine == "compose" else _run_worker(folder, echo)
+        compile_in_container.replay(folder, onnx=bool(job.onnx_precision))
+        if engine == "compose"
+        else _run_worker(folder, echo)
     )
     if not (folder / JobResult.FILE).exists():
         raise _crash_error(folder, status, engine, keep=not echo)

@@ -1,7 +1,8 @@
 """A TensorRT compile job, stored as a folder that a child process or a container can run.
 
 job.json              what to build
-repository/pt/        the parent model
+repository/pt/        the parent model, with its export if it has one
+graph/model.onnx      an FP32 ONNX parent's graph in FP16, if the engine is to be FP16
 samples/*.npz         inputs for the final check, if the user gave data
 result.json           the outcome, and beside it model.pt or model.plan
 """
@@ -15,11 +16,12 @@ from triton_parity.convert.exporting import shape_profile
 from triton_parity.convert.exporting.unsupported import EXPORT_ADVICE, Unsupported
 from triton_parity.core import files, stored_json
 from triton_parity.core.errors import InputError, RefusedError, UnavailableError
-from triton_parity.core.precision import ENGINE_PRECISIONS, FP16
+from triton_parity.core.precision import ENGINE_PRECISIONS, FP16, FP32, STORED_PRECISIONS
 from triton_parity.core.signature import Signature
 
 FORMAT_VERSION = 1
 TIMING_CACHE = "timing.cache"
+FP16_GRAPH = "graph/model.onnx"
 MATH_LAYERS = ("convolution", "deconvolution", "matrix_multiply", "einsum")
 ATTENTION_LAYER = "attention_output"
 _IF_DAMAGED = "Run `convert trt --force` to compile again."
@@ -30,9 +32,11 @@ class EngineOptions:
     """The options that an engine is built with.
 
     Attributes:
-        precision: "fp16" or "fp32". Inputs and outputs keep the model's own types.
+        precision: "fp16" or "fp32". Inputs and outputs keep the model's own types. An ONNX parent
+            that is not FP32 gives an engine in its own precision.
         keep_fp32: The modules whose operators stay in FP32.
-        format: A TorchScript file that embeds the engine, or a bare TensorRT plan.
+        format: A TorchScript file that embeds the engine, or a bare TensorRT plan. An ONNX parent
+            always gives a plan.
         opt_batch: The batch size that TensorRT tunes for. By default 8, or the limit if lower.
         workspace_mib: The most scratch memory that TensorRT may use. By default, no limit.
         hardware_compatible: Build an engine that runs on any GPU from Ampere on.
@@ -96,6 +100,20 @@ class Job:
     dry_run: bool = False
     command: str = "convert trt"
     unchanged_in: dict[str, Any] | None = None
+    onnx_precision: str | None = None  # The precision of the parent's graph, if that is ONNX.
+
+    @property
+    def precision(self) -> str:
+        """The engine's precision. That of an ONNX graph which is not FP32 overrides the option."""
+        return (
+            self.options.precision
+            if self.onnx_precision in (None, FP32.name)
+            else str(self.onnx_precision)
+        )
+
+    @property
+    def needs_fp16_graph(self) -> bool:
+        return (self.onnx_precision, self.precision) == (FP32.name, FP16.name)
 
     def write(self, folder: Path) -> None:
         files.write_json(folder / self.FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
@@ -120,7 +138,11 @@ class Layer:
 
 @dataclass(frozen=True)
 class Network:
-    """A report on the TensorRT network that Torch-TensorRT's converters built from a model."""
+    """A report on the TensorRT network that was made from a model.
+
+    `route` says from what: the stored "export", TorchScript through torch's "converter", or an
+    "onnx" file. `not_built` says which TensorRT a dry run lacked, if it could only parse the file.
+    """
 
     batch: tuple[int, ...]
     layers: tuple[Layer, ...] = ()
@@ -129,10 +151,13 @@ class Network:
     outputs: tuple[dict[str, Any], ...] = ()
     engines: int = 0
     libraries: dict[str, str] = field(default_factory=dict)
+    route: str = ""
+    not_built: str = ""
 
     def _count(self, *kinds: str) -> dict[str, int]:
         precisions = [layer.precision for layer in self.layers if layer.kind in kinds]
-        return {each.name: precisions.count(each.name) for each in ENGINE_PRECISIONS}
+        listed = (p for p in STORED_PRECISIONS if p in ENGINE_PRECISIONS or p.name in precisions)
+        return {each.name: precisions.count(each.name) for each in listed}
 
     @property
     def math_layers(self) -> dict[str, int]:
@@ -156,6 +181,8 @@ class Network:
         """Return the hint on what to do about the unsupported operators."""
         if not self.exported:
             return EXPORT_ADVICE
+        if self.route == "onnx":
+            return "Export the file without those, or build from the PyTorch model with --from."
         if not self.engines:
             return "Rewrite those operators."
         if options.format == "plan":

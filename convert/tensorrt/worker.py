@@ -11,8 +11,15 @@ import numpy as np
 import torch
 
 from triton_parity.convert.exporting import programs, unsupported
-from triton_parity.convert.tensorrt import build, library, network
-from triton_parity.convert.tensorrt.job import TIMING_CACHE, Job, JobResult, Network, WorkerError
+from triton_parity.convert.tensorrt import build, library, network, onnx_network
+from triton_parity.convert.tensorrt.job import (
+    FP16_GRAPH,
+    TIMING_CACHE,
+    Job,
+    JobResult,
+    Network,
+    WorkerError,
+)
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import ParityError, RefusedError, UnavailableError, listing
 from triton_parity.core.precision import FP32, TF32, precision_named
@@ -26,6 +33,13 @@ from triton_parity.validate import DataOptions, Policy, compare
 
 def _require_tools(job: Job) -> None:
     flavour, gpu = library.flavour(), torch.cuda.is_available()
+    if job.dry_run and job.onnx_precision:
+        if onnx_network.library_name() is None:
+            raise UnavailableError(
+                "A dry run needs TensorRT-RTX, or regular TensorRT and a GPU.",
+                "Run: pip install tensorrt-rtx",
+            )
+        return
     if job.dry_run:
         if flavour is None or (flavour == "regular" and not gpu):
             raise UnavailableError(
@@ -35,11 +49,13 @@ def _require_tools(job: Job) -> None:
         return
     in_image = f"{job.command} --engine compose"
     if not gpu:
+        fp16 = (
+            "" if job.onnx_precision else ", and `convert fp16` shows what FP16 does to the numbers"
+        )
         raise UnavailableError(
             "Building a TensorRT engine needs an NVIDIA GPU, and torch sees none.",
             f"On the GPU that will serve it, run: {job.command}\n"
-            f"Here, `{job.command} --dry-run` checks the network, and `convert fp16` shows what "
-            "FP16 does to the numbers.",
+            f"Here, `{job.command} --dry-run` checks the network{fp16}.",
         )
     if flavour is None:
         raise UnavailableError(
@@ -78,9 +94,9 @@ def verify(
         with lock:
             return engine(*inputs)
 
-    manifest = Manifest("tensorrt", job.signature, options.precision, keep_fp32=options.keep_fp32)
+    manifest = Manifest("tensorrt", job.signature, job.precision, keep_fp32=options.keep_fp32)
     artifact = replace(parent, manifest=manifest)
-    precision = TF32.name if options.precision == FP32.name and options.tf32 else options.precision
+    precision = TF32.name if job.precision == FP32.name and options.tf32 else job.precision
     reference = open_runner(parent, "cpu")
     for size in sorted(set(options.batches(job.signature))):
         limit = size if job.signature.max_batch_size else 0
@@ -124,7 +140,11 @@ def _export(parent: Artifact, job: Job) -> Any:
 def _dry_run(parent: Artifact, job: Job) -> Network:
     signature, options = job.signature, job.options
     try:
-        report = network.dry_run(_export(parent, job), signature, options, build=job.dry_run)
+        program = _export(parent, job)
+        route = programs.route_of(program)
+        report = replace(
+            network.dry_run(program, signature, options, build=job.dry_run), route=route
+        )
     except unsupported.UnsupportedError as error:
         report = Network(options.batches(signature), unsupported=error.operators)
     if report.unsupported:
@@ -144,6 +164,7 @@ def _build_and_verify(parent: Artifact, job: Job, folder: Path) -> Network:
         # Export again, because the dry run consumed the program's weights.
         build.build(_export(parent, job), signature, options, file, folder / TIMING_CACHE)
     report = recorder.network(options.batches(signature), list(preview.unsupported))
+    report = replace(report, route=preview.route)
     if not report.engines:
         raise RefusedError("Torch-TensorRT built no engine for this model.")
     network.check_precision(report, signature, options)
@@ -153,17 +174,45 @@ def _build_and_verify(parent: Artifact, job: Job, folder: Path) -> Network:
     return report
 
 
+def _parse(parent: Artifact, job: Job, folder: Path) -> onnx_network.Parsed:
+    parsed = onnx_network.Parsed(folder / FP16_GRAPH if job.needs_fp16_graph else parent.path, job)
+    onnx_network.check_precision(parsed.report, job)
+    return parsed
+
+
+def _dry_run_from_onnx(parent: Artifact, job: Job, folder: Path) -> Network:
+    parsed = _parse(parent, job, folder)
+    if parsed.report.unsupported:
+        return parsed.report
+    try:
+        parsed.build()
+    except UnavailableError as error:
+        return replace(parsed.report, not_built=f"{error.message}\n{error.hint}")
+    return parsed.report
+
+
+def _build_from_onnx_and_verify(parent: Artifact, job: Job, folder: Path) -> Network:
+    parsed, file = _parse(parent, job, folder), folder / job.options.file
+    _refuse_unsupported(parsed.report, job)
+    file.write_bytes(parsed.build(folder / TIMING_CACHE))
+    verify(build.load(file, job.signature, job.options), build.DEVICE, parent, job, folder)
+    return parsed.report
+
+
 def _run(folder: Path) -> JobResult:
     job = Job.read(folder)
     _require_tools(job)
-    library.import_library()
     parent = Repository(folder / "repository").get("pt")
+    if job.dry_run and job.onnx_precision:  # This needs no Torch-TensorRT.
+        return JobResult(network=_dry_run_from_onnx(parent, job, folder))
+    library.import_library()
     if job.dry_run:
         return JobResult(network=_dry_run(parent, job))
     environment = build.environment()
     if environment == job.unchanged_in:
         return JobResult(skipped=True)
-    return JobResult(network=_build_and_verify(parent, job, folder), environment=environment)
+    make = _build_from_onnx_and_verify if job.onnx_precision else _build_and_verify
+    return JobResult(network=make(parent, job, folder), environment=environment)
 
 
 def main(folder: Path) -> None:
