@@ -11,10 +11,12 @@ import typer
 from triton_parity import convert, validate
 from triton_parity.cli import console, show
 from triton_parity.core import InputError, Preprocessing, UnavailableError
+from triton_parity.core.errors import listing
 from triton_parity.core.repository.store import Repository
+from triton_parity.core.signature import Array
 from triton_parity.serve import EmbeddedServer, Endpoint
 from triton_parity.serve.embedded import install
-from triton_parity.validate import Location, Policy
+from triton_parity.validate import Location
 
 _OWN_MODEL = """For your own model:
 
@@ -45,48 +47,48 @@ def demo(
         images, labels = demo_model.draw(1000, seed=1)
         np.savez(folder / "shapes.npz", images=images, labels=labels)
 
-        def trace(name: str) -> None:
+        def trace(name: str, *, export: bool) -> None:
             artifact = convert.trace(
                 model,
                 name=name,
                 max_batch_size=32,
                 labels=demo_model.CLASSES,
                 preprocessing=Preprocessing(mean=demo_model.MEAN, std=demo_model.STD),
+                export=export,
                 repo=repo,
             )
             show.published(artifact)
 
         _step(2, "convert trace")
-        trace("pt")
+        trace("pt", export=True)
         _step(3, "convert trt")
-        variant = _publish_fp16(repo)
-        _step(4, "A broken conversion, with one channel of one convolution set to zero")
+        fp16 = _publish_fp16(repo)
+        _step(4, "convert onnx, and convert int8 on images other than those that it is judged on")
+        fast = _publish_onnx_and_int8(repo, demo_model.draw(128, seed=2)[0], folder)
+        _step(5, "A broken conversion, with one channel of one convolution set to zero")
         demo_model.damage(model)
-        trace("broken")
-        _step(5, f"validate compare pt {variant} broken")
+        trace("broken", export=False)
+        sound = [fp16, *fast]
+        _step(6, f"validate compare pt {' '.join(sound)} broken")
         location = Location(repo, "local")
         if reason := install.unsupported_reason():
             console.say(f"NVIDIA's server cannot run here ({reason}), so the demo uses --local.")
         else:
-            server = stack.enter_context(EmbeddedServer(repo, models=["pt", variant, "broken"]))
+            server = stack.enter_context(EmbeddedServer(repo, models=["pt", *sound, "broken"]))
             console.say(f"NVIDIA's tritonserver is serving at {server.url}.\n")
             location = Location(repo, server=Endpoint(server.url))
-        report = validate.compare(
-            "pt",
-            [variant, "broken"],
-            data=folder / "shapes.npz",
-            location=location,
-            policy=Policy(precision="fp16"),
-        )
+        data = folder / "shapes.npz"
+        report = validate.compare("pt", [*sound, "broken"], data=data, location=location)
     show.report(report)
-    if [each.verdict for each in report.candidates] != ["pass", "fail"]:
-        console.say("\nError:", f"'{variant}' should have passed, and 'broken' should have failed.")
+    names = listing(sound)
+    if [each.verdict for each in report.candidates] != ["pass"] * len(sound) + ["fail"]:
+        console.say("\nError:", f"{names} should have passed, and broken should have failed.")
         raise typer.Exit(1)
-    console.say(f"\nAs expected, '{variant}' passed and 'broken' failed.\n\n{_OWN_MODEL}")
+    console.say(f"\nAs expected, {names} passed and broken failed.\n\n{_OWN_MODEL}")
 
 
 def _step(number: int, title: str) -> None:
-    console.out.print(f"\n[{number}/5] {title}", style="bold")
+    console.out.print(f"\n[{number}/6] {title}", style="bold")
 
 
 def _publish_fp16(repo: Path) -> str:
@@ -103,3 +105,15 @@ def _publish_fp16(repo: Path) -> str:
     console.say(f"TensorRT cannot build here ({reason}), so `convert fp16` simulates FP16 instead.")
     show.published(convert.fp16(repo=repo))
     return "fp16"
+
+
+def _publish_onnx_and_int8(repo: Path, calibration_images: Array, folder: Path) -> list[str]:
+    """Publish both if the `onnx` extra is installed, and return their names."""
+    try:
+        show.published(convert.onnx(repo=repo))
+    except UnavailableError as error:
+        console.say(f"This step is left out. {error.message} {error.hint}")
+        return []
+    np.savez(folder / "calibration.npz", images=calibration_images)
+    show.published(convert.int8("onnx", data=folder / "calibration.npz", repo=repo))
+    return ["onnx", "int8"]

@@ -7,6 +7,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -194,11 +195,15 @@ def test_the_demo(real_server, already_trained, cli):
     done = cli("demo")
     assert done.code == 0
     assert "tritonserver is serving" in done.out
+    assert "fp16, onnx, int8 passed and broken failed" in done.out
+    assert re.search(r"^int8:1 .* [\d.]+x +PASS", done.out, re.MULTILINE)
     assert "For your own model" in done.out
 
 
-def test_the_demo_where_the_server_cannot_run(already_trained, cli, monkeypatch):
+def test_the_demo_with_neither_the_server_nor_the_onnx_extra(already_trained, cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
     monkeypatch.setattr("platform.machine", lambda: "ppc64")
     done = cli("demo")
     assert done.code == 0
     assert "uses --local" in done.out
+    assert "This step is left out. This needs onnxruntime" in done.out
