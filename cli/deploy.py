@@ -15,7 +15,7 @@ from typer import Argument, Option
 
 from triton_parity import deploy
 from triton_parity.cli import commands, console, options, sagemaker
-from triton_parity.cli.options import DEFAULT_REPO, DataFlags, LocationFlags
+from triton_parity.cli.options import DEFAULT_REPO, DataFlags, LocationFlags, PreprocessingFlags
 from triton_parity.cli.sagemaker import EndpointFlags
 from triton_parity.core import InputError, files
 from triton_parity.core.errors import listing, missing_extra
@@ -104,13 +104,15 @@ def python(
 
 @commands.command(app)
 def ensemble(
+    steps: PreprocessingFlags,
     model: Selected = None,
     name: options.Name = "classify",
     top: Annotated[int, Option(metavar="N", help="How many classes to return.")] = 5,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
     """Generate an image classification ensemble. It maps encoded images to labels and scores."""
-    _published(deploy.ensemble(model, name=name, top=top, repo=repo))
+    given = steps.preprocessing()
+    _published(deploy.ensemble(model, name=name, top=top, preprocessing=given, repo=repo))
     console.say(f"Try it: validate predict {name} IMAGE --start-server", to=console.err)
 
 

@@ -1,12 +1,14 @@
 """`convert config`: changing how a published model is served."""
 
 import difflib
+from dataclasses import replace
 
 from triton_parity.convert import publishing
 from triton_parity.core.files import StrPath
 from triton_parity.core.repository import atomic_write, store
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.serving_options import ServingOptions
+from triton_parity.runtime import formats, local
 
 
 def configure(
@@ -25,8 +27,13 @@ def configure(
     with atomic_write.writing(repository) as scratch:
         artifact = repository.get(name)
         path = artifact.folder.parent / configs.FILE
-        config = configs.read(path, skip_unknown=False)
+        is_optional = formats.for_file(artifact.config, artifact.path).completes_config
+        is_new = is_optional and not path.exists()
+        config = configs.new() if is_new else configs.read(path, skip_unknown=False)
         before = configs.render(config).splitlines(keepends=True)
+        if _depend_on_tensors(options):  # Write out what the backend would add to the config.
+            artifact = local.as_served(replace(artifact, config=config))
+            config = artifact.config
         publishing.apply_options(options, config, artifact.signature)
         if options.serve_versions is not None:
             publishing.pin_newest(config, repository, name, artifact.version, artifact.manifest)
@@ -35,6 +42,13 @@ def configure(
         if diff:
             publishing.require_servable(name, config, artifact.path, run=bool(options.warmup))
         if diff and not dry_run:
-            text = configs.render(config, stamp=configs.is_stamped(configs.read_text(path)))
+            is_generated = not is_new and configs.is_stamped(configs.read_text(path))
+            text = configs.render(config, stamp=is_generated)
             atomic_write.replace_config(path.parent, text, scratch)
     return diff
+
+
+def _depend_on_tensors(options: ServingOptions) -> bool:
+    """Return whether there is an option for batching or warm-up."""
+    rest = replace(options, instances=None, device=None, gpus=None, response_cache=None)
+    return replace(rest, serve_versions=None, parameters={}) != ServingOptions()

@@ -11,6 +11,7 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import releases
 from triton_parity.core.triton.findings import Finding
 from triton_parity.core.triton.releases import Release
+from triton_parity.deploy import native_code
 from triton_parity.runtime.formats import tensorrt_engine
 from triton_parity.runtime.formats.format import ModelFile
 from triton_parity.runtime.formats.tensorrt_engine import EngineInfo
@@ -124,4 +125,5 @@ def gpu_count(artifacts: Sequence[Artifact], engines: Sequence[Engine]) -> int:
     on_gpu = [group for group in groups if group.kind == group.KIND_GPU]
     # A pod's GPUs are numbered from 0, so a config that names GPU 1 needs two.
     counts: list[int] = [max(group.gpus, default=0) + 1 for group in on_gpu]
-    return max(counts, default=1 if engines else 0)
+    needs_one = bool(engines) or any(map(native_code.needs_gpu, artifacts))
+    return max(counts, default=1 if needs_one else 0)

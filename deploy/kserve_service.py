@@ -14,8 +14,9 @@ from triton_parity.core.errors import InputError, RefusedError, listing
 from triton_parity.core.repository import gate, locations, store
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.triton import config as configs
+from triton_parity.core.triton import releases
 from triton_parity.core.triton.releases import Release
-from triton_parity.deploy import kserve_needs
+from triton_parity.deploy import kserve_needs, native_code
 from triton_parity.validate.linter import commands
 
 log = logging.getLogger(__name__)
@@ -103,6 +104,9 @@ def kserve(
         target = kserve_needs.release_for(engines, release)
         gpus = max(kserve_needs.gpu_count(artifacts, engines), int(gpu))
         _require_loadable(repository, target, in_bucket=in_bucket)
+        native_code.warn_of_hardware(artifacts)
+        if in_bucket and target < Release(releases.DEFAULT):
+            _warn_of_unread_graphs(artifacts, target)
 
     # KServe copies the repository when a pod starts. A new value here is what replaces the pods.
     predictor: dict[str, Any] = {"annotations": {_CONTENTS_KEY: _digest(artifacts)}}
@@ -140,6 +144,16 @@ def _check_in_bucket(artifact: Artifact) -> None:
         raise RefusedError(message, "Promote it again.")
     if artifact.manifest is None and artifact.path.name == "model.pt" and artifact.path.is_file():
         log.warning("%s has no manifest. If it is an engine, pass --gpu and --release.", artifact)
+
+
+def _warn_of_unread_graphs(artifacts: Sequence[Artifact], release: Release) -> None:
+    """A promotion holds a file against the default release only."""
+    if graphs := [each for each in artifacts if each.path.suffix == ".onnx"]:
+        log.warning(
+            "The opset of %s was not held against Triton %s, since a bucket's files are not "
+            "downloaded. On the repository that it came from, run: validate lint --release %s",
+            *(listing(graphs), release, release),
+        )
 
 
 def _require_loadable(repository: Repository, release: Release, *, in_bucket: bool) -> None:

@@ -78,7 +78,8 @@ class Executor(ABC):
         """Return one input of several requests as one batch."""
         return np.concatenate(values)
 
-    def sharing_cores(self, shares: int) -> AbstractContextManager[None]:
+    @staticmethod  # An Identity holds it, and must not keep the weights alive.
+    def sharing_cores(shares: int) -> AbstractContextManager[None]:
         """Return a context for running beside other models, if threads would otherwise spin."""
         return nullcontext()
 
@@ -101,6 +102,11 @@ class Executor(ABC):
     def in_training_mode(self) -> bool:
         """Whether the file was saved in training mode, and has layers that depend on the mode."""
         return False
+
+    @property
+    def fix_for_mixed_rows(self) -> str:
+        """The linter's advice if a sample's output depends on the rest of its batch."""
+        return "Save the model in eval mode, or set max_batch_size to 0."
 
     def execute(self, requests: Sequence[Mapping[str, Value]]) -> list[Tensors | ModelError]:
         """Run a dynamic batch as one forward pass, and give each request its own rows."""

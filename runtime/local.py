@@ -6,6 +6,7 @@ torch is imported only for a model that needs it.
 import math
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,9 +32,8 @@ if TYPE_CHECKING:
 
 def device_for(config: Config, path: Path | None = None) -> str:
     """Return the GPU if the model's library finds one, and the config does not ask for the CPU."""
-    groups = config.instance_group
-    on_cpu = groups and all(group.kind == group.KIND_CPU for group in groups)
-    return "cpu" if on_cpu or not formats.for_file(config, path).finds_gpu() else "cuda"
+    on_gpu = not configs.is_cpu_only(config) and formats.for_file(config, path).finds_gpu()
+    return "cuda" if on_gpu else "cpu"
 
 
 def failure(identity: Identity | str, cause: str, hint: str = "") -> UnavailableError:
@@ -84,6 +84,16 @@ def load_executor(config: Config, path: Path, device: str) -> Executor:
     return file_format.load(config, path, device)
 
 
+def as_served(artifact: Artifact) -> Artifact:
+    """Return an artifact with the tensors that its backend adds to a config that lacks them."""
+    config = artifact.config
+    if (config.input and config.output) or not artifact.path.is_file():
+        return artifact
+    if not formats.for_file(config, artifact.path).completes_config:
+        return artifact
+    return replace(artifact, config=open_runner(artifact, "cpu").executor.config)
+
+
 class FileRunner:
     """A model of a repository, run through its config as the server would run it."""
 
@@ -113,6 +123,8 @@ class FileRunner:
         config = self.executor.config
         values = {}
         for tensor in config.input:
+            if tensor.optional and tensor.name not in request:
+                continue
             given = _reshape_input(request[tensor.name], tensor, config)
             values[tensor.name] = self.executor.to_value(given)
         (reply,) = self.executor.execute([values])

@@ -53,7 +53,8 @@ class TorchExecutor(Executor):
         strings = [item for value in values if isinstance(value, list) for item in value]
         return torch.cat(tensors) if tensors else strings
 
-    def sharing_cores(self, shares: int) -> AbstractContextManager[None]:
+    @staticmethod
+    def sharing_cores(shares: int) -> AbstractContextManager[None]:
         return script_io.sharing_cores(shares)
 
     @property

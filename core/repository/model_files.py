@@ -6,6 +6,7 @@ The graph is read without the onnx library, so a model has the same hash with an
 import hashlib
 import json
 import mmap
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -13,8 +14,8 @@ from triton_parity.core import files
 from triton_parity.core.errors import InputError
 
 ONNX_FILE = "model.onnx"
-# Every ONNX file begins with its IR version, which is protobuf field 1.
-_ONNX_START = b"\x08"
+# An ONNX file begins with its IR version, and goes on with one of the protobuf fields 2 to 8.
+_ONNX_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
 _LOCATION_KEY = b"\x0a\x08location"
 # From onnx.proto: for each message, the fields that can lead to a tensor, and their messages.
 _CHILDREN: dict[str, dict[int, str]] = {
@@ -50,19 +51,30 @@ def sha256(path: Path) -> str:
 
 def data_files(path: Path) -> dict[str, Path]:
     """Return a model's external data files by their paths from its folder, or DataFileError."""
-    names = _locations(path)
-    for name in names:
+    needed = _locations(path)
+    for name, size in needed.items():
         if problem := _problem(path, name):
             raise DataFileError(
                 f"{path} keeps weights in '{name}', which {problem}.",
                 "Keep the data files in the graph's folder, under the names that it gives them.",
             )
-    return {PurePosixPath(name).as_posix(): path.parent / name for name in names}
+        _require_whole(path.parent / name, size)
+    return {PurePosixPath(name).as_posix(): path.parent / name for name in needed}
+
+
+def _require_whole(data: Path, needed: int) -> None:
+    try:
+        files.refuse_lfs_pointer(data, "data file")
+    except files.LfsPointerError as pointer:
+        raise DataFileError(pointer.message, pointer.hint) from None
+    if (size := data.stat().st_size) < needed:
+        message = f"The data file {data} has {size:,} bytes, and the graph reads {needed:,}."
+        raise DataFileError(message, "Copy it again.")
 
 
 def is_onnx(path: Path) -> bool:
     """Return whether a file is a whole protobuf message with an IR version and a graph."""
-    if not _starts_like_onnx(path):
+    if not starts_like_onnx(path):
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as raw:
         try:
@@ -72,9 +84,9 @@ def is_onnx(path: Path) -> bool:
     return any(number == _GRAPH and isinstance(value, slice) for number, value in fields)
 
 
-def _starts_like_onnx(path: Path) -> bool:
+def starts_like_onnx(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(1) == _ONNX_START
+        return _ONNX_START.match(file.read(3)) is not None
 
 
 def _problem(path: Path, name: str) -> str | None:
@@ -93,20 +105,20 @@ def _problem(path: Path, name: str) -> str | None:
     return None
 
 
-def _locations(path: Path) -> list[str]:
-    """Return the names of the external data files. A file that is not ONNX has none."""
-    if not _starts_like_onnx(path):
-        return []
+def _locations(path: Path) -> dict[str, int]:
+    """Return each external data file's name and least size. A file that is not ONNX has none."""
+    if not starts_like_onnx(path):
+        return {}
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as raw:
         if raw.find(_LOCATION_KEY) < 0:
-            return []
-        try:
-            return sorted(set(_locations_in(raw, slice(0, len(raw)), "model")))
+            return {}
+        try:  # In order, so that a file's last tensor gives its size.
+            return dict(sorted(_locations_in(raw, slice(0, len(raw)), "model")))
         except (ValueError, RecursionError):
-            return []
+            return {}
 
 
-def _locations_in(raw: mmap.mmap, span: slice, message: str) -> Iterator[str]:
+def _locations_in(raw: mmap.mmap, span: slice, message: str) -> Iterator[tuple[str, int]]:
     fields = list(_fields(raw, span))
     parts = [(number, value) for number, value in fields if isinstance(value, slice)]
     if message != "tensor":
@@ -114,10 +126,16 @@ def _locations_in(raw: mmap.mmap, span: slice, message: str) -> Iterator[str]:
             if number in _CHILDREN[message]:
                 yield from _locations_in(raw, part, _CHILDREN[message][number])
     elif (_DATA_LOCATION, _EXTERNAL) in fields:
-        for entry in (part for number, part in parts if number == _EXTERNAL_DATA):
-            texts = {n: raw[text] for n, text in _fields(raw, entry) if isinstance(text, slice)}
-            if texts.get(1) == b"location":
-                yield texts.get(2, b"").decode(errors="surrogateescape")
+        entries = dict(_entry(raw, part) for number, part in parts if number == _EXTERNAL_DATA)
+        sizes = (entries.get(key, "") for key in ("offset", "length"))
+        yield entries.get("location", ""), sum(int(size) for size in sizes if size.isdecimal())
+
+
+def _entry(raw: mmap.mmap, span: slice) -> tuple[str, str]:
+    """Return the key and the value of a StringStringEntryProto."""
+    texts = {n: raw[text] for n, text in _fields(raw, span) if isinstance(text, slice)}
+    key, value = (texts.get(n, b"").decode(errors="surrogateescape") for n in (1, 2))
+    return key, value
 
 
 def _fields(raw: mmap.mmap, span: slice) -> Iterator[tuple[int, int | slice]]:

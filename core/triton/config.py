@@ -135,6 +135,12 @@ def as_published(served: Config) -> Config:
     return config
 
 
+def is_cpu_only(config: Config) -> bool:
+    """Return whether a config asks for the CPU. Otherwise Triton takes a GPU, if there is one."""
+    groups = config.instance_group
+    return bool(groups) and all(group.kind == group.KIND_CPU for group in groups)
+
+
 def parameters(config: Config) -> dict[str, str]:
     return {key: value.string_value for key, value in config.parameters.items()}
 

@@ -9,10 +9,11 @@ from triton_parity.core.signature import NUMPY_TYPES, fits
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import parameter_values
 from triton_parity.core.triton.config import Config
-from triton_parity.core.triton.findings import Finding, error
+from triton_parity.core.triton.findings import Finding, error, warning
+from triton_parity.core.triton.releases import Release
 
-# BF16 is taken from release 26.03 on.
 TYPES = {*NUMPY_TYPES, "BF16"}
+_BF16_SINCE = Release("26.03")
 BOOLEAN_PARAMETERS = ("enable_mem_arena", "enable_mem_pattern")
 INTEGER_PARAMETERS = ("intra_op_thread_count", "inter_op_thread_count", "execution_mode")
 _GPU_PARAMETERS = (
@@ -26,6 +27,7 @@ PARAMETERS = (
     *INTEGER_PARAMETERS,
     *_GPU_PARAMETERS,
     "memory.enable_memory_arena_shrinkage",
+    "session.use_device_allocator_for_initializers",
 )
 NO_OPTIMIZATION = 2
 # ONNX Runtime's name for each `optimization.graph.level`. Any other level means all optimisations.
@@ -69,6 +71,31 @@ class Interface:
 
 def optimization_level(config: Config) -> str:
     return _LEVELS.get(config.optimization.graph.level, "ORT_ENABLE_ALL")
+
+
+def uses_tensorrt(config: Config) -> bool:
+    """Return whether ONNX Runtime hands the graph to TensorRT. A CPU instance ignores that."""
+    accelerators = config.optimization.execution_accelerators.gpu_execution_accelerator
+    return not configs.is_cpu_only(config) and any(a.name == "tensorrt" for a in accelerators)
+
+
+def precision_problems(config: Config, precision: str) -> Iterator[Finding]:
+    """Yield what makes a graph of this precision load, and then answer wrongly."""
+    if precision == "fp8" and config.optimization.graph.level != NO_OPTIMIZATION:
+        report = warning if uses_tensorrt(config) else error
+        yield report(
+            "onnx-fp8",
+            "the graph has FP8 tensors, for which ONNX Runtime's optimiser can return wrong values "
+            "with no error",
+            "Add: optimization { graph { level: 2 } }",
+        )
+
+
+def release_problems(config: Config, release: Release) -> Iterator[Finding]:
+    for tensor in (*config.input, *config.output):
+        if configs.type_name(tensor) == "BF16" and release < _BF16_SINCE:
+            cause = f"the onnxruntime backend of Triton {release} cannot take BF16 '{tensor.name}'"
+            yield error("release", cause, f"Cast it in the graph, or use {_BF16_SINCE} or later.")
 
 
 def is_complete(config: Config) -> bool:

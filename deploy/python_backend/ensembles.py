@@ -5,8 +5,8 @@ from dataclasses import replace
 from triton_parity.convert import publishing
 from triton_parity.convert.publishing import Target
 from triton_parity.core import files
-from triton_parity.core.datasets import images, preprocessing
-from triton_parity.core.datasets.preprocessing import Preprocessing
+from triton_parity.core.datasets import images
+from triton_parity.core.datasets.preprocessing import MAX_PIXELS, Preprocessing, geometry, layout
 from triton_parity.core.errors import InputError
 from triton_parity.core.repository.store import DEFAULT, Artifact, Repository
 from triton_parity.core.signature import TensorSpec
@@ -18,7 +18,12 @@ IMAGE = TensorSpec("image", "BYTES", (1,))
 
 
 def ensemble(
-    model: str | None = None, *, name: str = "classify", top: int = 5, repo: files.StrPath = DEFAULT
+    model: str | None = None,
+    *,
+    name: str = "classify",
+    top: int = 5,
+    preprocessing: Preprocessing | None = None,
+    repo: files.StrPath = DEFAULT,
 ) -> Generated:
     """Publish an ensemble that decodes an image, classifies it, and returns labels and scores.
 
@@ -26,6 +31,7 @@ def ensemble(
         model: An image classifier with labels. By default the selected model, or `pt`.
         name: The ensemble's name. Its other steps are `NAME_preprocess` and `NAME_postprocess`.
         top: How many classes it returns.
+        preprocessing: Steps to use in place of the manifest's, or for a model that has none.
         repo: The model repository.
     """
     store = Repository(repo)
@@ -35,7 +41,7 @@ def ensemble(
     if len(signature.inputs) != 1 or scores is None or len(scores.shape) != 1:
         raise InputError(
             f"{artifact} is not an image classifier with class names: {signature}.",
-            "Store the names with: convert trace ... --labels FILE",
+            "Store the names with `convert trace ... --labels FILE`, or in a label_filename.",
         )
     if top < 1:
         raise InputError(f"--top must be at least 1, not {top}.")
@@ -44,7 +50,7 @@ def ensemble(
     top = min(top, len(labels))
     results = (TensorSpec("labels", "BYTES", (top,)), TensorSpec("scores", "FP32", (top,)))
     steps = {
-        f"{name}_preprocess": _render_preprocess(artifact),
+        f"{name}_preprocess": _render_preprocess(artifact, preprocessing or Preprocessing()),
         f"{name}_postprocess": generate.render(
             "postprocess",
             max_batch_size=signature.max_batch_size,
@@ -79,15 +85,15 @@ def ensemble(
     return generate.publish(store, name, None, config=config, after=published)
 
 
-def _render_preprocess(artifact: Artifact) -> str:
+def _render_preprocess(artifact: Artifact, given: Preprocessing) -> str:
     (spec,) = artifact.signature.inputs
-    channels, height, width = preprocessing.geometry(spec)
-    steps = (artifact.manifest.preprocessing if artifact.manifest else None) or Preprocessing()
+    channels, height, width = geometry(spec)
+    steps = given.over(artifact.manifest.preprocessing if artifact.manifest else None)
     takes_pixels = spec.dtype == "UINT8"
     if steps.mean is None and not takes_pixels:
         raise InputError(
             f"{artifact} has no record of how its images are normalised.",
-            "Store it with: convert trace ... --mean a,b,c --std a,b,c",
+            "Pass --mean a,b,c --std a,b,c, or store them with `convert trace`.",
         )
     return generate.render(
         "preprocess",
@@ -95,12 +101,12 @@ def _render_preprocess(artifact: Artifact) -> str:
         inputs=generate.declarations([IMAGE]),
         outputs=generate.declarations([replace(spec, name="pixels")]),
         geometry=(channels, height, width),
-        layout=preprocessing.layout(spec.shape),
+        layout=layout(spec.shape),
         resize=steps.resize,
         crop=steps.crop_for(height, width),
         interpolation=(steps.interpolation or "bilinear").upper(),
         mean=None if takes_pixels else steps.mean,
         std=None if takes_pixels else steps.std,
         formats=images.FORMATS,
-        max_pixels=preprocessing.MAX_PIXELS,
+        max_pixels=MAX_PIXELS,
     )

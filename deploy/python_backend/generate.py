@@ -15,6 +15,7 @@ from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import TensorSpec
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
+from triton_parity.runtime import local
 from triton_parity.validate import selection
 
 
@@ -39,7 +40,7 @@ def deployable(repo: Repository, model: str | None) -> Artifact:
     """Like `resolve`, but refuse a model that has failed, and warn of one that is unjudged."""
     artifact = resolve(repo, model)
     gate.require_deployable(artifact)
-    return artifact
+    return local.as_served(artifact)
 
 
 def declarations(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:

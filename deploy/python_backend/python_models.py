@@ -13,12 +13,17 @@ from triton_parity.convert import variants
 from triton_parity.core import files, shape_syntax
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, first_line, listing
-from triton_parity.core.repository.store import DEFAULT, Repository
+from triton_parity.core.repository import model_files
+from triton_parity.core.repository.store import DEFAULT, Artifact, Repository
 from triton_parity.core.signature import Array, TensorSpec, triton_type
-from triton_parity.core.triton import libtorch_rules
+from triton_parity.core.triton import libtorch_rules, onnx_rules
 from triton_parity.deploy.python_backend import generate
 from triton_parity.deploy.python_backend.generate import Generated
+from triton_parity.runtime import local
 from triton_parity.runtime.formats import archives, detect, tensorrt_engine
+
+# The values for a template, and the files that its model.py loads.
+_Parts = tuple[dict[str, Any], dict[str, Path]]
 
 
 def python_model(
@@ -28,7 +33,7 @@ def python_model(
     max_batch_size: int | None = None,
     repo: files.StrPath = DEFAULT,
 ) -> Generated:
-    """Publish a TorchScript model as a Python-backend model that needs no config.pbtxt.
+    """Publish a TorchScript or ONNX model as a Python-backend model that needs no config.pbtxt.
 
     Args:
         model: The model to wrap. By default the selected model, or `pt`.
@@ -38,11 +43,7 @@ def python_model(
     """
     store = Repository(repo)
     artifact = generate.deployable(store, model)
-    try:
-        detect.require_torchscript(artifact.path)
-    except InputError as error:
-        message = f"`deploy python` handles only TorchScript, so it cannot wrap {artifact}."
-        raise InputError(f"{message} {error.message}", error.hint) from None
+    kind = _wrappable_kind(artifact)
     signature = variants.call_signature(artifact)
     if max_batch_size is not None:
         limit = signature.max_batch_size
@@ -52,21 +53,51 @@ def python_model(
     if any(spec.dtype == "BYTES" for spec in (*signature.inputs, *signature.outputs)):
         raise InputError(f"{artifact} takes or returns strings.", "Wrap it in your own function.")
     unbatched = not signature.max_batch_size
+    values, content = _PARTS[kind](artifact)
     code = generate.render(
-        "torchscript",
+        kind,
         max_batch_size=signature.max_batch_size,
         inputs=generate.declarations(signature.inputs),
         outputs=generate.declarations(signature.outputs),
         add_batch=[unbatched and spec.batch_axis for spec in signature.inputs],
         drop_batch=[unbatched and spec.batch_axis for spec in signature.outputs],
         scalars=[not spec.shape for spec in signature.inputs],
-        positions=libtorch_rules.output_positions(artifact.config),
-        engine=bool(tensorrt_engine.engines_in(artifact.path)),
-        torchvision=archives.uses_torchvision(artifact.path),
-        cpu_only=bool(artifact.manifest and artifact.manifest.options.get("cpu_only")),
+        **values,
     )
-    content = {"module.pt": artifact.path}  # For model.pt, Triton would choose libtorch.
     return generate.publish(store, name or f"{artifact.name}_python", code, content)
+
+
+def _torchscript_parts(artifact: Artifact) -> _Parts:
+    values = {
+        "positions": libtorch_rules.output_positions(artifact.config),
+        "engine": bool(tensorrt_engine.engines_in(artifact.path)),
+        "torchvision": archives.uses_torchvision(artifact.path),
+        "cpu_only": bool(artifact.manifest and artifact.manifest.options.get("cpu_only")),
+    }
+    return values, {"module.pt": artifact.path}  # For model.pt, Triton would choose libtorch.
+
+
+def _onnx_parts(artifact: Artifact) -> _Parts:
+    """The files go into a folder: for a model.onnx beside model.py, Triton would choose ONNX."""
+    local.open_runner(artifact, "cpu")  # Raises if the file does not load under its config.
+    graph = {model_files.ONNX_FILE: artifact.path, **model_files.data_files(artifact.path)}
+    values = {"optimization": onnx_rules.optimization_level(artifact.config)}
+    return values, {f"graph/{name}": path for name, path in graph.items()}
+
+
+# For each format that has a template of its name.
+_PARTS = {"torchscript": _torchscript_parts, "onnx": _onnx_parts}
+
+
+def _wrappable_kind(artifact: Artifact) -> str:
+    refusal = f"`deploy python` handles only TorchScript and ONNX, so it cannot wrap {artifact}"
+    hint = "Name the model that it was made from, or serve it as it is."
+    if not artifact.path.is_file():
+        raise InputError(f"{refusal}: it has no {artifact.path.name}.", hint)
+    kind = detect.kind_of(artifact.path)
+    if kind not in _PARTS:
+        raise InputError(f"{refusal}: it is {detect.description(kind)}.", hint)
+    return kind
 
 
 def python_function(

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,13 +17,11 @@ from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import NUMPY_TYPES
 from triton_parity.core.triton import config as configs
 from triton_parity.deploy.pytriton.bind_config import ModelConfig, Tensor
+from triton_parity.runtime import local
 from triton_parity.runtime.formats import FORMATS
 from triton_parity.serve.embedded import install
 from triton_parity.validate import selection
 from triton_parity.validate.selection import Strategy
-
-if TYPE_CHECKING:
-    from triton_parity.runtime.local import FileRunner
 
 log = logging.getLogger(__name__)
 
@@ -81,12 +79,10 @@ class ActivatedRunner:
 
     def __init__(self, artifact: Artifact, return_type: TensorType) -> None:
         self.artifact, self._return_type = artifact, return_type
-        self._model: FileRunner | None = None
+        self._model: local.FileRunner | None = None
 
     def activate(self) -> None:
         """Load the model, unless it is loaded already."""
-        from triton_parity.runtime.local import open_runner
-
         backend = configs.backend(self.artifact.config)
         loadable = [each for each in FORMATS if each.load]
         if backend and all(each.backend != backend for each in loadable):
@@ -95,7 +91,7 @@ class ActivatedRunner:
                 f"and {self.artifact} is for the {backend} backend.",
                 "Name another model, or serve this one with: triton-parity serve",
             )
-        self._model = self._model or open_runner(self.artifact)
+        self._model = self._model or local.open_runner(self.artifact)
 
     def deactivate(self) -> None:
         self._model = None
@@ -111,7 +107,8 @@ class ActivatedRunner:
         """Run the model on arrays or tensors by name. With batching, the batch comes first."""
         if self._model is None:
             raise InputError("The runner is not active.", "Call runner.activate() first.")
-        names = [tensor.name for tensor in self.artifact.config.input]
+        tensors = self.artifact.config.input
+        names = [each.name for each in tensors if not each.optional or each.name in inputs]
         if set(inputs) != set(names):
             raise InputError(f"The model takes {names}, and was given {list(inputs)}.")
         return self._model.answer(inputs, tensors=self._return_type is TensorType.TORCH)
@@ -146,7 +143,7 @@ class PyTritonAdapter:
         gate.require_deployable(artifact)
         if importlib.util.find_spec("pytriton"):
             _prepare_pytriton()
-        self._runner = ActivatedRunner(artifact, TensorType(runner_return_type))
+        self._runner = ActivatedRunner(local.as_served(artifact), TensorType(runner_return_type))
         self._model_config = self._runner.artifact.config
         limit = self._model_config.max_batch_size or ModelConfig.max_batch_size
         self._config = ModelConfig(batching=self.batching, max_batch_size=limit)
@@ -217,4 +214,5 @@ def _prepare_pytriton() -> None:
 
 
 def _tensor(tensor: Any) -> Tensor:
-    return Tensor(tuple(tensor.dims), NUMPY_TYPES[configs.type_name(tensor)], tensor.name)
+    dtype = NUMPY_TYPES[configs.type_name(tensor)]
+    return Tensor(tuple(tensor.dims), dtype, tensor.name, getattr(tensor, "optional", False))

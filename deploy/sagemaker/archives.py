@@ -14,6 +14,7 @@ from triton_parity.core.errors import InputError, RefusedError
 from triton_parity.core.repository import gate, store
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.triton.releases import Release
+from triton_parity.deploy import native_code
 from triton_parity.deploy.python_backend import generate
 from triton_parity.deploy.sagemaker import image_uri
 from triton_parity.validate.linter import commands
@@ -71,6 +72,7 @@ def package(
             gate.require_deployable(repository.get(f"{artifact.name}:{version}"))
     for artifact in members:
         _require_servable(repository, artifact, target)
+    native_code.warn_of_hardware(members)
     archives = _archive_paths(repository, chosen, output, multi_model)
     for archive, group in zip(archives, groups, strict=True):
         _write(archive, group)
@@ -126,15 +128,14 @@ def _require_servable(repository: Repository, artifact: Artifact, release: Relea
 def _entries(artifact: Artifact) -> Iterator[Path]:
     """Yield the model's folders and files, without unserved versions, old configs and exports."""
     root, served = artifact.folder.parent, _served_versions(artifact)
+    left_out = (store.LAST_CONFIG, store.EXPORT)
     for folder, children, names in os.walk(root, followlinks=True):
         children[:] = sorted(name for name in children if name[0] != "." and name != "__pycache__")
         if Path(folder) == root:
             children[:] = [c for c in children if store.version_number(c) in (None, *served)]
         yield Path(folder)
         for name in sorted(names):
-            if name not in (store.LAST_CONFIG, store.EXPORT) and not name.startswith(
-                "config.replaced-"
-            ):
+            if name not in left_out and not name.startswith("config.replaced-"):
                 yield Path(folder, name)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError
+from triton_parity.core.repository import model_files
 from triton_parity.runtime import formats
 from triton_parity.runtime.formats import archives
 
@@ -16,6 +17,7 @@ OTHER_KINDS = {
     "safetensors": "a safetensors file of weights",
     "lfs": "a Git LFS pointer, not the file itself (run: git lfs pull)",
     "damaged": "a zip archive that is cut short or damaged",
+    "damaged-onnx": "ONNX data that is cut short or damaged",
     "empty": "empty",
     "unknown": "no kind of model file that is known",
 }
@@ -36,6 +38,8 @@ def kind_of(path: Path) -> str:
         return "checkpoint"
     if head.startswith(b"version https://git-lfs"):
         return "lfs"
+    if model_files.starts_like_onnx(path):
+        return "damaged-onnx"
     return "unknown" if head else "empty"
 
 

@@ -59,11 +59,11 @@ class Format:
     load: "Callable[[Config, Path, str], Executor] | None" = None
     needs_torch: bool = True  # False if `load` and its executor never import torch.
     finds_gpu: Callable[[], bool] = _torch_finds_gpu  # Whether `load` can be given a GPU here.
-    completes_config: bool = (
-        False  # Whether the executor's config has tensors that it was not given.
-    )
+    completes_config: bool = False  # Whether its executor adds the tensors that a config lacks.
     # Finds what would stop Triton from loading any file under a config.
     check_config: Callable[[Config], Iterable[Finding]] = lambda _config: ()
+    # Finds what one release of Triton lacks for a config.
+    check_release: Callable[[Config, Release], Iterable[Finding]] = lambda _config, _release: ()
     # Finds what would stop Triton from loading a file, without running the file.
     check: Callable[[ModelFile], Iterable[Finding]] = lambda _file: ()
     describe: Callable[[Path], Contents] = lambda _path: Contents()  # For `convert inspect`.

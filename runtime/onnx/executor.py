@@ -9,6 +9,7 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import onnx_rules
 from triton_parity.core.triton.config import Config
 from triton_parity.runtime.executor import ConfigMismatchError, Executor, ForwardError
+from triton_parity.runtime.onnx import graph as graphs
 from triton_parity.runtime.onnx import library, sessions
 
 
@@ -23,7 +24,12 @@ class OnnxExecutor(Executor):
                 "The model needs a library of custom operators, which is not loaded here.",
                 "Use: triton-parity serve --engine compose",
             )
-        self.session = sessions.open_session(path, config, device)
+        self._described = graphs.read(path)
+        risks = list(onnx_rules.precision_problems(config, self._described.precision))
+        if errors := [each for each in risks if each.severity == "error"]:
+            raise ConfigMismatchError(errors)
+        # With a mere warning, production runs the graph in TensorRT, and not in the optimiser.
+        self.session = sessions.open_session(path, config, device, optimize=not risks)
         graph = sessions.interface(self.session)
         if errors := list(onnx_rules.graph_problems(config, graph)):
             raise ConfigMismatchError(errors)
@@ -39,6 +45,15 @@ class OnnxExecutor(Executor):
         self._output_dims = {t.name: configs.model_dims(t) for t in self.config.output}
         self._run_options = library.load("onnxruntime").RunOptions()
         self._run_options.log_severity_level = self.session.get_session_options().log_severity_level
+
+    @property
+    def fix_for_mixed_rows(self) -> str:
+        if "DynamicQuantizeLinear" not in self._described.operators:
+            return super().fix_for_mixed_rows
+        return (
+            "Dynamic quantisation takes its scales from the whole batch. Quantise the model with "
+            "`convert int8`, or set max_batch_size to 1."
+        )
 
     def forward(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         feed = dict(inputs)

@@ -35,6 +35,7 @@ class Graph:
         ir_version: The version of the file format.
         precision: The coarsest number type in it: int4, fp4, fp8, int8, bf16, fp16 or fp32.
         producer: The program that wrote it, and its version.
+        operators: The types of its nodes, such as `Conv`.
     """
 
     interface: Interface
@@ -42,6 +43,7 @@ class Graph:
     ir_version: int
     precision: str
     producer: str
+    operators: frozenset[str] = frozenset()
 
 
 def read(path: Path) -> Graph:
@@ -56,7 +58,9 @@ def read(path: Path) -> Graph:
     )
     opsets = (each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     producer = f"{model.producer_name} {model.producer_version}".strip()
-    return Graph(interface, next(opsets, None), model.ir_version, precision_of(model), producer)
+    operators = frozenset(node.op_type for node in nodes(model))
+    precision = precision_of(model)
+    return Graph(interface, next(opsets, None), model.ir_version, precision, producer, operators)
 
 
 def load(path: Path, *, with_data: bool = False) -> Any:

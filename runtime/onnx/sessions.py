@@ -20,11 +20,16 @@ _FATAL_ONLY = 4  # Errors are raised, and need not be logged too.
 _STATUS = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
 # A place in ONNX Runtime's source, and the C++ signature of the function there.
 _SOURCE_PLACE = re.compile(r"/\S+\.(?:cc|h|cpp):\d+ [^(]*\((?:[^()]|\([^()]*\))*\)(?: const)? ")
+_TOO_NEW = re.compile(r"IR version|[Oo]pset \d+ is under development")
 _MAX_CAUSE_LENGTH = 600
 
 
 class NoKernelError(UnavailableError):
     """The graph is valid, but has an operator that this ONNX Runtime cannot run on the device."""
+
+
+class TooNewError(InputError):
+    """The file's opset or IR version is above what this ONNX Runtime knows."""
 
 
 def finds_gpu() -> bool:
@@ -42,13 +47,14 @@ def open_session(
     *,
     optimize: bool = True,
     exact_int8: bool = True,
+    save_to: Path | None = None,
 ) -> Session:
     """Load a file, or a serialised ModelProto. Raises InputError or UnavailableError.
 
     The threads and the optimisations are those of `config`, as NVIDIA's backend reads it. Without
     `optimize`, the graph runs as it is written, with no fusions. `exact_int8` avoids the INT8
     kernels that overflow on an x86 CPU without VNNI, so that a file answers alike on every CPU.
-    NVIDIA's backend does not avoid them.
+    NVIDIA's backend does not avoid them. `save_to` is a file for the optimised graph.
     """
     runtime = library.load("onnxruntime")
     options = _options(runtime, configs.new() if config is None else config)
@@ -56,6 +62,10 @@ def open_session(
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if exact_int8:
         options.add_session_config_entry("session.x64quantprecision", "1")
+    if save_to:
+        options.optimized_model_filepath = str(save_to)
+        data_key = "session.optimized_model_external_initializers_file_name"
+        options.add_session_config_entry(data_key, f"{save_to.name}.data")
     providers: list[object] = [_CPU]
     if device != "cpu" and finds_gpu():
         providers.insert(0, (_CUDA, {"device_id": int(device.partition(":")[2] or 0)}))
@@ -71,9 +81,9 @@ def open_session(
             raise NoKernelError(message, hint) from None
         if is_out_of_memory(message):
             raise UnavailableError(message, "Free some memory.") from None
-        is_too_new = re.search("IR version|[Oo]pset \\d+ is under development", message)
-        hint = "Export it with a lower opset and IR version." if is_too_new else ""
-        raise InputError(message, hint) from None
+        if _TOO_NEW.search(message):
+            raise TooNewError(message, "Export it with a lower opset and IR version.") from None
+        raise InputError(message) from None
 
 
 def is_on_gpu(session: Session) -> bool:

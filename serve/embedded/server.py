@@ -67,6 +67,16 @@ def _has_complete_config(artifact: Artifact) -> bool:
     return bool(file_format and file_format.load and config.input and config.output)
 
 
+def _with_steps(repo: Repository, models: Sequence[str]) -> list[str]:
+    """Return the names, and those of the models that Triton loads for the ensembles among them."""
+    known = {artifact.name: artifact.config for artifact in repo.current()}
+    names = list(models)
+    for name in names:  # The list grows during the loop.
+        steps = known[name].ensemble_scheduling.step if name in known else ()
+        names += {step.model_name for step in steps}.difference(names)
+    return names
+
+
 class EmbeddedServer:
     """NVIDIA's tritonserver on loopback, running for the length of a `with` block.
 
@@ -211,7 +221,8 @@ class EmbeddedServer:
         """Return a view of the repository if a model needs another config here, or later may."""
         root = self._repository.path.resolve()
         if self._models is not None:
-            replaced = (repository_view.replaced_config(root / name) for name in self._models)
+            names = _with_steps(self._repository, self._models)
+            replaced = (repository_view.replaced_config(root / name) for name in names)
             if all(config is None for config in replaced):
                 return _shell_safe_path(root, scratch / "models")
         view = repository_view.RepositoryView(self._repository, scratch)

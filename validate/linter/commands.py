@@ -32,6 +32,7 @@ class _Model:
     config: Config | None = None
     findings: list[Finding] = field(default_factory=list)
     runnable: list[Path] = field(default_factory=list)
+    unrunnable: str = ""  # Why the model's files cannot be run here, if they cannot.
 
 
 def lint(
@@ -41,7 +42,7 @@ def lint(
 
     Args:
         path: A model repository, one model's folder, or one config file.
-        run: Whether to also run each TorchScript file, in a child process. This executes the
+        run: Whether to also run each model file, in a child process. This executes the
             file's code, so turn it off for files that you do not trust.
         release: The Triton release to check against, such as "25.04".
 
@@ -101,6 +102,8 @@ def lint_pair(name: str, config: Config, file: Path, *, run: bool) -> list[Findi
     """Check a config and a model file that are not in a repository yet."""
     model = _Model(name, config)
     backend = _check_config(model, None, None)
+    if not (config.platform or backend):  # As Triton does, go by the file's name.
+        backend = next((b for b, each in configs.DEFAULT_FILES.items() if each == file.name), "")
     _check_files(model, backend, [file], None)
     return _collect([model], run=run)
 
@@ -159,7 +162,22 @@ def _check_folder(folder: Path, release: Release | None) -> _Model:
         model.findings += folder_layout.check(model.config, backend, folder, python)
         served = folder_layout.served_files(model.config, backend, folder)
         _check_files(model, backend, [file for file in served if file.exists()], release)
+        model.unrunnable = _why_unrunnable(model.config, backend)
     return model
+
+
+def _why_unrunnable(config: Config, backend: str) -> str:
+    """A Python model is a program, which declares its own tensors: there is no file to check."""
+    file_format = formats.for_config(config, backend)
+    if config.cc_model_filenames:
+        return "the files of cc_model_filenames were not checked"
+    if file_format and not file_format.load:
+        return (
+            f"the config was not held against the file: {file_format.description} cannot run here"
+        )
+    if file_format is None and backend not in ("", "python", "pytorch"):
+        return f"files of the {backend} backend are not checked"
+    return ""
 
 
 def _check_without_config(folder: Path) -> Iterator[Finding]:
@@ -187,10 +205,9 @@ def _check_files(
         if wrong_format:
             model.findings += wrong_format
             continue
-        model.findings += model_file.check_file(
-            model.name, model.config, path, file_format, release
-        )
-        if file_format.load:
+        found = list(model_file.check_file(model.name, model.config, path, file_format, release))
+        model.findings += found
+        if file_format.load and all(each.rule != "not-run" for each in found):
             model.runnable.append(path)
 
 
@@ -198,6 +215,9 @@ def _collect(models: Sequence[_Model], *, run: bool) -> list[Finding]:
     """Return all findings without repeats. With `run`, first run the models with no error."""
     loadable = [m for m in models if run and all(each.severity != "error" for each in m.findings)]
     _run([(model, file) for model in loadable for file in model.runnable])
+    for model in (each for each in loadable if each.unrunnable):
+        fix = "Compare it on the server that it was made for."
+        model.findings.append(warning("not-run", model.unrunnable, fix))
     named = (replace(each, model=model.name) for model in models for each in model.findings)
     return list(dict.fromkeys(named))
 

@@ -32,7 +32,7 @@ def check(config: Config, backend: str) -> Iterator[Finding]:
     file_format = formats.for_config(config, backend)
     is_libtorch = file_format is TORCHSCRIPT
     # `strict`: every tensor must be declared in full. Other backends read them from the file.
-    strict = is_libtorch or config.platform == "ensemble"
+    strict = is_libtorch or config.platform in ("ensemble", configs.AOTI)
     yield from _check_tensors(config, backend, strict)
     yield from check_batching(config)
     yield from _check_batch_io(config)
@@ -66,7 +66,7 @@ def _check_platform(config: Config) -> Iterator[Finding]:
     elif near:
         if near[0] != backend:
             yield error("platform", f"Triton has no backend '{backend}'", f"Write '{near[0]}'.")
-    elif backend in (configs.LIBTORCH, configs.PLAN, "onnxruntime_onnx"):
+    elif backend in (configs.LIBTORCH, configs.PLAN, configs.ONNX, configs.AOTI):
         message = f"'{backend}' is a platform, not a backend"
         yield error("platform", message, "Write it after `platform:`.")
 

@@ -2,7 +2,7 @@
 
 import codecs
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from triton_parity.core import files
@@ -12,8 +12,11 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import python_env
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding, error, warning
+from triton_parity.runtime import formats
+from triton_parity.validate.linter import model_file
 
 _NOT_VERSIONS = ("warmup", "initial_state", "configs")
+_RENAME = "Rename the file, or set default_model_filename."
 _MAX_VERSION = 2**63 - 1
 _CLOCK_SKEW_SECONDS = 120
 
@@ -34,13 +37,15 @@ def check(config: Config, backend: str, folder: Path, python: str | None) -> Ite
     # Triton can also read the backend from a folder named MODEL.BACKEND.
     if not backend and not config.platform and "." not in folder.name[1:]:
         message = "neither the config nor the model file's name identifies the backend"
-        yield error("platform", message, 'Add platform: "pytorch_libtorch", or set `backend`.')
+        fix = 'Add platform: "pytorch_libtorch", or set `backend`.'
+        yield error("platform", message, _fix_for_other_format(folder.glob("*/*"), "") or fix)
     yield from _check_versions(config, folder)
     for file in served_files(config, backend, folder):
         if file.parent.is_dir() and not file.exists():
             contents = listing(sorted(path.name for path in file.parent.iterdir())) or "nothing"
             message = f"{file.parent.name}/{file.name} does not exist; that folder holds {contents}"
-            yield error("model-file", message, "Rename the file, or set default_model_filename.")
+            fix = _fix_for_other_format(file.parent.iterdir(), config.platform)
+            yield error("model-file", message, fix or _RENAME)
     yield from _check_labels(config, folder)
     yield from _check_warmup_files(config, folder)
     yield from _check_dates(folder)
@@ -48,6 +53,13 @@ def check(config: Config, backend: str, folder: Path, python: str | None) -> Ite
         python_env.check_model(config, folder, python)
     except InputError as problem:
         yield error("execution-env", problem.message.rstrip("."), problem.hint)
+
+
+def _fix_for_other_format(present: Iterable[Path], platform: str) -> str:
+    """Return the fix if a file has the name that another platform loads, and otherwise nothing."""
+    names = {path.name for path in present}
+    others = (each for each in formats.FORMATS if each.platform != platform)
+    return next((model_file.how_to_serve(each) for each in others if each.filename in names), "")
 
 
 def _check_warmup_files(config: Config, folder: Path) -> Iterator[Finding]:

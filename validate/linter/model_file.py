@@ -8,10 +8,11 @@ from triton_parity.core.repository import manifest as manifests
 from triton_parity.core.repository import model_files
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.triton import config as configs
-from triton_parity.core.triton import parameter_values
+from triton_parity.core.triton import parameter_values, releases
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding, error, warning
 from triton_parity.core.triton.releases import Release
+from triton_parity.runtime import formats
 from triton_parity.runtime.formats import detect
 from triton_parity.runtime.formats.format import Format, ModelFile
 
@@ -26,13 +27,24 @@ def check_format(path: Path, expected: Format) -> Iterator[Finding]:
         return
     actual = detect.description(kind)
     message = f"{path.parent.name}/{path.name} is {actual}, not {expected.description}"
-    yield error("model-file", message, expected.how_to_make)
+    other = formats.named(kind)
+    yield error("model-file", message, how_to_serve(other) if other else expected.how_to_make)
+
+
+def how_to_serve(file_format: Format) -> str:
+    """Return the fix for a model file of another format than its config calls for."""
+    return (
+        f'To serve {file_format.description}, write platform: "{file_format.platform}" and name '
+        f"the file {file_format.filename}."
+    )
 
 
 def check_release(config: Config, release: Release | None) -> Iterator[Finding]:
     if release and config.platform in ("torch_aoti", "libtorch") and release < Release("26.03"):
         message = f"Triton {release} has no platform '{config.platform}'"
-        yield error("release", message, "Use pytorch_libtorch.")
+        yield error("release", message, "Use 26.03 or later, or TorchScript with pytorch_libtorch.")
+    elif file_format := formats.for_config(config, configs.backend(config)):
+        yield from file_format.check_release(config, release or Release(releases.DEFAULT))
     is_libtorch = configs.backend(config) in ("pytorch", "")
     sets_threads = (
         is_libtorch and (parameter_values.integer(config, "INTER_OP_THREAD_COUNT") or 0) > 0

@@ -30,6 +30,7 @@ from triton_parity.validate.linter.request_sizes import Shapes, Sizes
 
 Tensors = dict[str, Array]
 Failures = list[tuple[Shapes, ModelError]]
+_ON_GPU = "Lint it on the GPU machine too."
 _SIZES_CHECKED = 2
 _MAX_GUESSES = 30
 # Outputs count as equal if they differ by at most this fraction of their largest value.
@@ -49,7 +50,7 @@ def check(config: Config, file: Path) -> Iterator[Finding]:
         yield from mismatch.findings
         return
     except UnavailableError as problem:
-        yield warning("not-run", problem.message.rstrip("."), "Lint it on the GPU machine too.")
+        yield warning("not-run", problem.message.rstrip("."), problem.hint or _ON_GPU)
         return
     except InputError as problem:
         yield _load_failure(file, problem)
@@ -57,8 +58,11 @@ def check(config: Config, file: Path) -> Iterator[Finding]:
     config = executor.config  # The backend may have completed it.
     findings = list(executor.findings())
     yield from findings
-    has_hidden_inputs = config.batch_input or config.HasField("sequence_batching")
-    if has_hidden_inputs or any(each.severity == "error" for each in findings):
+    if any(each.severity == "error" for each in findings):
+        return
+    if config.batch_input or config.HasField("sequence_batching"):
+        message = "it was loaded but not run, since Triton's scheduler makes some of its inputs"
+        yield warning("not-run", message, "Send it requests on a server.")
         return
     executor.optimize = False
     yield from _check_requests(executor, request_sizes.declared(config, file))
@@ -256,7 +260,7 @@ def _check_consistency(executor: Executor, shapes: Shapes) -> Iterator[Finding]:
             "rows-mixed",
             "a sample's output depends on the other rows of its batch, which under dynamic "
             "batching are other clients' data",
-            "Save the model in eval mode, or set max_batch_size to 0.",
+            executor.fix_for_mixed_rows,
         )
     elif executor.in_training_mode:
         message = "the file was saved in training mode"

@@ -181,13 +181,13 @@ def test_the_generated_preprocessing_decodes_every_mode_as_the_data_reader_does(
         decode(tiff(Image.fromarray(np.full((2, 2), np.nan, "f4"))))
 
 
-def test_only_torchscript_can_be_wrapped(tmp_path, cli):
+def test_a_plan_cannot_be_wrapped(tmp_path, cli):
     text = config().replace("pytorch_libtorch", "tensorrt_plan")
     folder = put(tmp_path, "plan", constant_model(1), text)
     (folder / "1" / "model.plan").write_bytes(b"ftrt" + bytes(20) + bytes([10, 16, 0, 0]))
     done = cli("deploy", "python", "plan", "--repo", tmp_path)
     assert done.code == 2
-    assert "handles only TorchScript, so it cannot wrap plan:1" in done.err
+    assert "handles only TorchScript and ONNX, so it cannot wrap plan:1" in done.err
     assert "TensorRT" in done.err
 
 
