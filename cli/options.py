@@ -243,7 +243,7 @@ class ServingFlags:
     ] = None
     parameter: Annotated[
         list[str] | None,
-        Option(metavar="KEY=VALUE", help="Set a libtorch parameter; KEY= removes it. Repeatable."),
+        Option(metavar="KEY=VALUE", help="Set a backend parameter; KEY= removes it. Repeatable."),
     ] = None
 
     def options(self) -> ServingOptions:

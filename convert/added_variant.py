@@ -17,6 +17,7 @@ from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Signature
 from triton_parity.core.triton.onnx_rules import Interface
 from triton_parity.core.triton.serving_options import ServingOptions
+from triton_parity.runtime import local
 from triton_parity.runtime.formats import detect
 from triton_parity.runtime.formats.format import Format
 from triton_parity.runtime.formats.onnx import ONNX
@@ -64,6 +65,7 @@ def add(
     file_format = _format_of(path)
     target = Target.checked(repo, name, serving, edited_config)
     original = variants.checked_parent(target, parent, allow_cpu_only=True, allow_onnx=True)
+    original = local.as_served(original)
     tensors = dict(tensors or {})
     if file_format is PLAN:
         signature = added_signature.of_plan(original.signature, tensors)
@@ -107,7 +109,7 @@ def _format_of(path: Path) -> Format:
         if kind == each.name:
             return each
     hint = "For a PyTorch model, run: convert trace" if kind in _FOR_TRACE else ""
-    if kind == "unknown" and path.suffix == ".onnx":
+    if kind in ("unknown", "damaged-onnx") and path.suffix == ".onnx":
         hint = "If it is an ONNX file, it is cut short or damaged: copy or export it again."
     message = f"{path} is neither an ONNX file nor a plan: it is {detect.description(kind)}."
     raise InputError(message, hint)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from triton_parity.core.errors import InputError
 from triton_parity.core.triton import config as configs
-from triton_parity.core.triton import releases
 from triton_parity.core.triton.config import Config
 from triton_parity.core.triton.findings import Finding, error, warning
 from triton_parity.core.triton.releases import Release
@@ -32,7 +31,6 @@ def _check(file: ModelFile) -> Iterator[Finding]:
     except InputError as problem:
         yield error("model-file", problem.message.rstrip("."), problem.hint)
         return
-    yield from aoti_rules.release_problems(file.config, file.release or Release(releases.DEFAULT))
     yield from _check_device(file.config, package)
     if reason := aoti_package.why_not_here(package):
         fix = "Make sure that the server has it, or compile the package there."
@@ -111,6 +109,7 @@ AOTI = Format(
     fits_config=lambda config: bool(config.platform == configs.AOTI),
     load=_load,
     check_config=aoti_rules.config_problems,
+    check_release=aoti_rules.release_problems,
     check=_check,
     describe=_describe,
     adapt_config=_adapt_config,

@@ -34,6 +34,12 @@ def lineage(reference: Identity, reference_weights: str | None, candidate: Ident
         return Check("lineage", "not applicable", detail=detail)
     if manifest.weights_sha256 == reference_weights:
         return Check("lineage", "pass", detail=f"made from {parent}")
+    is_bare_onnx = (
+        not reference.manifest and reference.artifact and reference.artifact.path.suffix == ".onnx"
+    )
+    if is_bare_onnx and manifest.parent.name != reference.name:
+        # Its hash is that of its files, which says nothing of the weights in another model's.
+        return Check("lineage", "not applicable", detail=f"it was not made from {reference.name}")
     reference_is_original = reference.manifest is not None and reference.manifest.parent is None
     command = manifest.rebuild_command(
         candidate.name, reference.name if reference_is_original else None

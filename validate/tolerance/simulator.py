@@ -7,6 +7,7 @@ from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.errors import ParityError
 from triton_parity.core.precision import BF16, FP16, INT8
 from triton_parity.core.signature import Arrays
+from triton_parity.runtime.local import as_served
 from triton_parity.runtime.runner import IN_PROCESS, Identity, Runner, SimulatedErrors, Simulation
 from triton_parity.runtime.simulation.twin import Twin
 from triton_parity.validate.measure import int8_file
@@ -32,7 +33,7 @@ def simulation_of(reference: Runner, twin: Twin, calibration: Sequence[Arrays] =
         raise NoSimulationError("the reference's model file is not available locally")
     if artifact.manifest and artifact.manifest.is_engine:
         raise NoSimulationError("the reference is a TensorRT engine")
-    local = artifact.signature
+    local = as_served(artifact).signature
     if (local.inputs, local.outputs) != (signature.inputs, signature.outputs):
         raise NoSimulationError("the reference's local file has another signature")
 
