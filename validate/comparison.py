@@ -40,6 +40,7 @@ from triton_parity.validate.measure import (
 )
 from triton_parity.validate.measure.common_sample import CommonSample
 from triton_parity.validate.measure.data_pass import Progress
+from triton_parity.validate.measure.int8_findings import Int8Inspection
 from triton_parity.validate.measure.resend import Resent, resend
 from triton_parity.validate.model_data import DataOptions
 from triton_parity.validate.python_models import ModelOrCallable
@@ -121,7 +122,13 @@ def compare(
             models = stale_replicas.leave_out(models, sample)
         record = save_verdicts.prepare(models, location, policy)
 
-        job = _Job(data_spec, policy, Context(repo, data), save_worst, progress)
+        job = _Job(
+            data_spec,
+            policy,
+            Context(repo, data, data_options or DataOptions()),
+            save_worst,
+            progress,
+        )
         report, write_worst = _run(models, dataset, job, stack)
         if sample:
             before, models = models, stale_replicas.look_again(models, sample, report)
@@ -207,6 +214,9 @@ def _run_steps(
 ) -> tuple[Report, list[Observations]]:
     reference = models[0]
     candidates = [match_tensors.match(reference.signature, model) for model in models[1:]]
+    inspections = [Int8Inspection(reference.identity, each.identity) for each in candidates]
+    for inspection in inspections:
+        inspection.require_real(dataset)
 
     # 1. Measure, for all candidates at once.
     reference_run, candidate_runs = data_pass.measure(
@@ -218,6 +228,7 @@ def _run_steps(
         ),
         progress=progress,
         on_first_batches=simulator.start,
+        on_answer=lambda index, batch, *_answers: inspections[index].see(batch),
     )
     varies = constant_reference.reference_varies(reference, reference_run)
     if policy.min_top1 is not None and reference_run.accuracy.top1 is None:
@@ -226,7 +237,8 @@ def _run_steps(
     stated, *candidates_stated = statements.collect(models, reference_run.first_batches[0])
 
     observations, results = [], []
-    for candidate, run, own in zip(candidates, candidate_runs, candidates_stated, strict=True):
+    each_candidate = zip(candidates, candidate_runs, candidates_stated, inspections, strict=True)
+    for candidate, run, own, inspection in each_candidate:
         # 2. Calibrate.
         tolerances = calibrate(reference, simulator, reference_run, run, policy)
         # 3. Resend: in other batches, and at the sizes that the data lack.
@@ -246,6 +258,7 @@ def _run_steps(
             edges=edges,
             classes=data_spec.classes,
             statements=(stated, own),
+            int8=inspection.findings(reference.signature, run),
         )
         checks = judge(seen, policy)
         # 5. Explain.
@@ -308,6 +321,7 @@ def _result(
         speedup=speedup_ratio,
         warnings=(
             *warnings.about_candidate(seen.reference, run, tolerances, seen.resent),
+            *warnings.about_int8(seen.int8, checks),
             *warnings.about_tolerances(policy, checks),
         ),
         notes=tuple(notes.notes(seen, signature)),

@@ -73,6 +73,9 @@ def _with_floor(edge: Measured, on_data: Tolerances) -> Tolerances:
         count = sum(answer[name].size for answer in edge.reference.first_answers)
         typical = max(noise.typical, noise.worst / math.sqrt(max(count, 1)))
         floor = replace(noise, typical=typical, per_class=max(noise.per_class, typical))
-        groups = {number: each.at_least(floor) for number, each in values[name].groups.items()}
+        groups = {
+            number: replace(each.at_least(floor), most_typical=math.inf)
+            for number, each in values[name].groups.items()
+        }
         values[name] = replace(values[name], groups=groups)
     return replace(edge.tolerances, values=values)

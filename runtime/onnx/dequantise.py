@@ -5,6 +5,7 @@ their names, and those that held integers now hold the numbers that the integers
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from triton_parity.core.signature import Array
 from triton_parity.runtime.onnx import library
+from triton_parity.runtime.onnx.int8_plan import LAYERS
 
 # For an integer operator: the float one, the positions of its operands, and that of its result's
 # scale. Each operand is followed by its scale and its zero point.
@@ -28,6 +30,10 @@ _INTEGER_OPERATORS = {
     "QLinearGlobalAveragePool": ("GlobalAveragePool", (0,), 3),
     "QLinearConcat": ("Concat", None, 0),
 }
+_PASSES_ON = {
+    *("DequantizeLinear", "Identity", "Cast", "Reshape", "Flatten", "Transpose", "Squeeze"),
+    *("Unsqueeze", "MaxPool", "Pad", "Slice", "Gather"),
+}
 _BIAS_POSITIONS = {"QLinearConv": 8, "QGemm": 6}
 _INTEGER_ONLY_ATTRIBUTES = ("channels_last", "opset")
 # A quantiser drops the ReLU or the Clip after these, if its own range does the same.
@@ -39,13 +45,12 @@ _BEFORE_ACTIVATIONS = {
 
 @dataclass(frozen=True)
 class Range:
-    """The values that one activation's integers can stand for."""
+    """The values that the integers can stand for, in an activation that a layer reads."""
 
     tensor: str
-    layer: str  # The name of the node that computes it, or else the tensor's.
+    layer: str  # The name of the first convolution or product that reads it.
     low: float
     high: float
-    is_first: bool  # Whether no other quantiser lies between it and the model's inputs.
 
 
 class Constants:
@@ -72,8 +77,13 @@ class Constants:
         return None
 
 
+def result_scale_position(operator: str) -> int | None:
+    """Return which input of an integer operator is its result's scale. The zero point follows."""
+    return _INTEGER_OPERATORS[operator][2] if operator in _INTEGER_OPERATORS else None
+
+
 def remove_quantisers(model: Any) -> list[Range]:
-    """Rewrite a ModelProto in place, and return the ranges in the order of the graph.
+    """Rewrite a ModelProto in place, and return the layers' ranges in the order of the graph.
 
     A quantiser stays if it is inside a branch or a loop, or finds its range while the model runs.
     """
@@ -82,19 +92,21 @@ def remove_quantisers(model: Any) -> list[Range]:
         rewriter.add(node)
     del model.graph.node[:], model.graph.value_info[:]
     model.graph.node.extend(rewriter.nodes)
-    return rewriter.ranges
+    return list(rewriter.ranges.values())
 
 
 class _Rewriter:
     def __init__(self, graph: Any) -> None:
         self.nodes: list[Any] = []
-        self.ranges: list[Range] = []
+        self.ranges: dict[str, Range] = {}  # By the quantiser's output.
         self._constants = Constants(graph)
         # The tensors that depend on an input, those behind a quantiser, and former integers.
         self._activations = {each.name for each in graph.input}
         self._activations -= {each.name for each in graph.initializer}
         self._behind: set[str] = set()
         self._floated: set[str] = set()
+        # For a tensor that holds a quantiser's values, that quantiser's output and its range.
+        self._sources: dict[str, tuple[str, float, float]] = {}
 
     def add(self, node: Any) -> None:
         inputs = set(node.input)
@@ -102,6 +114,11 @@ class _Rewriter:
             self._activations.update(node.output)
         if inputs & self._behind:
             self._behind.update(node.output)
+
+        if node.op_type in LAYERS:
+            self._note_ranges(node, node.input[:2])
+        elif node.op_type in _PASSES_ON and node.input[0] in self._sources:
+            self._sources[node.output[0]] = self._sources[node.input[0]]
 
         if node.op_type == "QuantizeLinear" and node.input[0] in self._activations:
             if self._replace_quantiser(node, node.input[0], node.input[1:3]):
@@ -116,6 +133,11 @@ class _Rewriter:
                 self._emit("Identity", node.input[:1], node.output[0])
                 return
         self.nodes.append(node)
+
+    def _note_ranges(self, layer: Any, operands: Sequence[str]) -> None:
+        for tensor in filter(self._sources.__contains__, operands):
+            quantiser, low, high = self._sources[tensor]
+            self.ranges.setdefault(quantiser, Range(tensor, layer.name or tensor, low, high))
 
     def _emit(self, operator: str, inputs: Any, output: str = "", **attributes: Any) -> str:
         output = output or f"dequantised/{len(self.nodes)}"
@@ -139,6 +161,8 @@ class _Rewriter:
             else self._emit("DequantizeLinear", given[at : at + 3], axis=channel_axis)
             for at in positions or range(2, len(node.input), 3)
         ]
+        if operator in LAYERS:
+            self._note_ranges(node, operands)
         if node.op_type in _BIAS_POSITIONS and (bias := given[_BIAS_POSITIONS[node.op_type]]):
             scale = self._emit("Mul", [given[1], given[4]])
             operands.append(self._emit("DequantizeLinear", [bias, scale], axis=0))
@@ -165,9 +189,8 @@ class _Rewriter:
             tensor = self._emit("Clip", [tensor, *bounds])
         elif operator in _BEFORE_ACTIVATIONS and low == 0 and not is_first:
             tensor = self._emit("Relu", [tensor])
-        layer = tensor if producer.op_type == "QuantizeLinear" else producer.name or tensor
         output = self._emit("Identity", [tensor], node.output[0])
-        self.ranges.append(Range(output, layer, low, high, is_first))
+        self._sources[output] = output, low, high
         self._floated.add(output)
         self._behind.add(output)
         return True

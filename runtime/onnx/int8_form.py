@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from triton_parity.runtime.onnx import graph
 from triton_parity.runtime.onnx.dequantise import Constants
+from triton_parity.runtime.onnx.int8_plan import LAYERS
 from triton_parity.runtime.simulation.twin import IntegerWeights
 
 # For an operator that reads integer weights: their position, and that of their scale or zero point.
@@ -17,7 +16,6 @@ _INTEGER_LAYERS = {
     **dict.fromkeys(("ConvInteger", "MatMulInteger", "MatMulIntegerToFloat"), (1, 3)),
     "DynamicQuantizeMatMul": (1, 2),
 }
-_FLOAT_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SEVEN_BITS = 63
 
 
@@ -26,16 +24,12 @@ class Int8Form:
     weights: IntegerWeights
     has_ranges: bool  # Whether some activations have ranges from a calibration.
     is_dynamic: bool  # Whether some get their ranges from each batch, as it runs.
-    # Whether it has layers whose sums can overflow on an x86 CPU without VNNI.
-    may_saturate: bool
 
 
 @dataclass(frozen=True)
 class _Weight:
     per_channel: bool
     has_seven_bits: bool
-    is_signed: bool
-    in_integer_kernel: bool
 
 
 def read(path: Path) -> Int8Form:
@@ -54,20 +48,15 @@ def read(path: Path) -> Int8Form:
             for node in model.graph.node
         ),
         is_dynamic=any(node.op_type.startswith("DynamicQuantize") for node in graph.nodes(model)),
-        may_saturate=any(
-            each.in_integer_kernel and each.is_signed and not each.has_seven_bits
-            for each in weights
-        ),
     )
 
 
 def _weights(body: Any, constants: Constants) -> Iterator[_Weight]:
-    quantised = {node.input[0] for node in body.node if node.op_type == "QuantizeLinear"}
     for node in body.node:
         if node.op_type in _INTEGER_LAYERS:
             given = [*node.input, "", ""]
             stored, scaling = (given[at] for at in _INTEGER_LAYERS[node.op_type])
-        elif node.op_type in _FLOAT_LAYERS and (source := _dequantiser(node.input[1], constants)):
+        elif node.op_type in LAYERS and (source := _dequantiser(node.input[1], constants)):
             stored, scaling = source.input[:2]
         else:
             continue
@@ -80,8 +69,6 @@ def _weights(body: Any, constants: Constants) -> Iterator[_Weight]:
         yield _Weight(
             per_channel=scales is not None and scales.size > 1,
             has_seven_bits=span <= 2 * (_SEVEN_BITS + 1),
-            is_signed=integers is None or integers.dtype == np.int8,
-            in_integer_kernel=node.op_type != "Conv" or node.output[0] in quantised,
         )
 
 

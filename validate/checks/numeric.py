@@ -85,7 +85,8 @@ def _group_checks(
     def largest(name: str, limit: float, series: Series, detail: str = "") -> Check:
         return check(name, series.max(), limit, series, detail)
 
-    yield check("typical-error", stats.rms_error, multiple * noise.typical, stats.squared_error)
+    typical = min(multiple * noise.typical, noise.most_typical)
+    yield check("typical-error", stats.rms_error, typical, stats.squared_error)
     per_value = policy.limit(output, "worst-error", MULTIPLE * noise.worst)
     yield largest("worst-error", per_value, stats.largest_error)
     if (bias := stats.class_bias.mean()) is not None:
@@ -134,7 +135,9 @@ def _own_noise(output: str, noise: ValueNoise, policy: Policy) -> Iterator[Check
     if noise.own is None:
         return
     measured = {
-        "typical-error": noise.typical_multiple * noise.noise.typical,
+        "typical-error": min(
+            noise.typical_multiple * noise.noise.typical, noise.noise.most_typical
+        ),
         "worst-error": MULTIPLE * noise.noise.worst,
         "column-error": MULTIPLE,
     }

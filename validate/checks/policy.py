@@ -38,6 +38,9 @@ ADJUSTABLE_CHECKS = (
     "changed-boxes",
     "box-count",
     "lost-boxes",
+    "range-clipping",
+    "range-width",
+    "range-noise",
     "accuracy-drop",
     "class-drop",
 )
@@ -51,9 +54,9 @@ class Policy:
     """What candidates must meet. The defaults need no tuning.
 
     Attributes:
-        precision: The precision whose error is tolerated: bf16, fp16, tf32 or fp32. By default it
-            is the coarser of the two models', and a candidate with no manifest counts as fp16.
-            With `retrained`, it applies only to the batching checks.
+        precision: The precision whose error is tolerated: int8, bf16, fp16, tf32 or fp32. By
+            default it is the coarser of the two models', and a candidate that states none counts
+            as fp16. With `retrained`, it applies only to the batching checks.
         tolerances: Tolerances to use in place of measured ones, by `CHECK` or `OUTPUT.CHECK`.
         output_kinds: By output name, for outputs whose kind is guessed wrongly: logits,
             probabilities, sigmoid, embedding, values, class-map, ranking or detections.

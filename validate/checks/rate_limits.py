@@ -12,7 +12,7 @@ from triton_parity.validate.kinds.rates import Rates
 from triton_parity.validate.reports.report import Check, bounded_check
 from triton_parity.validate.tolerance.limits import MULTIPLE
 
-_CHANCE = 1e-4  # How often chance may fail a sound candidate, in any of the groups.
+CHANCE = 1e-4  # How often chance may fail a sound candidate, in any of the groups.
 # Trials that saw no change in a group of n still allow a rate of 1/n, up to this.
 _MAX_UNSEEN = 0.05
 _MAX_RATE = 0.95
@@ -58,7 +58,7 @@ def rate_check(
 
 def with_chance(rates: Array, trials: Array) -> Array:
     """Return the highest fractions that chance gives at these rates, by Chernoff's bound."""
-    surprise = math.log(len(rates) / _CHANCE)
+    surprise = math.log(len(rates) / CHANCE)
     low, high = rates, np.ones(len(rates))
     for _ in range(40):
         middle = (low + high) / 2

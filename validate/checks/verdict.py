@@ -8,6 +8,7 @@ from triton_parity.validate.checks import (
     batch_invariance,
     detections,
     discrete,
+    int8,
     meaning,
     numeric,
     preconditions,
@@ -15,6 +16,7 @@ from triton_parity.validate.checks import (
 )
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.measure.data_pass import CandidateRun, ReferenceRun
+from triton_parity.validate.measure.int8_findings import Int8Findings
 from triton_parity.validate.measure.resend import Resent
 from triton_parity.validate.measure.statements import Statements
 from triton_parity.validate.reports import explanations
@@ -52,6 +54,7 @@ class Observations(Measured):
     edges: Sequence[EdgeRun]
     classes: Sequence[str]
     statements: tuple[Statements, Statements]  # The reference's, and the candidate's.
+    int8: Int8Findings | None = None  # Only for a quantised candidate.
 
 
 def judge(seen: Observations, policy: Policy) -> tuple[Check, ...]:
@@ -61,6 +64,8 @@ def judge(seen: Observations, policy: Policy) -> tuple[Check, ...]:
     for name, stats in candidate.stats.values.items():
         factor = seen.tolerances.values[name].factor
         checks += signal.checks(name, stats, candidate.first_samples, factor, policy)
+    if seen.int8:
+        checks += int8.checks(seen.int8, policy)
     checks += accuracy.candidate_checks(candidate.accuracy, policy)
     if seen.resent:
         checks += batch_invariance.checks(seen.resent, seen.tolerances, policy)

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from triton_parity.core.datasets.batches import Dataset
 from triton_parity.core.errors import listing
-from triton_parity.core.precision import FP16
+from triton_parity.core.precision import BF16, FP16
+from triton_parity.runtime import formats
 from triton_parity.runtime.runner import Identity
-from triton_parity.validate.checks import accuracy
+from triton_parity.validate.checks import accuracy, int8
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.measure.data_pass import CandidateRun, ReferenceRun
+from triton_parity.validate.measure.int8_findings import Int8Findings
 from triton_parity.validate.measure.resend import Resent
 from triton_parity.validate.reports.report import Check
 from triton_parity.validate.tolerance.limits import Tolerances
@@ -52,6 +54,7 @@ def about_candidate(
     if tolerances.precision is FP16:
         yield from _too_exact_for_fp16(candidate, tolerances)
         yield from _other_file_of_unknown_precision(reference.identity, candidate.identity)
+    yield from _sound_only_in_fp32(candidate, tolerances)
     counted = [*candidate.stats.detections, *candidate.stats.discrete]
     if counted and reference.sample_count < _FEW_TO_COUNT:
         yield (
@@ -60,13 +63,37 @@ def about_candidate(
         )
     for name in candidate.stats.values:
         variation, noise = reference.variation[name], tolerances.values[name].noise
-        if reference.sample_count > 1 and 0 < variation < _MIN_VARIATION * noise.worst:
+        # A coarser precision's noise is large in any model, so it is counted as FP16's would be.
+        least = _MIN_VARIATION * noise.worst / max(tolerances.values[name].factor, 1)
+        if reference.sample_count > 1 and 0 < variation < least:
             yield (
                 f"'{name}' hardly varies with the input, by {variation:.2g} at most, "
                 "so faults can hide in the noise. The reference may be untrained."
             )
     if resent:
         yield from about_batches(resent)
+
+
+def about_int8(found: Int8Findings | None, checks: Sequence[Check]) -> Iterator[str]:
+    if found is None:
+        return
+    if found.form and found.form.is_dynamic:
+        yield (
+            "It is quantised dynamically, with ranges from the whole batch. So a sample's answer "
+            "moves with the others in its batch, which dynamic batching takes from other clients."
+        )
+    if found.held is None and (found.form is None or found.form.has_ranges):
+        yield (
+            f"Its ranges were not checked, since {found.not_held}. A calibration on noise or on "
+            "too few samples can pass unseen."
+        )
+    held = found.held
+    if held and held.clipped.max() > int8.CLIPPED_RMS and not any(c.failed for c in checks):
+        index = int(held.clipped.argmax())
+        yield (
+            f"A range cuts off {held.clipped[index]:.1%} of an activation's rms: "
+            f"{held.describe(index)}. Unless a percentile was meant, calibrate on more samples."
+        )
 
 
 def about_batches(resent: Resent) -> Iterator[str]:
@@ -97,6 +124,22 @@ def _other_file_of_unknown_precision(reference: Identity, candidate: Identity) -
             f"It is another file than the reference: sha256 {candidate.sha256!s:.12}, not "
             f"{reference.sha256!s:.12}. Its precision is unknown, so FP16 tolerances were used. "
             "If FP32 is meant, pass --precision fp32."
+        )
+
+
+def _sound_only_in_fp32(candidate: CandidateRun, tolerances: Tolerances) -> Iterator[str]:
+    """ONNX Runtime computes most of an FP16 graph in FP32 on a CPU, which hides an overflow."""
+    precision, identity = tolerances.precision, candidate.identity
+    artifact = identity.artifact
+    if precision not in (FP16, BF16) or identity.provenance.precision != precision.name:
+        return
+    is_onnx = artifact and formats.for_file(artifact.config, artifact.path) is formats.onnx.ONNX
+    broke = any(noise.simulation_broke for noise in tolerances.noises.values())
+    if is_onnx and broke and identity.device != "gpu":
+        yield (
+            f"The reference breaks in simulated {precision}. On a CPU, ONNX Runtime computes most "
+            f"of this file in FP32, which hides that. A GPU computes it in {precision}, so compare "
+            "it there, or find the modules to keep in FP32 with `validate diagnose`."
         )
 
 

@@ -8,17 +8,18 @@ import numpy as np
 from triton_parity.core import output_diff
 from triton_parity.core.datasets import batches, preprocessing
 from triton_parity.core.errors import ParityError, listing
-from triton_parity.core.precision import FLOAT_PRECISIONS, FP16
+from triton_parity.core.precision import FLOAT_PRECISIONS, FP16, INT8, Precision
 from triton_parity.core.signature import Array
 from triton_parity.runtime.runner import Runner, run_all
+from triton_parity.validate.checks import int8
 from triton_parity.validate.checks.verdict import Observations
-from triton_parity.validate.explain import detection_causes
+from triton_parity.validate.explain import detection_causes, int8_causes
 from triton_parity.validate.kinds.values import ValueStats
 from triton_parity.validate.measure import metrics, output_kinds
 from triton_parity.validate.measure.data_pass import CandidateRun
 from triton_parity.validate.measure.resend import Pattern
 from triton_parity.validate.reports.report import Check, SampleResult
-from triton_parity.validate.tolerance.limits import MULTIPLE, ValueNoise
+from triton_parity.validate.tolerance.limits import MULTIPLE, Tolerances, ValueNoise
 
 # A cause is accepted if undoing it leaves less than this fraction of the error.
 _MAX_LEFT_OVER = 0.2
@@ -28,11 +29,24 @@ _MAX_VALUES = 1 << 21  # A cause is looked for in this many values at most.
 
 
 def recognise(
-    reference: Runner, seen: Observations, checks: Sequence[Check], diagnose: str
+    reference: Runner,
+    seen: Observations,
+    checks: Sequence[Check],
+    diagnose: str,
+    *,
+    server_differs: bool = False,
 ) -> Iterator[str]:
     """Yield at most one cause for each output that failed. `diagnose` is that command."""
-    if any(check.failed and check.name == "lineage" for check in checks):
+    failed = {check.name for check in checks if check.failed}
+    if "lineage" in failed:
         return  # Other weights explain any difference, and that check says what to do.
+    if seen.int8 and any(
+        check.failed and (check.output or check.name in int8.CHECKS) for check in checks
+    ):
+        of_all_outputs = int8_causes.of_serving(seen.int8, failed, server_differs=server_differs)
+        if of_all_outputs := of_all_outputs or int8_causes.of_calibration(seen, failed):
+            yield of_all_outputs
+            return
     for name, cause in _by_output(reference, seen, checks, diagnose):
         yield f"{name}: {cause}" if len(seen.candidate.stats.names) > 1 else cause
 
@@ -40,29 +54,39 @@ def recognise(
 def _by_output(
     reference: Runner, seen: Observations, checks: Sequence[Check], diagnose: str
 ) -> Iterator[tuple[str, str]]:
-    candidate = seen.candidate
+    candidate, precision = seen.candidate, seen.tolerances.precision
+
+    def of_int8(name: str) -> str | None:
+        is_int8 = precision is INT8
+        return int8_causes.of_rounding(seen, name, checks, diagnose) if is_int8 else None
+
     for name, stats in candidate.stats.values.items():
         failed = _failed_on(name, checks)
         if not failed:
             continue
         noise = seen.tolerances.values[name]
         samples = _samples_of_one_shape(candidate, name)
-        cause = _from_failed_checks(stats, noise, failed, diagnose)
+        cause = _from_failed_checks(stats, failed, diagnose)
+        cause = cause or _from_simulation(noise, seen.tolerances, diagnose)
         if cause is None and samples:
-            cause = _from_values(samples, name, stats, seen.classes)
+            cause = _from_values(samples, name, stats, seen.classes, noise.factor)
             cause = cause or _reversed_channels(reference, samples[:4], name)
-        cause = cause or _from_signal(failed) or _from_error_spread(stats, noise)
+        cause = cause or of_int8(name) or _from_signal(failed, precision, diagnose)
+        cause = cause or _from_error_spread(stats, noise)
         if cause:
             yield name, cause
     for name, detections in candidate.stats.detections.items():
         failed = _failed_on(name, checks)
-        if failed and (cause := detection_causes.recognise(detections.samples, failed)):
+        if failed and (
+            cause := detection_causes.recognise(detections.samples, failed) or of_int8(name)
+        ):
             yield name, cause
     for name in candidate.stats.discrete:
         if not _failed_on(name, checks):
             continue
         samples = _samples_of_one_shape(candidate, name)
-        if samples and (cause := _reversed_channels(reference, samples[:4], name)):
+        cause = _reversed_channels(reference, samples[:4], name) if samples else None
+        if cause := cause or of_int8(name):
             yield name, cause
 
 
@@ -93,9 +117,7 @@ def _explains(error: Array, left_over: Array) -> bool:
     return bool(np.linalg.norm(left_over) < _MAX_LEFT_OVER * np.linalg.norm(error))
 
 
-def _from_failed_checks(
-    stats: ValueStats, noise: ValueNoise, failed: set[str], diagnose: str
-) -> str | None:
+def _from_failed_checks(stats: ValueStats, failed: set[str], diagnose: str) -> str | None:
     if stats.reference_not_finite.count():
         return "The reference itself gives NaN. Check the data and its weights."
     if stats.not_finite.count():
@@ -106,10 +128,15 @@ def _from_failed_checks(
     if patterns := {pattern for pattern in Pattern if pattern.value in failed}:
         has_mixed_rows = any(group.mixed_batches for group in stats.groups.values())
         return _batching_cause(patterns, has_mixed_rows=has_mixed_rows)
-    if any(each.simulation_broke for each in noise.groups.values()):
+    return None
+
+
+def _from_simulation(noise: ValueNoise, tolerances: Tolerances, diagnose: str) -> str | None:
+    broke = any(each.simulation_broke for each in noise.groups.values())
+    if broke and tolerances.precision is not INT8:
         return (
             "Overflow, underflow or amplified rounding: the reference also breaks on these data "
-            f"in simulated FP16. Run: {diagnose}"
+            f"in simulated {tolerances.simulated}. Run: {diagnose}"
         )
     return None
 
@@ -128,7 +155,11 @@ def _batching_cause(failed: set[Pattern], *, has_mixed_rows: bool) -> str:
 
 
 def _from_values(
-    samples: Sequence[SampleResult], name: str, stats: ValueStats, classes: Sequence[str]
+    samples: Sequence[SampleResult],
+    name: str,
+    stats: ValueStats,
+    classes: Sequence[str],
+    factor: float,
 ) -> str | None:
     count = max(1, _MAX_VALUES // max(samples[0].expected[name].size, 1))
     inputs = batches.join([each.sample for each in samples[:count]]).inputs
@@ -145,7 +176,7 @@ def _from_values(
         or _permuted(expected, actual, classes)
         or _reordered(expected, actual)
         or _shifted(expected, actual)
-        or _coarser_precision(stacked[1])
+        or _coarser_precision(stacked[1], factor)
     )
 
 
@@ -208,10 +239,10 @@ def _shifted(expected: Array, actual: Array) -> str | None:
     return None
 
 
-def _coarser_precision(actual: Array) -> str | None:
+def _coarser_precision(actual: Array, factor: float) -> str | None:
     values = actual.astype(np.float32)
     for precision in FLOAT_PRECISIONS:
-        if precision.noise_factor <= FP16.noise_factor or not values.any():
+        if precision.noise_factor <= max(factor, FP16.noise_factor) or not values.any():
             continue
         if np.array_equal(values.astype(precision.dtype).astype(np.float32), values):
             return (
@@ -238,9 +269,14 @@ def _reversed_channels(reference: Runner, samples: Sequence[SampleResult], name:
     return None
 
 
-def _from_signal(failed: set[str]) -> str | None:
+def _from_signal(failed: set[str], precision: Precision, diagnose: str) -> str | None:
     if failed != {"signal-error"}:
         return None
+    if precision is INT8:
+        return (
+            "INT8 itself is too coarse for how little the output varies on these data. Some layers "
+            f"must stay in FP32. Run: {diagnose}"
+        )
     return (
         "An offset too large for the precision: its steps are too coarse for how little the output "
         "varies. Keep the last layer in FP32, or add the offset outside the model."
@@ -251,12 +287,12 @@ def _from_error_spread(stats: ValueStats, noise: ValueNoise) -> str | None:
     group, typical = stats.groups[stats.ordinary_group], noise.noise.typical
     far_off = int((group.largest_error.values > MULTIPLE * noise.noise.worst).sum())
     median_error = float(np.sqrt(np.median(group.squared_error.values)))
-    if far_off and median_error <= MULTIPLE * typical:
+    if far_off and median_error <= noise.typical_multiple * typical:
         return (
             f"Only {far_off} of {len(stats.largest_error)} samples are far off: an overflow, "
             "a clamp or a branch that depends on the data."
         )
-    if median_error <= MULTIPLE * typical or not typical:
+    if median_error <= noise.typical_multiple * typical or not typical:
         return None
     if noise.factor < FP16.noise_factor and median_error <= MULTIPLE * typical / noise.factor:
         return (

@@ -9,11 +9,14 @@ from typing import TypeVar
 
 from triton_parity.core.datasets.readers import Data
 from triton_parity.core.errors import first_line
+from triton_parity.core.precision import INT8
 from triton_parity.core.repository.store import Repository
 from triton_parity.runtime.runner import Runner
+from triton_parity.validate import data_flags, onnx_graph
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.checks.verdict import Observations, edge_check
 from triton_parity.validate.explain import causes, evidence, failing_stage, would_pass
+from triton_parity.validate.model_data import DataOptions
 from triton_parity.validate.reports.report import CandidateResult, Evidence
 
 log = logging.getLogger(__name__)
@@ -26,6 +29,7 @@ class Context:
 
     repo: Repository
     data: Data | None
+    data_options: DataOptions
 
 
 def explain(
@@ -43,16 +47,19 @@ def explain(
     if result.verdict == "pass":
         return result
 
-    diagnose = _diagnose_command(seen, context)
-    likely = _attempt(
-        "name a cause", lambda: list(causes.recognise(reference, seen, checks, diagnose))
-    )
     stages = None
     if any(check.failed and check.output for check in checks):
         stages = _attempt(
             "find the stage that failed",
             lambda: failing_stage.locate(reference.signature, seen, checks, context.repo),
         )
+    served = f"served {seen.candidate.identity}"
+    differs = any(each.step.endswith(served) and each.status == "broken" for each in stages or ())
+    diagnose = _diagnose_command(seen, context)
+    likely = _attempt(
+        "name a cause",
+        lambda: list(causes.recognise(reference, seen, checks, diagnose, server_differs=differs)),
+    )
     near = _attempt(
         "find near misses", lambda: would_pass.tolerances_that_pass(seen, checks, policy)
     )
@@ -73,8 +80,13 @@ def _attempt(what: str, work: Callable[[], T]) -> T | None:
 def _diagnose_command(seen: Observations, context: Context) -> str:
     parent = seen.candidate.identity.provenance.parent
     words = ["validate", "diagnose", parent.name if parent else seen.reference.identity.name]
-    if isinstance(context.data, str | os.PathLike):
-        words += ["--data", os.fspath(context.data)]
+    candidate = seen.candidate.identity
+    if candidate.artifact and onnx_graph.is_onnx(candidate.artifact):
+        words.append(candidate.name)
+    elif seen.tolerances.precision is INT8:
+        words += ["--precision", INT8.name]
+    if data_flags.path_of(context.data) or seen.tolerances.precision is INT8:
+        words += data_flags.words(context.data, context.data_options)
     if context.repo.path != Repository().path:
         words += ["--repo", os.fspath(context.repo.path)]
     return shlex.join(words)

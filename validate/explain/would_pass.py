@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from triton_parity.validate.checks import int8
 from triton_parity.validate.checks.policy import ADJUSTABLE_CHECKS, Policy
 from triton_parity.validate.checks.verdict import Observations, judge
 from triton_parity.validate.reports.report import Check
@@ -53,6 +54,8 @@ def _is_near_miss(check: Check) -> bool:
         return False
     if check.name == "ranking-shift":
         return False  # An item that is lost altogether moves only to the end of the list.
+    if check.name in int8.CHECKS:
+        return False  # The remedy is another calibration.
     if check.name in _FRACTIONS and check.value > MAX_RATE:
         return False
     if check.at_least:

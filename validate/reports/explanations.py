@@ -20,6 +20,7 @@ _FIX_BATCHING = (
     "look for layers left in training mode, operations across the batch, or a fixed batch size, "
     "and convert it again"
 )
+_CALIBRATE_AGAIN = "calibrate it again on real samples, preprocessed as the model's inputs are"
 _FIX_STATE = "look for state or randomness in forward(), and convert it again"
 _FIX_DETECTIONS = "check its box decoding, classes, score threshold and NMS, and convert it again"
 
@@ -59,6 +60,21 @@ EXPLANATIONS = {
         "Whether both models state the same mean, std, resize, crop and interpolation.",
         "The models state different preprocessing, so one image would become two different inputs",
         "publish the one that is wrong again, with the other's settings",
+    ),
+    "range-width": Explanation(
+        "How many times wider an INT8 file's ranges are than the activations on these data.",
+        "The INT8 ranges are far too wide for these data",
+        _CALIBRATE_AGAIN,
+    ),
+    "range-clipping": Explanation(
+        "The share of samples whose activations an INT8 range clips, for the worst range.",
+        "The INT8 ranges clip the activations of too many samples",
+        _CALIBRATE_AGAIN,
+    ),
+    "range-noise": Explanation(
+        "How many times better an INT8 file's ranges are explained by noise than by these data.",
+        "The INT8 ranges do not fit these data",
+        _CALIBRATE_AGAIN,
     ),
     "finite": Explanation(
         "The number of samples for which a model returns NaN or an unexpected infinity.",
@@ -310,4 +326,6 @@ def summary(name: str, output: str | None, cause: str | None, *, retrained: bool
         headline = headline[0].lower() + headline[1:]
     command = cause.partition("Run: ")[2]
     advice = f"run `{command}`" if command else explanation.advice
+    if headline.startswith("calibrated on"):
+        advice = _CALIBRATE_AGAIN
     return f"{failure} (apparently, {headline}); {advice}."

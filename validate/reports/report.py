@@ -14,7 +14,7 @@ from triton_parity.validate.reports.retrain_result import RetrainResult
 
 FORMAT_VERSION = 1
 Status = Literal["pass", "fail", "not applicable"]
-_SHOWN_AS_PERCENT = ("accuracy-drop", "class-drop")  # As is every check with `at_least`.
+_SHOWN_AS_PERCENT = ("accuracy-drop", "class-drop", "range-clipping")  # And each with `at_least`.
 
 
 @dataclass(frozen=True)
@@ -200,6 +200,8 @@ class CandidateResult(ModelInfo):
             return ""
         check = self.failed_checks[0]
         cause, retrained = self._cause_of(check.output), self.retrain is not None
+        if check.name.startswith("range-"):  # A wrong calibration is the cause for all outputs.
+            cause = next(iter(self.causes), None)
         return explanations.summary(check.name, check.output, cause, retrained=retrained)
 
     def _cause_of(self, output: str | None) -> str | None:

@@ -7,12 +7,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from triton_parity.core.precision import Precision
+from triton_parity.core.precision import INT8, Precision
 from triton_parity.validate.kinds.values import GroupStats, Scale, ValueStats
 from triton_parity.validate.measure import metrics, output_kinds
 from triton_parity.validate.tolerance import defaults
 from triton_parity.validate.tolerance.defaults import default_noise
-from triton_parity.validate.tolerance.noise import STALE, Noise, NoSimulationError, ceiling
+from triton_parity.validate.tolerance.noise import (
+    MAX_INT8_RMS,
+    STALE,
+    Noise,
+    NoSimulationError,
+    ceiling,
+)
 from triton_parity.validate.tolerance.trials import Trials
 from triton_parity.validate.tolerance.value_trials import Sample, ValueTrial
 
@@ -44,6 +50,8 @@ def estimate(stats: ValueStats, trials: Trials, lined: Sequence[ValueTrial]) -> 
                 growth = group.scale.rms / max(ordinary.scale.rms, metrics.TINY)
                 grown = noises[stats.ordinary_group].scaled(max(growth, 1))
                 noise = noise.at_least(replace(grown, cosine=noises[stats.ordinary_group].cosine))
+        if trials.precision is INT8 and noise.is_simulated and number == stats.ordinary_group:
+            noise = replace(noise, most_typical=MAX_INT8_RMS * scale.rms)
         noises[number] = noise
     return noises
 
@@ -71,6 +79,8 @@ def _group_noise(
         noise = noise.scaled(trials.precision.noise_factor)
         return replace(noise, simulation_broke=not trials.no_simulation and failures[0].broke)
     noise = functools.reduce(Noise.at_least, noises)
+    if trials.precision is INT8:  # Its forms differ so much that one may break a model alone.
+        noise = replace(noise, simulation_broke=any(each.broke for each in failures))
     if trials.no_simulation:
         noise = replace(noise.at_least(default_noise(group, scale)), simulation_broke=False)
     return replace(

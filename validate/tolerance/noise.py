@@ -1,5 +1,6 @@
 """Noise: the error that rounding alone causes in one output."""
 
+import math
 from dataclasses import dataclass, replace
 
 from triton_parity.core.precision import INT8, Precision
@@ -8,6 +9,8 @@ from triton_parity.core.precision import INT8, Precision
 # a fraction of the outputs' rms; the second is one value's error as a fraction of their peak.
 MAX_RELATIVE_RMS = 0.01
 MAX_RELATIVE_GAP = 0.025
+# INT8's noise is so near to damage that this bounds a candidate's rms error too.
+MAX_INT8_RMS = 0.15
 STALE = "the reference's local file gives other answers than the reference did"
 
 
@@ -21,8 +24,7 @@ class Ceiling:
 
 def ceiling(precision: Precision) -> Ceiling:
     if precision is INT8:
-        # A candidate may have twice the noise, and at a quarter of the outputs little is left.
-        return Ceiling(rms=0.125, gap=0.5)
+        return Ceiling(MAX_INT8_RMS, gap=0.5)
     factor = max(precision.noise_factor, 1)
     return Ceiling(MAX_RELATIVE_RMS * factor, MAX_RELATIVE_GAP * factor)
 
@@ -38,6 +40,7 @@ class Noise:
     cosine: float = 0  # The largest cosine distance of one sample.
     is_simulated: bool = False  # If not, the figures rest on defaults.
     simulation_broke: bool = False  # Whether the simulation broke the reference on some samples.
+    most_typical: float = math.inf  # The rms error that fails, however large the noise is.
 
     def scaled(self, factor: float) -> "Noise":
         """Return the noise of a precision that rounds `factor` times as coarsely."""

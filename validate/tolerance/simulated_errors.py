@@ -1,15 +1,13 @@
 """Running a reference in FP32 and in a simulated precision, to get the errors of rounding."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from triton_parity.core import output_diff
+from triton_parity.core import files, output_diff
 from triton_parity.core.precision import INT8
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Array, Arrays
@@ -105,15 +103,24 @@ def _of_torchscript(artifact: Artifact, twin: Twin, calibration: Sequence[Arrays
 
 
 def _of_onnx(artifact: Artifact, twin: Twin, calibration: Sequence[Arrays]) -> _Twins:
-    """A second INT8 model sees only half of the samples, so that it clips as a candidate does."""
+    """INT8 has a second model, in a CPU's form. It sees half of the samples, and so clips some."""
     from triton_parity.runtime.onnx import feeds, simulate
 
     samples = [feeds.of(artifact, each) for each in _one_by_one(calibration)]
     runners = []
-    for seen in (samples, samples[::2]) if len(samples) > 1 else (samples,):
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, artifact.path.name)
-            simulate.write(artifact.path, file, twin.precision, twin.keep, seen)
+    for for_cpu in (False, True) if twin.precision is INT8 else (False,):
+        seen = samples[::2] if for_cpu else samples
+        with files.temporary_folder() as folder:
+            file = folder / artifact.path.name
+            simulate.write(
+                artifact.path,
+                file,
+                twin.precision,
+                twin.keep,
+                seen,
+                weights=twin.weights,
+                for_cpu=for_cpu,
+            )
             runners.append(_open(artifact, file))
     return _Twins(runners)
 
