@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from triton_parity import validate
-from triton_parity.cli import commands, console, defaults, options, replay, show
+from triton_parity.cli import commands, console, defaults, options, replay, show, show_diagnosis
 from triton_parity.cli.options import DEFAULT_REPO, DataFlags, LocationFlags, ReplicaFlags
 from triton_parity.cli.sagemaker import EndpointFlags
 from triton_parity.core import InputError, files, shape_syntax
@@ -238,7 +238,7 @@ def lint(
         Path | None, Argument(help="A repository, model folder or config file. Default: --repo.")
     ] = None,
     run: Annotated[
-        bool, Option(help="Also run each TorchScript file. This executes the file's code.")
+        bool, Option(help="Also run each model file. This executes the file's code.")
     ] = True,
     release: Annotated[
         str | None, Option(metavar="YY.MM", help="The Triton release to check against.")
@@ -266,18 +266,42 @@ def lint(
 def diagnose(
     data: DataFlags,
     model: Model = "pt",
+    candidate: Annotated[
+        str | None, Argument(help="A model to hold against MODEL, such as an ONNX file.")
+    ] = None,
+    precision: Annotated[
+        str | None,
+        Option(metavar="fp16|int8", help="What to search for. Default: the variant's, or fp16."),
+    ] = None,
+    target: Annotated[
+        str | None,
+        Option(metavar="cpu|tensorrt", help="The form of INT8. Default: the variant's, or cpu."),
+    ] = None,
     json: options.Json = None,
     plot: options.Plot = None,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Find where FP16 breaks a model. Suggests which modules to keep in FP32."""
+    """Find where FP16 or INT8 breaks a model. Suggests which modules to keep in FP32.
+
+    For an ONNX file that fails against its parent, names the first layer at which they part.
+    """
     _prepare_outputs(json, plot)
-    result = validate.diagnose(model, data=data.data, data_options=data.options(), repo=repo)
-    show.diagnosis(result)
+    result = validate.diagnose(
+        model,
+        candidate,
+        precision=precision,
+        target=target,
+        data=data.data,
+        data_options=data.options(),
+        repo=repo,
+    )
+    show_diagnosis.diagnosis(result)
     if json:
         files.write_json(json, result.to_json())
-    if plot:
+    if plot and result.modules:
         files.write_bytes(plot, plots.diagnosis(result))
+    elif plot:
+        console.say("Warning:", f"{plot} was not written: only FP16 has a plot.", to=console.err)
     if result.keep_fp32 is None:
         raise typer.Exit(1)
 

@@ -64,8 +64,7 @@ def int8(
     Raises:
         RefusedError: The model cannot be exported, or has no layer that INT8 could take over.
     """
-    if target not in int8_plan.TARGETS:
-        raise InputError(f"--target must be one of {listing(int8_plan.TARGETS)}, not '{target}'.")
+    form = int8_plan.form_named(target)
     if data is None:
         raise InputError(
             "INT8 needs real samples to calibrate on. Random inputs would give it wrong ranges.",
@@ -98,7 +97,7 @@ def int8(
         unpublished = Artifact(name, 1, folder, config, manifest)
         log.info("Calibrating on %s.", samples.dataset.description)
         calibration = (feeds.of(unpublished, each) for each in samples.read())
-        quantizer = quantize.Quantizer(model, int8_plan.TARGETS[target], calibration)
+        quantizer = quantize.Quantizer(model, form, calibration)
         _report_layers(quantizer, original, keep_fp32)
         quantizer.write(unpublished.path, keep_fp32)
         _report_error(

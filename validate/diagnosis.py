@@ -1,30 +1,49 @@
-"""`validate diagnose`: where FP16 breaks a model, and which modules to keep in FP32."""
+"""`validate diagnose`: where a variant parts from its model, and what to keep in FP32."""
 
+import logging
 import math
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from triton_parity.core import files
-from triton_parity.core.datasets.batches import Batch, Dataset
-from triton_parity.core.datasets.readers import Data, open_data
-from triton_parity.core.errors import InputError
-from triton_parity.core.precision import FP16, FP32
+from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec, rebatch
+from triton_parity.core.datasets.readers import Data, open_data, require_data
+from triton_parity.core.errors import InputError, ParityError, listing
+from triton_parity.core.precision import FP16, FP32, INT8
 from triton_parity.core.repository import store
-from triton_parity.core.repository.manifest import KINDS
 from triton_parity.core.repository.store import Artifact, Repository
-from triton_parity.validate import keep_fp32_search
+from triton_parity.runtime.local import FileRunner, open_runner
+from triton_parity.runtime.onnx import int8_plan, quantize
+from triton_parity.runtime.onnx.layers import Parting
+from triton_parity.runtime.runner import Provenance
+from triton_parity.validate import (
+    data_flags,
+    first_layer,
+    int8_search,
+    keep_fp32_search,
+    next_commands,
+    onnx_graph,
+)
+from triton_parity.validate.int8_search import LayerReading
 from triton_parity.validate.model_data import DataOptions, data_spec_for
 from triton_parity.validate.reports.report import plain
 
 if TYPE_CHECKING:
     from triton_parity.runtime.simulation.per_op_errors import OperatorError
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
+PRECISIONS = (FP16.name, INT8.name)
 CAVEAT = (
     "These results come from the simulated FP16 model. TensorRT fuses layers and may round "
     "differently, so compare the engine too."
+)
+_ONNX_CAVEAT = (
+    "These results come from ONNX Runtime on this CPU, and from these samples. Compare the served "
+    "model too, on other samples."
 )
 # The data are held in memory. Without --limit, reading stops at either of these.
 _DEFAULT_SAMPLES = 1000
@@ -45,6 +64,25 @@ class ModuleReading:
 
 
 @dataclass(frozen=True)
+class FileComparison:
+    """How an ONNX file fares against its reference.
+
+    Attributes:
+        reference: The trusted model's `NAME:VERSION`.
+        candidate: The file's.
+        failed_checks: The checks of `compare` that it fails. Empty if the two match.
+        causes: The likely causes that `compare` names.
+        parting: If it fails, the first layer at which they part, where one was found.
+    """
+
+    reference: str
+    candidate: str
+    failed_checks: tuple[str, ...] = ()
+    causes: tuple[str, ...] = ()
+    parting: Parting | None = None
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     """The result of `diagnose`.
 
@@ -52,11 +90,14 @@ class Diagnosis:
         model: The `NAME:VERSION` that was diagnosed.
         samples: How many samples were run.
         generated_data: Whether they were random inputs.
-        modules: One reading for each module, in the order of execution.
-        keep_fp32: The modules to keep in FP32 so that `compare` passes. Empty if FP16 is sound as
-            it is, and None if no such set was found.
+        modules: For FP16, one reading for each module, in the order of execution.
+        keep_fp32: The modules to keep in FP32 so that `compare` passes. Empty if none has to be,
+            and None if no such set was found.
         first_broken: The first operator that FP16 breaks, if any.
         commands: The `convert` commands to run next.
+        precision: The precision that was searched: "fp16", "int8", or None for an FP32 file.
+        layers: For INT8, one reading for each layer, in the order of execution.
+        compared: For an ONNX variant, or two models, how the two files compare.
     """
 
     model: str
@@ -66,52 +107,184 @@ class Diagnosis:
     keep_fp32: tuple[str, ...] | None
     first_broken: str | None
     commands: tuple[str, ...]
+    precision: str | None = FP16.name
+    layers: tuple[LayerReading, ...] = ()
+    compared: FileComparison | None = None
+
+    @property
+    def caveat(self) -> str:
+        """What these results do not show."""
+        return CAVEAT if self.precision == FP16.name else _ONNX_CAVEAT
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **plain(self), "caveat": CAVEAT}
+        return {"format_version": FORMAT_VERSION, **plain(self), "caveat": self.caveat}
 
 
 def diagnose(
     model: str = "pt",
+    candidate: str | None = None,
     *,
+    precision: str | None = None,
+    target: str | None = None,
     data: Data | None = None,
     data_options: DataOptions | None = None,
     repo: files.StrPath = store.DEFAULT,
 ) -> Diagnosis:
-    """Find the modules that must stay in FP32, by simulating FP16 in this process.
+    """Find the modules that must stay in FP32, and the layer at which an ONNX file goes wrong.
+
+    Everything runs in this process, and no verdict is saved.
 
     Args:
         model: `NAME` or `NAME:VERSION`. For a variant, the model that it was made from is used.
-        data: A path, or an iterable of samples or batches. By default, random inputs.
+        candidate: A model to hold against `model`, which is then the reference.
+        precision: "fp16" or "int8". By default the variant's, or else "fp16"; for an ONNX file
+            that was not made from a model here, "int8".
+        target: For INT8, "cpu" or "tensorrt". By default the variant's, or else "cpu".
+        data: A path, or an iterable of samples or batches. By default, random inputs. INT8 needs
+            real ones.
         data_options: How to read the data. Without a limit, 1,000 samples or 64 MiB are used.
         repo: The model repository.
     """
-    repository = Repository(repo)
-    artifact = repository.get(model)
-    while artifact.manifest and (parent := artifact.manifest.parent):
-        artifact = repository.get(f"{parent.name}:{parent.version}")
-    from triton_parity.runtime.local import open_runner
-
-    reference = open_runner(artifact, "cpu", optimize=False)
-    data_spec = replace(data_spec_for([reference], data_options or DataOptions()), labelled=False)
+    require_data(data)
+    repository, options = Repository(repo), data_options or DataOptions()
+    # The variant comes first, if there is one, and then each model that it was made from.
+    lineage = _lineage(repository.get(model))
+    if candidate is not None:
+        lineage.insert(0, repository.get(candidate))
+    precision = _searched_precision(precision, lineage)
+    form = _int8_form(target, precision, lineage)
+    if data is None and INT8.name in (precision, _precision_of(lineage[0])):
+        raise InputError(
+            "INT8 cannot be diagnosed on random inputs, whose ranges are not those of real ones.",
+            "Pass --data.",
+        )
+    original = _original(lineage, precision)
+    reference = open_runner(original, "cpu", optimize=False)
+    data_spec = replace(data_spec_for([reference], options), labelled=False)
     limit = data_spec.limit or (None if data is None else _DEFAULT_SAMPLES)
     dataset = open_data(data, replace(data_spec, limit=limit))
     batch_size = min(reference.signature.batch_limit, _MAX_BATCH_SIZE)
     max_bytes = _DEFAULT_BYTES if data_spec.limit is None else math.inf
     batches = _read_batches(dataset, batch_size, max_bytes)
 
-    trials = keep_fp32_search.Trials(artifact, reference, batches)
-    operators = trials.operator_errors(keep=())
-    keep = keep_fp32_search.search(trials, operators)
-    return Diagnosis(
-        model=str(artifact),
-        samples=sum(map(len, batches)),
-        generated_data=dataset.generated,
-        modules=_by_module(operators),
-        keep_fp32=keep,
-        first_broken=None if keep == () else _first_broken(operators),
-        commands=_commands(artifact, keep, str(repo)),
+    result = Diagnosis(
+        str(original), sum(map(len, batches)), dataset.generated, (), (), None, (), precision
     )
+    if len(lineage) > 1 and onnx_graph.is_onnx(lineage[0]):
+        is_open = lineage[1].folder == original.folder
+        parent = reference if is_open else open_runner(lineage[1], "cpu", optimize=False)
+        result = replace(result, compared=_compare_files(parent, lineage[0], batches))
+    commands = next_commands.Commands(original, lineage, str(repo))
+    if precision == FP16.name:
+        trials = keep_fp32_search.Trials(original, reference, batches)
+        operators = trials.operator_errors(keep=())
+        keep = keep_fp32_search.search(trials, operators)
+        return replace(
+            result,
+            modules=_by_module(operators),
+            keep_fp32=keep,
+            first_broken=None if keep == () else _first_broken(operators),
+            commands=commands.fp16(keep),
+        )
+    if precision == INT8.name:
+        calibration = _calibration(data, data_spec, batches)
+        layers, keep = int8_search.search(reference, form, calibration, batches)
+        words = commands.int8(keep, form, data_flags.words(data, options))
+        return replace(result, layers=layers, keep_fp32=keep, commands=words)
+    return result
+
+
+def _lineage(artifact: Artifact) -> list[Artifact]:
+    found = [artifact]
+    while (manifest := found[-1].manifest) and (parent := manifest.parent):
+        found.append(artifact.repo.get(f"{parent.name}:{parent.version}"))
+    return found
+
+
+def _precision_of(artifact: Artifact) -> str | None:
+    return Provenance.of(artifact).precision
+
+
+def _searched_precision(given: str | None, lineage: Sequence[Artifact]) -> str | None:
+    """Return None for an ONNX file that can only be held against its reference."""
+    variant, root = lineage[0], lineage[-1]
+    if given is not None and given not in PRECISIONS:
+        raise InputError(f"--precision must be one of {listing(PRECISIONS)}, not '{given}'.")
+    if given == FP16.name and onnx_graph.is_onnx(root):
+        raise InputError(
+            f"{root} is an ONNX file, and the search for FP16 needs the PyTorch model.",
+            "Publish that model with `convert trace`, and diagnose it.",
+        )
+    if given:
+        return given
+    if len(lineage) == 1:
+        return INT8.name if onnx_graph.is_onnx(root) else FP16.name
+    own = _precision_of(variant)
+    if own == INT8.name and _precision_of(root) in (FP32.name, None):
+        return own
+    if not onnx_graph.is_onnx(root):
+        return FP16.name if own == FP16.name or not onnx_graph.is_onnx(variant) else None
+    if not onnx_graph.is_onnx(variant):
+        raise InputError(
+            f"{variant} is not an ONNX file, so its layers cannot be held against those of {root}.",
+            f"Run: validate compare {root.name} {variant.name}",
+        )
+    return None
+
+
+def _int8_form(
+    target: str | None, precision: str | None, lineage: Sequence[Artifact]
+) -> int8_plan.Form:
+    if target is None:
+        stated = (each.manifest.options.get("target") for each in lineage if each.manifest)
+        return next((int8_plan.TARGETS[x] for x in stated if x in int8_plan.TARGETS), int8_plan.CPU)
+    if precision != INT8.name:
+        raise InputError("--target applies only to INT8.", "Pass --precision int8, or drop it.")
+    return int8_plan.form_named(target)
+
+
+def _original(lineage: Sequence[Artifact], precision: str | None) -> Artifact:
+    """Return the model that a better variant is made from. INT8 can start from an ONNX file."""
+    if precision is None:
+        return lineage[1]
+    if precision == INT8.name:
+        for each in lineage:
+            if onnx_graph.is_onnx(each) and _precision_of(each) == FP32.name:
+                return each
+        if (own := _precision_of(lineage[-1])) not in (FP32.name, None):
+            raise InputError(
+                f"{lineage[-1]} is {str(own).upper()}, and INT8 is made from an FP32 model.",
+                f"Name that model first: validate diagnose MODEL {lineage[-1].name}",
+            )
+    return lineage[-1]
+
+
+def _calibration(data: Data | None, data_spec: DataSpec, batches: list[Batch]) -> list[Batch]:
+    """Return the samples that `convert int8` takes. A limit may spread them over a folder."""
+    limit = data_spec.limit or quantize.CALIBRATION_SAMPLES
+    if data_spec.limit or data_flags.path_of(data) is None:
+        return list(islice(rebatch(batches, 1), limit))
+    return list(open_data(data, replace(data_spec, limit=limit)).read())
+
+
+def _compare_files(
+    reference: FileRunner, variant: Artifact, batches: list[Batch]
+) -> FileComparison:
+    result = FileComparison(str(reference.identity), str(variant))
+    candidate = open_runner(variant, "cpu", instead=variant.path)
+    (judged,) = keep_fp32_search.compare_unsaved(reference, candidate, batches).candidates
+    if judged.verdict == "pass":
+        return result
+    worst = [each.sample for each in judged.evidence.worst] or batches
+    try:
+        parting = first_layer.find(onnx_graph.artifact_of(reference), variant, worst, batches)
+    except ParityError as error:
+        log.warning("Could not compare the layers: %s", error.message)
+        parting = None
+    failed = tuple(dict.fromkeys(check.name for check in judged.failed_checks))
+    # A cause that only sends the user here says nothing new.
+    causes = tuple(each for each in judged.causes if "validate diagnose" not in each)
+    return replace(result, failed_checks=failed, causes=causes, parting=parting)
 
 
 def _read_batches(dataset: Dataset, batch_size: int, max_bytes: float) -> list[Batch]:
@@ -151,28 +324,3 @@ def _first_broken(operators: "Sequence[OperatorError]") -> str | None:
         if each.error > keep_fp32_search.BROKEN:
             return f"{each.operator} in {each.module or 'forward()'}"
     return None
-
-
-def _commands(original: Artifact, keep: Sequence[str] | None, repo: str) -> tuple[str, ...]:
-    if keep is None:
-        verbs, options = ["trt"], ["--precision", FP32.name]
-    else:
-        verbs = ["trt", "fp16"]
-        options = [word for module in keep for word in ("--keep-fp32", module)]
-    if original.name != "pt":
-        options += ["--from", original.name]
-    if repo != store.DEFAULT:
-        options += ["--repo", repo]
-    return tuple(
-        shlex.join(["convert", verb, *options, *_name_option(original, verb)]) for verb in verbs
-    )
-
-
-def _name_option(original: Artifact, verb: str) -> list[str]:
-    """Name the variant to make. The default names belong to the variants of `pt`."""
-    if original.name == "pt":
-        return []
-    for variant in original.repo.variants_of(original.name):
-        if variant.manifest and KINDS[variant.manifest.kind].command == verb:
-            return ["--name", variant.name]
-    return ["--name", f"{original.name}_{verb}"]

@@ -1,4 +1,4 @@
-"""The search behind `validate diagnose`: the few modules that must stay in FP32."""
+"""The search behind `validate diagnose` for FP16: the few modules that must stay in FP32."""
 
 import logging
 import math
@@ -16,11 +16,12 @@ from triton_parity.core.precision import FP16
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Arrays
-from triton_parity.core.triton import libtorch_rules
 from triton_parity.runtime.runner import Runner
+from triton_parity.validate import onnx_graph
 from triton_parity.validate.comparison import compare
 from triton_parity.validate.measure import metrics
 from triton_parity.validate.model_data import DataOptions
+from triton_parity.validate.reports.report import Report
 from triton_parity.validate.tolerance.noise import MAX_RELATIVE_GAP, MAX_RELATIVE_RMS
 
 if TYPE_CHECKING:
@@ -87,10 +88,7 @@ class Trials:
         from triton_parity.runtime.simulation import per_op_errors
 
         monitor = per_op_errors.OperatorMonitor(self._artifact.path, keep)
-        arguments = script_io.arguments(script_io.load(self._artifact.path))
-        positions = libtorch_rules.input_positions(self._artifact.config, arguments)
-        inputs = self._reference.signature.inputs
-        in_call_order = [inputs[positions.index(index)] for index in range(len(inputs))]
+        in_call_order = onnx_graph.in_call_order(self._artifact).inputs
         for batch in self._subset:
             arrays = [
                 batch.inputs[spec.name] if spec.batch_axis else batch.inputs[spec.name][0]
@@ -113,17 +111,18 @@ class Trials:
 
     def passes_compare(self, keep: Sequence[str]) -> bool:
         """Run the real `compare` on all the data. A failure's worst samples join the subset."""
-        report = compare(
-            self._reference,
-            [self._simulated(keep)],
-            data=[batch.inputs for batch in self._batches],
-            data_options=DataOptions(preprocessed=True),
-        )
+        report = compare_unsaved(self._reference, self._simulated(keep), self._batches)
         if not report.passed:
             for each in report.candidates[0].evidence.worst:
                 self._subset.append(each.sample)
                 self._expected.append(each.expected)
         return report.passed
+
+
+def compare_unsaved(reference: Runner, candidate: Runner, batches: Sequence[Batch]) -> Report:
+    """Run the real `compare`. Open the candidate with `instead`, so that no verdict is saved."""
+    data = [batch.inputs for batch in batches]
+    return compare(reference, [candidate], data=data, data_options=DataOptions(preprocessed=True))
 
 
 def search(trials: Trials, operators: "list[OperatorError]") -> tuple[str, ...] | None:

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from triton_parity.core import masked_outputs
+from triton_parity.core.errors import InputError, listing
 from triton_parity.runtime.onnx import editing, modules
 from triton_parity.runtime.onnx.editing import Model, Node, Value
+from triton_parity.runtime.simulation.twin import IntegerWeights
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 LAYERS = (*CONVOLUTIONS, "Gemm", "MatMul")
@@ -29,10 +31,20 @@ class Form:
     # Otherwise all is symmetric int8, and only what a layer reads is rounded.
     for_cpu: bool = False
 
+    @property
+    def weights(self) -> IntegerWeights:
+        return IntegerWeights(largest=64) if self.for_cpu else IntegerWeights()
+
 
 CPU = Form("cpu", for_cpu=True)
 TENSORRT = Form("tensorrt")
 TARGETS = {form.name: form for form in (CPU, TENSORRT)}
+
+
+def form_named(target: str) -> Form:
+    if target not in TARGETS:
+        raise InputError(f"--target must be one of {listing(TARGETS)}, not '{target}'.")
+    return TARGETS[target]
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,22 @@
 """Finding the stage that introduced a failure: tracing, making the variant, or serving."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from triton_parity.core import files
 from triton_parity.core.errors import ParityError
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import Array, Arrays, Signature
 from triton_parity.runtime.runner import Identity
+from triton_parity.validate import first_layer, onnx_graph
 from triton_parity.validate.checks.verdict import Observations
 from triton_parity.validate.measure import match_tensors
 from triton_parity.validate.measure.resend import Pattern
 from triton_parity.validate.reports.report import Check, SampleResult, Stage
+
+log = logging.getLogger(__name__)
 
 Answers = Sequence[dict[str, Array]]  # One for each sample.
 
@@ -59,7 +64,11 @@ def locate(
             stages.append(Stage(_VARIANT, "broken", detail))
         else:
             detail = f"the files of {variant_file} and {traced_file} give different answers"
-            stages.append(stage(_VARIANT, traced, variant, detail))
+            found = stage(_VARIANT, traced, variant, detail)
+            if found.status == "broken" and traced_file and variant_file:
+                where = _first_layer(traced_file, variant_file, seen, samples)
+                found = replace(found, detail=f"{detail}{where}")
+            stages.append(found)
 
     if reference.is_served:
         stages.append(stage(f"file -> served {reference}", traced, expected, _SERVER_DIFFERS))
@@ -67,6 +76,23 @@ def locate(
         actual = [each.actual for each in samples]
         stages.append(stage(f"file -> served {candidate}", variant, actual, _SERVER_DIFFERS))
     return stages
+
+
+def _first_layer(
+    reference: Artifact, variant: Artifact, seen: Observations, samples: Sequence[SampleResult]
+) -> str:
+    """Return words on the layer at which an ONNX file first goes wrong, if one can be found."""
+    identity = seen.candidate.identity
+    # With no hash it is a trial file of `convert` or `diagnose`, whose stages nobody is shown.
+    if not onnx_graph.is_onnx(variant) or not (identity.sha256 or identity.is_served):
+        return ""
+    worst = [each.sample for each in samples]
+    try:
+        parting = first_layer.find(reference, variant, worst, seen.reference.first_batches)
+    except ParityError as error:
+        log.debug("Could not compare the layers: %s", error.message)
+        return ""
+    return f"; they first part at {parting}" if parting else ""
 
 
 def _local_copy(identity: Identity, repo: Repository) -> Artifact | None:

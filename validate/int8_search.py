@@ -1,0 +1,111 @@
+"""The search behind `validate diagnose` for INT8: the few layers that must stay in FP32."""
+
+import bisect
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from triton_parity.core import files
+from triton_parity.core.datasets.batches import Batch, rebatch
+from triton_parity.core.errors import InputError, listing
+from triton_parity.core.precision import INT8
+from triton_parity.core.repository.manifest import Manifest
+from triton_parity.core.repository.store import Artifact
+from triton_parity.runtime.formats.onnx import ONNX
+from triton_parity.runtime.local import FileRunner, open_runner
+from triton_parity.runtime.onnx import feeds, modules, quantize
+from triton_parity.runtime.onnx.int8_plan import Form
+from triton_parity.runtime.onnx.int8_rounding import Style
+from triton_parity.runtime.onnx.sensitivity import Sensitivity
+from triton_parity.validate import keep_fp32_search, onnx_graph
+from triton_parity.validate.tolerance.noise import ceiling
+
+log = logging.getLogger(__name__)
+
+# Each layer is tried on about this many samples, taken from all over the data.
+_TRIAL_SAMPLES = 32
+# Each attempt keeps enough layers to bring the error under this share of what breaks a model.
+_BUDGETS = (0.7, 0.5, 0.3, 0.15, 0.05)
+
+
+@dataclass(frozen=True)
+class LayerReading:
+    """How much INT8 in one module's layers hurts."""
+
+    module: str  # Its path, or a node's name if the file names no module.
+    error: float  # The outputs' relative rms error, with only this module in INT8.
+
+
+def search(
+    reference: FileRunner, form: Form, calibration: Sequence[Batch], batches: Sequence[Batch]
+) -> tuple[tuple[LayerReading, ...], tuple[str, ...] | None]:
+    """Return a reading for each layer, and what to keep in FP32, or None if nothing helps.
+
+    The answer is one with which a real INT8 file has passed the real `compare` on `batches`.
+    """
+    original = onnx_graph.artifact_of(reference)
+    size = min(reference.signature.batch_limit, quantize.CALIBRATION_BATCH_SIZE)
+    with files.temporary_folder() as folder:
+        source = onnx_graph.of(original, batches[0].inputs, folder)
+        model = quantize.prepare(source.path)
+        samples = [feeds.of(source, each.inputs) for each in rebatch(calibration, size)]
+        quantizer = quantize.Quantizer(model, form, samples)
+        if not quantizer.layers:
+            raise InputError(f"{original} has no layer that INT8 could take over.")
+        trial_feeds = [feeds.of(source, each.inputs) for each in _spread(batches, size)]
+        style = Style(form.weights, symmetric=not form.for_cpu)
+        sensitivity = Sensitivity(model, style, samples, trial_feeds)
+        log.info("Measuring what INT8 does to each of %d layers.", len(sensitivity.names))
+        readings = tuple(LayerReading(n, sensitivity.error([n])) for n in sensitivity.names)
+        # A trace's own forward() is not a module, so its layers cannot be kept in FP32.
+        named = {modules.module_of(layer) for layer in quantizer.layers}
+        ranked = [
+            each.module
+            for each in sorted(readings, key=lambda each: -each.error)
+            if source is original or each.module in named
+        ]
+        count = -1
+        for budget in (math.inf, *_BUDGETS):
+            count = max(count + 1, _fewest(sensitivity, ranked, budget * ceiling(INT8).rms))
+            keep = tuple(name for name in sensitivity.names if name in ranked[:count])
+            if count > len(ranked) or not quantizer.layers_without(keep):
+                break
+            log.info("Trying with %d of them in FP32.", len(keep))
+            if _passes(reference, source, quantizer, keep, batches):
+                return readings, keep
+    return readings, None
+
+
+def _spread(batches: Sequence[Batch], size: int) -> list[Batch]:
+    step = max(sum(map(len, batches)) // _TRIAL_SAMPLES, 1)
+    return list(rebatch(islice(rebatch(batches, 1), 0, step * _TRIAL_SAMPLES, step), size))
+
+
+def _fewest(sensitivity: Sensitivity, ranked: Sequence[str], allowed: float) -> int:
+    """Return how many of the worst modules must stay in FP32 for the error to be `allowed`."""
+
+    def is_enough(count: int) -> bool:
+        return sensitivity.error(set(sensitivity.names) - set(ranked[:count])) <= allowed
+
+    return 0 if math.isinf(allowed) else bisect.bisect(range(len(ranked)), False, key=is_enough)
+
+
+def _passes(
+    reference: FileRunner,
+    source: Artifact,
+    quantizer: quantize.Quantizer,
+    keep: tuple[str, ...],
+    batches: Sequence[Batch],
+) -> bool:
+    manifest = Manifest("int8", reference.signature, INT8.name, ONNX.filename, keep_fp32=keep)
+    config = onnx_graph.config_for(source)
+    with files.temporary_folder() as folder:
+        trial = Artifact("int8", 1, folder, config, manifest)
+        quantizer.write(trial.path, keep)
+        candidate = open_runner(trial, "cpu", instead=trial.path)
+        report = keep_fp32_search.compare_unsaved(reference, candidate, batches)
+    if failed := dict.fromkeys(check.name for check in report.candidates[0].failed_checks):
+        log.info("That fails: %s.", listing(failed))
+    return report.passed
