@@ -37,7 +37,7 @@ from triton_parity.core.repository import manifest as manifests
 from triton_parity.core.repository import model_files, store
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact, Repository
-from triton_parity.core.signature import TensorSpec
+from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import input_bounds
 from triton_parity.core.triton.serving_options import ServingOptions
@@ -111,6 +111,8 @@ def trt(
     original = variants.checked_parent(target, parent, allow_onnx=True)
     job = _make_job(original, name, options)
     options = job.options
+    if job.onnx_precision:
+        onnx_parent.require_runs(original)
     if options.format == "plan" and engine == "embedded" and not compose.surrounding_tag():
         log.warning("To serve a plan, use an NVIDIA image with this machine's TensorRT version.")
     previous = None if force else _matching_build(target, original, options)
@@ -189,6 +191,7 @@ def _make_job(parent: Artifact, name: str, options: EngineOptions) -> Job:
             f"An engine needs bounds for the variable sizes of {unbounded[0]}.",
             _bounds_hint(parent, unbounded),
         )
+    _warn_of_unlimited_batch(parent, signature)
     words = ["convert", "trt"]
     if str(parent.repo.path) != store.DEFAULT:
         words += ["--repo", str(parent.repo.path)]
@@ -203,6 +206,21 @@ def _make_job(parent: Artifact, name: str, options: EngineOptions) -> Job:
         return Job(signature, options, command=command)
     options, precision = onnx_parent.settle(parent, options)
     return Job(signature, options, command=command, onnx_precision=precision)
+
+
+def _warn_of_unlimited_batch(parent: Artifact, signature: Signature) -> None:
+    """A config with no batching may still begin its `dims` with a batch of any size."""
+    with_batch = {spec.name for spec in signature.inputs if spec.batch_axis}
+    if not signature.max_batch_size and any(
+        each.name in with_batch and configs.model_dims(each)[:1] == (-1,)
+        for each in parent.config.input
+    ):
+        log.warning(
+            "%s takes batches of any size, and an engine needs a limit, so it will take one sample "
+            "at a time. For more, set max_batch_size in that config, and drop the first of each "
+            "`dims`.",
+            parent,
+        )
 
 
 def _bounds_hint(parent: Artifact, unbounded: Sequence[TensorSpec]) -> str:

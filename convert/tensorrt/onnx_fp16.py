@@ -56,13 +56,19 @@ def _insert_casts(model: Model, keep: Sequence[str]) -> None:
             if value in in_fp16:
                 node.replace_input_with(index, in_fp16[value])
             else:
-                cast = editing.insert(node, "Cast", [value], {"to": ir.DataType.FLOAT16})
-                node.replace_input_with(index, cast)
+                down = _cast(value, ir.DataType.FLOAT16, node)
+                node.prepend(down)
+                node.replace_input_with(index, down.outputs[0])
         for value in filter(editing.is_fp32, node.outputs):
-            up = ir.node("Cast", [value], {"to": ir.DataType.FLOAT})
+            up = _cast(value, ir.DataType.FLOAT, node)
             editing.put_after(value, [up])
             value.type = ir.TensorType(ir.DataType.FLOAT16)
             in_fp16[up.outputs[0]] = value
+
+
+def _cast(value: Value, dtype: int, for_node: Node) -> Node:
+    mark = {modules.MODULE: modules.name_of(for_node)}
+    return library.load("onnx_ir").node("Cast", [value], {"to": dtype}, metadata_props=mark)
 
 
 def _needs_fp32(node: Node) -> bool:

@@ -3,6 +3,7 @@
 A dry run and a real build make the same calls. Only regular TensorRT needs a GPU for them.
 """
 
+import functools
 import importlib
 import importlib.util
 import re
@@ -72,6 +73,7 @@ class Parsed:
             known = timing_cache.read_bytes() if timing_cache.is_file() else b""
             # TensorRT declines a cache from another GPU or release, and builds without it.
             config.set_timing_cache(config.create_timing_cache(known), False)
+        self._logger.errors.clear()
         plan = self._builder.build_serialized_network(self._net, config)
         if plan is None:
             raise self._build_error()
@@ -103,8 +105,8 @@ class Parsed:
             return UnavailableError(
                 f"TensorRT-RTX {version} parses this INT8 network, and cannot build it. "
                 "That needs TensorRT-RTX 1.7.1 or later, or regular TensorRT on a GPU.",
-                "torch-tensorrt-rtx pins its own release, so use another environment: "
-                "pip install 'triton-parity[onnx]' 'tensorrt-rtx>=1.7.1'",
+                "torch-tensorrt-rtx pins its own release. So install this tool's 'onnx' extra in "
+                "another environment, and run there: pip install 'tensorrt-rtx>=1.7.1'",
             )
         reason = next(iter(self._logger.errors), "it gives no reason")
         message = f"TensorRT parses the graph, and cannot build it: {reason[:400]}"
@@ -214,6 +216,7 @@ def _type_of(tensor: Any) -> str:
     return _TRITON_TYPES.get(name, name)
 
 
+@functools.cache  # TensorRT keeps using the first logger that it was given.
 def _error_logger(trt: Any) -> Any:
     """Return a logger that prints warnings and errors, and keeps the errors in `errors`."""
     printer = trt.Logger(trt.Logger.WARNING)

@@ -15,17 +15,18 @@ from typing import Any
 from triton_parity.convert import onnx_variant
 from triton_parity.convert.tensorrt import onnx_fp16
 from triton_parity.convert.tensorrt.job import EngineOptions
-from triton_parity.core.errors import InputError, RefusedError
+from triton_parity.core.errors import InputError, RefusedError, UnavailableError
 from triton_parity.core.precision import FP16, FP32, INT8, STORED_PRECISIONS
 from triton_parity.core.repository import model_files, store
 from triton_parity.core.repository.store import Artifact
 from triton_parity.runtime.onnx import graph as graphs
-from triton_parity.runtime.onnx import library
+from triton_parity.runtime.onnx import library, sessions
 
 log = logging.getLogger(__name__)
 
 _QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 _INTEGER_KERNELS = ("QLinear", "Integer", "QGemm", "QAttention", "DynamicQuantize", "NBits")
+_BUILD_ELSEWHERE = "Build the plan with trtexec, and publish it with `convert add`."
 
 
 def settle(parent: Artifact, options: EngineOptions) -> tuple[EngineOptions, str]:
@@ -43,7 +44,7 @@ def settle(parent: Artifact, options: EngineOptions) -> tuple[EngineOptions, str
     if precision not in [each.name for each in STORED_PRECISIONS]:
         raise RefusedError(
             f"{parent} is in {precision.upper()}, in which an engine cannot be checked.",
-            "Build the plan with trtexec, and publish it with `convert add`.",
+            _BUILD_ELSEWHERE,
         )
     kept = parent.manifest.keep_fp32 if parent.manifest else ()
     if options.precision == FP32.name or options.keep_fp32 not in ((), kept):
@@ -59,6 +60,15 @@ def settle(parent: Artifact, options: EngineOptions) -> tuple[EngineOptions, str
             _tensorrt_form_hint(parent),
         )
     return replace(options, keep_fp32=kept), precision
+
+
+def require_runs(parent: Artifact) -> None:
+    """Refuse, before a long build, a graph that the plan could not be checked against."""
+    try:
+        sessions.open_session(parent.path, optimize=False)
+    except sessions.NoKernelError as error:
+        message = f"A plan is checked against its parent on the CPU, and {error.message}"
+        raise UnavailableError(message, _BUILD_ELSEWHERE) from None
 
 
 def _cpu_form_problem(model: Any) -> str | None:

@@ -19,6 +19,8 @@ PACKAGES = {
     "2.12": ["torch==2.12.1", "torchvision==0.27.1", "torch-tensorrt-rtx==2.12.1", *_TENSORRT],
     # No Torch-TensorRT is published for this one. It links against a newer NVSHMEM.
     "2.15": ["torch==2.15.0", "torchvision==0.29.2", "nvidia-nvshmem-cu13==3.7.2"],
+    # No torch: only the first TensorRT-RTX that builds INT8 convolutions.
+    "rtx-1.7": [each.replace("1.4.0.76", "1.7.1.116") for each in _TENSORRT],
 }
 
 

@@ -18,6 +18,7 @@ from triton_parity.convert import EngineOptions
 from triton_parity.convert.tensorrt import compile as trt_compile
 from triton_parity.convert.tensorrt import library
 from triton_parity.convert.tensorrt.job import JobResult
+from triton_parity.core.repository import store
 from triton_parity.core.triton import releases
 from triton_parity.validate import Location
 
@@ -57,6 +58,7 @@ def test_the_dry_run(release, tmp_path):
     run(release, TOOL, "convert", "trt", "--dry-run", "--repo", tmp_path, "--json", report)
     network = json.loads(report.read_text())
     assert network["libraries"]["torch"].startswith(f"{release}.")
+    assert network["route"] == "export" or release != INSTALLED
     assert (network["math_layers"], network["unsupported"]) == ({"fp16": 2, "fp32": 0}, [])
     (given,) = network["inputs"]
     sizes = [given[key] for key in ("min", "opt", "max")]
@@ -95,7 +97,8 @@ def test_the_export_on_the_torch_of_the_default_image():
     release = "{}.{}".format(*releases.Release(releases.DEFAULT).newest_torch)
     version = run(release, sys.executable, "-c", "import torch; print(torch.__version__)")
     assert version.startswith(f"{release}.")
-    run(release, sys.executable, "-m", "pytest", "-q", "tests/convert/tensorrt/test_export.py")
+    tests = ("tests/convert/tensorrt/test_export.py", "tests/convert/exporting")
+    run(release, sys.executable, "-m", "pytest", "-q", *tests)
 
 
 @pytest.mark.parametrize("release", ["2.11", "2.15"])
@@ -125,6 +128,15 @@ def test_the_command_publishes_what_the_worker_made(tmp_path, monkeypatch, cli):
     assert "1 FP16 and 0 FP32" in done.out
 
 
+@converters
+def test_a_model_that_only_the_export_takes_gets_an_engine(tmp_path):
+    artifact = trt_models.trace("scaled_size", tmp_path)
+    network = convert.trt_dry_run(repo=tmp_path)
+    assert (network.route, network.engines, network.unsupported) == ("export", 1, ())
+    (artifact.folder / store.EXPORT).unlink()
+    assert not convert.trt_dry_run(repo=tmp_path).exported
+
+
 def gpt2():
     sizes = {"n_embd": 16, "n_head": 2, "n_layer": 2, "n_positions": 32}
     config = transformers.GPT2Config(vocab_size=64, use_cache=False, **sizes)
@@ -144,7 +156,7 @@ def test_language_models_become_one_engine_and_a_simulated_model(tmp_path, build
     text = ["input_ids=1..32:int64", "attention_mask=1..32:int64"]
     convert.trace(build(), input_shape=text, max_batch_size=2, repo=tmp_path)
     network = convert.trt_dry_run(repo=tmp_path)
-    assert (network.engines, network.unsupported) == (1, ())
+    assert (network.route, network.engines, network.unsupported) == ("export", 1, ())
     assert network.math_layers == {"fp16": products, "fp32": 0}
     assert network.attention_layers == {"fp16": 2, "fp32": 0}
     assert [(each["min"], each["max"]) for each in network.inputs] == [([1, 1], [2, 32])] * 2

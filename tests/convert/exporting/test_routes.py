@@ -7,7 +7,6 @@ import pytest
 import torch
 import trt_models
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from triton_parity import convert
 from triton_parity.convert.exporting import marks, plan, programs
@@ -88,6 +87,10 @@ def both_routes(artifact, precision, keep=()):
     return made
 
 
+def as_tuple(values):
+    return values if isinstance(values, tuple | list) else (values,)
+
+
 def layers(program):
     """Each layer's module, operator, and the type that it really computes in."""
     found = []
@@ -95,7 +98,7 @@ def layers(program):
         name = plan.operator_name(node)
         if name in LAYERS or "batch_norm" in name:
             kind = "conv" if name in cast_rules.CONVOLUTIONS else name.strip("_").partition("_")[0]
-            dtype = pytree.tree_leaves(node.meta["val"])[0].dtype
+            dtype = as_tuple(node.meta["val"])[0].dtype
             found.append((marks.module_of(node), kind, str(dtype).removeprefix("torch.")))
     return found
 
@@ -104,8 +107,8 @@ def error_of(program, artifact, rows, fractions=(0.5,)):
     arrays = synthetic.random_inputs(artifact.signature.inputs, rows, fractions=fractions)
     inputs = [torch.from_numpy(array) for array in arrays.values()]
     with torch.no_grad():
-        expected = pytree.tree_leaves(script_io.load(artifact.path)(*inputs))
-        actual = pytree.tree_leaves(program.module(check_guards=False)(*inputs))
+        expected = as_tuple(script_io.load(artifact.path)(*inputs))
+        actual = as_tuple(program.module(check_guards=False)(*inputs))
     pairs = list(zip(actual, expected, strict=True))
     assert all((a.shape, a.dtype) == (e.shape, e.dtype) for a, e in pairs)
     return max(float((a - e).norm() / e.norm()) for a, e in pairs)
@@ -128,7 +131,7 @@ def test_the_same_layers_stay_in_fp32(habits):
         ("", "matmul", "float16"),
         ("head", "linear", "float16"),
     ]
-    assert "weight_norm" not in str(exported.graph)
+    assert "aten._weight_norm" not in str(exported.graph)
     for program in (exported, converted):
         assert max(error_of(program, habits, rows) for rows in (1, 4)) < 10 * FP16.rounding_error
 

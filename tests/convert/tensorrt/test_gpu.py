@@ -64,3 +64,13 @@ def test_the_whole_job_with_a_real_engine(real_server, repo, shapes):
 )
 def test_other_engines_pass_their_check_before_publishing(repo, options):
     assert convert.trt(options=options, engine="embedded", repo=repo).path.name == options.file
+
+
+@pytest.mark.tensorrt
+@pytest.mark.parametrize(("parent", "precision"), [("onnx", "fp16"), ("int8", "int8")])
+def test_a_plan_from_onnx_passes_its_check_before_publishing(repo, shapes, parent, precision):
+    convert.onnx(repo=repo)
+    convert.int8("onnx", data=shapes.data, target="tensorrt", repo=repo)
+    built = convert.trt(parent, engine="embedded", data=shapes.data, repo=repo)
+    assert (built.path.name, built.manifest.precision) == ("model.plan", precision)
+    assert built.manifest.options["network"]["math_layers"][precision] == 7
