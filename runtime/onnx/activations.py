@@ -45,14 +45,15 @@ class Dequantised(Executor):
             self.ranges = dequantise.remove_quantisers(proto)
             model = library.load("onnx_ir").from_proto(proto)
             values = {value.name: value for node in model.graph for value in node.outputs}
-            by_tensor = {each.tensor: each for each in self.ranges}
+            pending = iter(self.ranges)  # The outputs follow these.
 
             def summary(value: Value) -> list[Node]:
-                if value.name in by_tensor:
-                    return _figures(value, by_tensor[value.name])
+                if within := next(pending, None):
+                    return _figures(value, within)
                 return [library.load("onnx_ir").node("Identity", [value])]
 
-            probed = [values[name] for name in (*by_tensor, *self._outputs)]
+            tensors = (each.tensor for each in self.ranges)
+            probed = [values[name] for name in (*tensors, *self._outputs)]
             self._probe = probe.Probe(model, probed, summary)
 
     def forward(self, inputs: Mapping[str, Array]) -> dict[str, Array]:

@@ -45,10 +45,10 @@ _BEFORE_ACTIVATIONS = {
 
 @dataclass(frozen=True)
 class Range:
-    """The values that the integers can stand for, in an activation that a layer reads."""
+    """The values that the integers can stand for, in a layer's input or a model's output."""
 
     tensor: str
-    layer: str  # The name of the first convolution or product that reads it.
+    title: str  # Such as "the input of 'conv1'".
     low: float
     high: float
 
@@ -83,13 +83,15 @@ def result_scale_position(operator: str) -> int | None:
 
 
 def remove_quantisers(model: Any) -> list[Range]:
-    """Rewrite a ModelProto in place, and return the layers' ranges in the order of the graph.
+    """Rewrite a ModelProto in place, and return the ranges in the order of the graph.
 
     A quantiser stays if it is inside a branch or a loop, or finds its range while the model runs.
     """
     rewriter = _Rewriter(model.graph)
     for node in model.graph.node:
         rewriter.add(node)
+    for output in model.graph.output:
+        rewriter.note_ranges(f"the output '{output.name}'", [output.name])
     del model.graph.node[:], model.graph.value_info[:]
     model.graph.node.extend(rewriter.nodes)
     return list(rewriter.ranges.values())
@@ -116,7 +118,7 @@ class _Rewriter:
             self._behind.update(node.output)
 
         if node.op_type in LAYERS:
-            self._note_ranges(node, node.input[:2])
+            self.note_ranges(_input_of(node), node.input[:2])
         elif node.op_type in _PASSES_ON and node.input[0] in self._sources:
             self._sources[node.output[0]] = self._sources[node.input[0]]
 
@@ -134,10 +136,10 @@ class _Rewriter:
                 return
         self.nodes.append(node)
 
-    def _note_ranges(self, layer: Any, operands: Sequence[str]) -> None:
-        for tensor in filter(self._sources.__contains__, operands):
+    def note_ranges(self, title: str, tensors: Sequence[str]) -> None:
+        for tensor in filter(self._sources.__contains__, tensors):
             quantiser, low, high = self._sources[tensor]
-            self.ranges.setdefault(quantiser, Range(tensor, layer.name or tensor, low, high))
+            self.ranges.setdefault(quantiser, Range(tensor, title, low, high))
 
     def _emit(self, operator: str, inputs: Any, output: str = "", **attributes: Any) -> str:
         output = output or f"dequantised/{len(self.nodes)}"
@@ -162,7 +164,7 @@ class _Rewriter:
             for at in positions or range(2, len(node.input), 3)
         ]
         if operator in LAYERS:
-            self._note_ranges(node, operands)
+            self.note_ranges(_input_of(node), operands)
         if node.op_type in _BIAS_POSITIONS and (bias := given[_BIAS_POSITIONS[node.op_type]]):
             scale = self._emit("Mul", [given[1], given[4]])
             operands.append(self._emit("DequantizeLinear", [bias, scale], axis=0))
@@ -202,6 +204,10 @@ class _Rewriter:
             return None
         integers, step = np.iinfo(zero.dtype), float(scale.item())
         return (integers.min - zero.item()) * step, (integers.max - zero.item()) * step
+
+
+def _input_of(layer: Any) -> str:
+    return f"the input of '{layer.name or layer.output[0]}'"
 
 
 def _is_written_bound(width: float) -> bool:

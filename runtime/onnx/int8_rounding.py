@@ -27,12 +27,14 @@ class Style:
     rounds_all: bool = False
 
 
-def measure(model: Model, style: Style, calibration: Iterable[Arrays]) -> dict[str, probe.Range]:
+def measure(
+    model: Model, style: Style, calibration: Iterable[Arrays], left_out: int = 0
+) -> dict[str, probe.Range]:
     """Return the range of each activation that this style rounds, by its name."""
     values: list[Value] = []
     for layer in int8_plan.layers(model, with_products=style.rounds_all):
         values += [*int8_plan.operands(layer), *_rounded_results(layer, style)]
-    return probe.ranges(model, list(dict.fromkeys(values)), calibration) if values else {}
+    return probe.ranges(model, list(dict.fromkeys(values)), calibration, left_out) if values else {}
 
 
 def insert(

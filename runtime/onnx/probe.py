@@ -54,13 +54,19 @@ class Probe:
             raise ModelError(f"ONNX Runtime failed: {sessions.cause_of(error)}") from None
 
 
-def ranges(model: Model, values: Sequence[Value], feeds: Iterable[Arrays]) -> dict[str, Range]:
-    """Return the smallest and the largest number in each FP32 value, by its name."""
+def ranges(
+    model: Model, values: Sequence[Value], feeds: Iterable[Arrays], left_out: int = 0
+) -> dict[str, Range]:
+    """Return the smallest and the largest number in each FP32 value, by its name.
+
+    Each end disregards the `left_out` feeds that go furthest.
+    """
     probe = Probe(model, values, _extremes)
-    lows, highs = np.zeros(len(values)), np.zeros(len(values))
-    for feed in feeds:
-        extremes = np.array(probe.run(feed))
-        lows, highs = np.minimum(lows, extremes[:, 0]), np.maximum(highs, extremes[:, 1])
+    outwards = np.array([-1, 1])
+    furthest = np.zeros((left_out + 1, len(values), 2))
+    for feed in feeds:  # NaN sorts last, and so is kept.
+        furthest = np.sort([*furthest, outwards * np.array(probe.run(feed))], axis=0)[1:]
+    lows, highs = (outwards * furthest[0]).T
     return {
         value.name: (float(low), float(high))
         for value, low, high in zip(values, lows, highs, strict=True)

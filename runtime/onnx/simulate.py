@@ -13,7 +13,7 @@ from triton_parity.core.precision import BF16, FP16, INT8, Precision
 from triton_parity.core.signature import Arrays
 from triton_parity.runtime.onnx import editing, int8_plan, int8_rounding, library, modules, quantize
 from triton_parity.runtime.onnx.editing import Model, Node, Value
-from triton_parity.runtime.simulation.twin import IntegerWeights
+from triton_parity.runtime.simulation.twin import IntegerWeights, samples_left_out
 
 _TYPES = {FP16.name: "FLOAT16", BF16.name: "BFLOAT16"}
 # As in the cast plan: low enough to mask, and adding a score to it cannot overflow.
@@ -43,7 +43,8 @@ def write(
 
     `keep` names the modules that stay in FP32. The rest is for INT8, which takes its ranges from
     `calibration`: batches from `feeds.of`. TensorRT's form rounds what each layer with weights
-    reads. A CPU's also rounds what it writes, and the products of two activations.
+    reads. A CPU's also rounds what it writes, and the products of two activations, and its ranges
+    leave out the most extreme batches.
     """
     style = int8_rounding.Style(weights or IntegerWeights(), not for_cpu, rounds_all=for_cpu)
     model = quantize.prepare(source) if precision is INT8 else editing.load_fp32(source)
@@ -51,7 +52,9 @@ def write(
         if precision is INT8:
             layers = int8_plan.layers(model, with_products=for_cpu)
             chosen = [layer for layer in layers if not modules.is_kept(layer, keep)]
-            int8_rounding.insert(chosen, style, int8_rounding.measure(model, style, calibration))
+            left_out = samples_left_out(len(calibration)) if for_cpu else 0
+            ranges = int8_rounding.measure(model, style, calibration, left_out)
+            int8_rounding.insert(chosen, style, ranges)
         else:
             editing.infer_types(model)
             clamp_masks(model, precision)

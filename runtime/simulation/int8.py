@@ -17,7 +17,7 @@ from triton_parity.runtime.jit.graphs import Graph, Node, Value
 from triton_parity.runtime.jit.script_io import Script
 from triton_parity.runtime.simulation import cast_plan
 from triton_parity.runtime.simulation.simulate import SimulatedModels
-from triton_parity.runtime.simulation.twin import IntegerWeights, Twin
+from triton_parity.runtime.simulation.twin import IntegerWeights, Twin, samples_left_out
 
 # Given a module, runs it on one calibration sample for each item that is taken.
 RunSamples = Callable[[Script], Iterator[object]]
@@ -29,7 +29,6 @@ _OPERANDS = {
 }
 # A kernel applies these before it rounds its result.
 _FUSED = {"relu", "relu6", "hardtanh", "clamp", "clamp_min", "batch_norm"}
-_MIN_TO_LEAVE_ONE_OUT = 16
 _SOURCE = """
 def observe(x: Tensor, ends: Tensor, row: int) -> Tensor:
     if x.is_floating_point() and x.numel() > 0:
@@ -72,15 +71,14 @@ class _Site:
 def build(path: Path, twin: Twin, run_samples: RunSamples) -> SimulatedModels:
     """Return a file's model in TensorRT's form and in a CPU's, with min-max ranges.
 
-    A candidate was calibrated on other samples than it is judged on, so it clips a few of them.
-    The second model does too: each of its ranges leaves out the most extreme sample.
+    The second model's ranges leave out the most extreme samples, so that it clips a few.
     """
     observed = cast_plan.load_planned(path, twin.keep, precision=INT8)
     has_state = graphs.has_state(observed.forward.graph)
     modules = cast_plan.copy_planned(observed), cast_plan.copy_planned(observed)
     tensorrt, cpu = (module.forward.graph for module in modules)
     ranked = _observe(observed, run_samples).sort(0, descending=True).values
-    held_out = ranked[1 if len(ranked) >= _MIN_TO_LEAVE_ONE_OUT else 0]
+    held_out = ranked[samples_left_out(len(ranked))]
 
     quantise = graphs.compiled(_SOURCE).quantise.graph
     for site, peak in zip(_sites(tensorrt), ranked[0].amax(1).tolist(), strict=True):

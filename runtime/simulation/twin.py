@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from triton_parity.core.precision import FP16, Precision
 
+_SMALL_CALIBRATION = 32
+_FEWEST_TO_LEAVE_OUT = 8
+
 
 @dataclass(frozen=True)
 class IntegerWeights:
@@ -24,3 +27,12 @@ class Twin:
     precision: Precision = FP16  # FP16, BF16 or INT8.
     keep: tuple[str, ...] = ()  # The modules that stay in FP32.
     weights: IntegerWeights = IntegerWeights()  # Only for INT8.
+
+
+def samples_left_out(count: int) -> int:
+    """Return how many of its most extreme samples a range disregards, so that it clips some.
+
+    A candidate was calibrated on other samples than it is judged on. If those were only 32, it
+    clips 1 sample in 33. One more allows for chance.
+    """
+    return 1 + count // _SMALL_CALIBRATION if count >= _FEWEST_TO_LEAVE_OUT else 0

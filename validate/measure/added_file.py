@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.signature import NUMPY_TYPES, Array, Arrays, Signature, TensorSpec
 from triton_parity.runtime.runner import Runner, count_samples
 
@@ -44,7 +45,8 @@ def _as_called(expected: TensorSpec, own: TensorSpec) -> TensorSpec:
     if _holds_batch(expected, own):
         own = replace(own, shape=own.shape[1:], batch_axis=True)
     has_numpy_types = {expected.dtype, own.dtype} <= NUMPY_TYPES.keys() - {"BYTES"}
-    if has_numpy_types and expected.is_float == own.is_float:
+    # A mask's zeros and ones are the same in every type.
+    if has_numpy_types and (expected.is_float == own.is_float or synthetic.is_mask(expected)):
         own = replace(own, dtype=expected.dtype)
     return own
 

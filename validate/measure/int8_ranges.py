@@ -99,7 +99,7 @@ class HeldRanges:
     def describe(self, index: int) -> str:
         own, seen = self.ranges[index], self.on_data
         return (
-            f"the input of '{own.layer}' has the range {own.low:.3g} to {own.high:.3g}, and on "
+            f"{own.title} has the range {own.low:.3g} to {own.high:.3g}, and on "
             f"these data goes from {seen.lowest[:, index].min():.3g} to "
             f"{seen.highest[:, index].max():.3g}"
         )

@@ -103,13 +103,11 @@ def _of_torchscript(artifact: Artifact, twin: Twin, calibration: Sequence[Arrays
 
 
 def _of_onnx(artifact: Artifact, twin: Twin, calibration: Sequence[Arrays]) -> _Twins:
-    """INT8 has a second model, in a CPU's form. It sees half of the samples, and so clips some."""
     from triton_parity.runtime.onnx import feeds, simulate
 
     samples = [feeds.of(artifact, each) for each in _one_by_one(calibration)]
     runners = []
     for for_cpu in (False, True) if twin.precision is INT8 else (False,):
-        seen = samples[::2] if for_cpu else samples
         with files.temporary_folder() as folder:
             file = folder / artifact.path.name
             simulate.write(
@@ -117,7 +115,7 @@ def _of_onnx(artifact: Artifact, twin: Twin, calibration: Sequence[Arrays]) -> _
                 file,
                 twin.precision,
                 twin.keep,
-                seen,
+                samples,
                 weights=twin.weights,
                 for_cpu=for_cpu,
             )
