@@ -43,13 +43,13 @@ def replaced_config(model: Path) -> Config | None:
 
 
 class RepositoryView:
-    """`path` is the folder to serve. It and the replaced configs are kept in `scratch`."""
+    """`path` is the folder to serve: `name`, in `scratch`. The replaced configs are there too."""
 
-    def __init__(self, repo: Repository, scratch: Path) -> None:
+    def __init__(self, repo: Repository, scratch: Path, name: str = "models") -> None:
         self._repo = Repository(repo.path.resolve())
         self._scratch = scratch
-        self.path = scratch / "models"
-        self.path.mkdir()
+        self.path = scratch / name
+        self.path.mkdir(parents=True)
         # For each model, the state of its folder when it was last looked at, and its link's target.
         self._seen: dict[str, tuple[object, Path]] = {}
 

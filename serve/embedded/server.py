@@ -225,7 +225,9 @@ class EmbeddedServer:
             replaced = (repository_view.replaced_config(root / name) for name in names)
             if all(config is None for config in replaced):
                 return _shell_safe_path(root, scratch / "models")
-        view = repository_view.RepositoryView(self._repository, scratch)
+        # The view's path ends with the real one, so that `ps` and the log name the repository.
+        name = f"view{root}" if _is_shell_safe(root) else "models"
+        view = repository_view.RepositoryView(self._repository, scratch, name)
         stack.enter_context(view.following())
         return view.path
 
