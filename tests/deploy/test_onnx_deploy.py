@@ -145,7 +145,7 @@ def test_a_python_model_and_an_ensemble_serve_it(real_server, staging, tmp_path,
     deploy.python_model("folder", repo=staging)
     text = config("pixels:FP32:3,8,8", "logits:FP32:3")
     text = text.replace("dims: [3] }", 'dims: [3] label_filename: "names.txt" }')
-    folder = put(staging, "colours", model(MEAN_COLOUR, weights=np.eye(3, dtype="f4")), text)
+    folder = put(staging, "colours", model(MEAN_COLOUR, weights=2 * np.eye(3, dtype="f4")), text)
     (folder / "names.txt").write_text("red\ngreen\nblue\n")
     assert "Pass --mean" in cli("deploy", "ensemble", "colours", "--repo", staging).err
     assert cli("deploy", "ensemble", "colours", "--mean", "none", "--repo", staging).code == 0
@@ -158,7 +158,7 @@ def test_a_python_model_and_an_ensemble_serve_it(real_server, staging, tmp_path,
         (profile,) = validate.profile(
             "colours", batch_sizes=[8], concurrency=[1], window_seconds=0.05, location=location
         )
-    assert (best.label, best.probability) == ("green", pytest.approx(np.e / (np.e + 2)))
+    assert (best.label, best.probability) == ("green", pytest.approx(np.e**2 / (np.e**2 + 2)))
     assert [point.batch_size for point in profile.points] == [8]
 
 

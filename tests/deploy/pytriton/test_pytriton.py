@@ -9,7 +9,7 @@ import torch
 from helpers import config, constant_model, put
 from scenarios import check_in_real_pytriton
 
-from triton_parity import validate
+from triton_parity import convert, validate
 from triton_parity.core import InputError, UnavailableError
 from triton_parity.core.repository import results
 from triton_parity.core.repository.store import Repository
@@ -76,15 +76,16 @@ def test_what_triton_rejects_is_refused_early(make):
 
 def test_the_adapter_takes_the_best_variant_that_passed(repo):
     store = Repository(repo)
-    for name, throughput in (("pt", 10), ("fp16", 20)):
+    convert.freeze(name="frozen", repo=repo)
+    for name, throughput in (("pt", 10), ("frozen", 20), ("fp16", 30)):
         point = results.Speed(1, 1, throughput, 1, 1, 1, 0, 0, 0, stable=True, client_bound=False)
         results.record(
             store, profiles=[results.Profile(results.VersionId.of(store.get(name)), (point,))]
         )
     assert PyTritonAdapter(Package.load(repo=repo)).runner.artifact.name == "pt"
-    validate.compare("pt", "fp16", location=validate.Location(repo, "local"))
+    validate.compare("pt", ["frozen", "fp16"], location=validate.Location(repo, "local"))
     adapter = PyTritonAdapter(Package.load(repo=repo), runner_return_type=TensorType.TORCH)
-    assert adapter.runner.artifact.name == "fp16"
+    assert adapter.runner.artifact.name == "frozen"  # The simulated model is never chosen.
     assert adapter.batching
     assert adapter.config.max_batch_size == 16
     assert adapter.inputs == [Tensor((3, 32, 32), np.float32, "input__0")]

@@ -193,3 +193,12 @@ def test_an_unbatched_graph_takes_and_returns_scalars(repo, served):
     model_control.load(server.url, "scalars", repo)
     reply = infer(server, "scalars", x=np.arange(4, dtype="f4"), k=np.array([2], "f4"))
     assert reply.as_numpy("y").tolist() == [12]
+
+
+def test_an_output_may_be_empty(repo, served):
+    graph = "(float[k] x) => (int64[1,m] y) { y = NonZero(x) }"
+    put(repo, "finds", model(graph), config("x:FP32:-1", "y:INT64:1,-1", 0, ONE_INSTANCE))
+    server = served("finds")
+    model_control.load(server.url, "finds", repo)
+    for values, expected in (([0, 0], [[]]), ([0, 5, 7], [[1, 2]])):
+        assert infer(server, "finds", x=np.array(values, "f4")).as_numpy("y").tolist() == expected
