@@ -14,7 +14,6 @@ from triton_parity.core.errors import InputError, ParityError, listing
 from triton_parity.core.precision import FP16, FP32, INT8
 from triton_parity.core.repository import store
 from triton_parity.core.repository.store import Artifact, Repository
-from triton_parity.runtime.local import FileRunner, open_runner
 from triton_parity.runtime.onnx import int8_plan, quantize
 from triton_parity.runtime.onnx.layers import Parting
 from triton_parity.runtime.runner import Provenance
@@ -159,7 +158,7 @@ def diagnose(
             "Pass --data.",
         )
     original = _original(lineage, precision)
-    reference = open_runner(original, "cpu", optimize=False)
+    reference = keep_fp32_search.open_unsaved(original)
     data_spec = replace(data_spec_for([reference], options), labelled=False)
     limit = data_spec.limit or (None if data is None else _DEFAULT_SAMPLES)
     dataset = open_data(data, replace(data_spec, limit=limit))
@@ -171,9 +170,7 @@ def diagnose(
         str(original), sum(map(len, batches)), dataset.generated, (), (), None, (), precision
     )
     if len(lineage) > 1 and onnx_graph.is_onnx(lineage[0]):
-        is_open = lineage[1].folder == original.folder
-        parent = reference if is_open else open_runner(lineage[1], "cpu", optimize=False)
-        result = replace(result, compared=_compare_files(parent, lineage[0], batches))
+        result = replace(result, compared=_compare_files(lineage[1], lineage[0], batches))
     commands = next_commands.Commands(original, lineage, str(repo))
     if precision == FP16.name:
         trials = keep_fp32_search.Trials(original, reference, batches)
@@ -188,7 +185,7 @@ def diagnose(
         )
     if precision == INT8.name:
         calibration = _calibration(data, data_spec, batches)
-        layers, keep = int8_search.search(reference, form, calibration, batches)
+        layers, keep = int8_search.search(original, reference, form, calibration, batches)
         words = commands.int8(keep, form, data_flags.words(data, options))
         return replace(result, layers=layers, keep_fp32=keep, commands=words)
     return result
@@ -267,17 +264,16 @@ def _calibration(data: Data | None, data_spec: DataSpec, batches: list[Batch]) -
     return list(open_data(data, replace(data_spec, limit=limit)).read())
 
 
-def _compare_files(
-    reference: FileRunner, variant: Artifact, batches: list[Batch]
-) -> FileComparison:
-    result = FileComparison(str(reference.identity), str(variant))
-    candidate = open_runner(variant, "cpu", instead=variant.path)
+def _compare_files(original: Artifact, variant: Artifact, batches: list[Batch]) -> FileComparison:
+    result = FileComparison(str(original), str(variant))
+    reference = keep_fp32_search.open_unsaved(original)
+    candidate = keep_fp32_search.open_unsaved(variant)
     (judged,) = keep_fp32_search.compare_unsaved(reference, candidate, batches).candidates
     if judged.verdict == "pass":
         return result
     worst = [each.sample for each in judged.evidence.worst] or batches
     try:
-        parting = first_layer.find(onnx_graph.artifact_of(reference), variant, worst, batches)
+        parting = first_layer.find(original, variant, worst, batches)
     except ParityError as error:
         log.warning("Could not compare the layers: %s", error.message)
         parting = None

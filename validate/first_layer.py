@@ -8,7 +8,7 @@ from triton_parity.core.datasets.batches import Batch, rebatch
 from triton_parity.core.precision import FP32, INT8, Precision
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Array, Arrays
-from triton_parity.runtime.local import FileRunner, open_runner
+from triton_parity.runtime.local import FileRunner, as_served, open_runner
 from triton_parity.runtime.onnx import editing, feeds, graph, layers, simulate, sketches
 from triton_parity.runtime.onnx.editing import Value
 from triton_parity.runtime.onnx.layers import Parting, Sketches
@@ -38,7 +38,7 @@ def find(
     original, variant = (
         open_runner(each, "cpu", optimize=False) for each in (reference, candidate)
     )
-    recorder = _Recorder(variant)
+    recorder = _Recorder(as_served(candidate), variant)
     matched = match_tensors.match(original.signature, recorder)
     if not matched.runnable:
         return None
@@ -52,9 +52,7 @@ def find(
     actual = sketches.take(model, recorder.feed)
 
     with files.temporary_folder() as folder:
-        source = onnx_graph.of(
-            onnx_graph.artifact_of(original), batch.inputs, folder, candidate.folder
-        )
+        source = onnx_graph.of(as_served(reference), batch.inputs, folder, candidate.folder)
         feed = feeds.of(source, batch.inputs)
         expected = sketches.take(editing.load(source.path), feed)
         precision = judged_precision(None, original.identity, variant.identity)
@@ -70,8 +68,8 @@ def find(
 class _Recorder:
     """Stands in for a file, to learn which arrays its graph is fed for the reference's inputs."""
 
-    def __init__(self, runner: FileRunner) -> None:
-        self._artifact = onnx_graph.artifact_of(runner)
+    def __init__(self, artifact: Artifact, runner: FileRunner) -> None:
+        self._artifact = artifact
         self.signature, self.identity = runner.signature, runner.identity
         self.feed: Arrays = {}
 

@@ -14,11 +14,12 @@ from triton_parity.core.precision import INT8
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
 from triton_parity.runtime.formats.onnx import ONNX
-from triton_parity.runtime.local import FileRunner, open_runner
+from triton_parity.runtime.local import as_served
 from triton_parity.runtime.onnx import feeds, modules, quantize
 from triton_parity.runtime.onnx.int8_plan import Form
 from triton_parity.runtime.onnx.int8_rounding import Style
 from triton_parity.runtime.onnx.sensitivity import Sensitivity
+from triton_parity.runtime.runner import Runner
 from triton_parity.validate import keep_fp32_search, onnx_graph
 from triton_parity.validate.tolerance.noise import ceiling
 
@@ -39,13 +40,17 @@ class LayerReading:
 
 
 def search(
-    reference: FileRunner, form: Form, calibration: Sequence[Batch], batches: Sequence[Batch]
+    original: Artifact,
+    reference: Runner,
+    form: Form,
+    calibration: Sequence[Batch],
+    batches: Sequence[Batch],
 ) -> tuple[tuple[LayerReading, ...], tuple[str, ...] | None]:
     """Return a reading for each layer, and what to keep in FP32, or None if nothing helps.
 
     The answer is one with which a real INT8 file has passed the real `compare` on `batches`.
     """
-    original = onnx_graph.artifact_of(reference)
+    original = as_served(original)
     size = min(reference.signature.batch_limit, quantize.CALIBRATION_BATCH_SIZE)
     with files.temporary_folder() as folder:
         source = onnx_graph.of(original, batches[0].inputs, folder)
@@ -93,7 +98,7 @@ def _fewest(sensitivity: Sensitivity, ranked: Sequence[str], allowed: float) -> 
 
 
 def _passes(
-    reference: FileRunner,
+    reference: Runner,
     source: Artifact,
     quantizer: quantize.Quantizer,
     keep: tuple[str, ...],
@@ -104,7 +109,7 @@ def _passes(
     with files.temporary_folder() as folder:
         trial = Artifact("int8", 1, folder, config, manifest)
         quantizer.write(trial.path, keep)
-        candidate = open_runner(trial, "cpu", instead=trial.path)
+        candidate = keep_fp32_search.open_unsaved(trial)
         report = keep_fp32_search.compare_unsaved(reference, candidate, batches)
     if failed := dict.fromkeys(check.name for check in report.candidates[0].failed_checks):
         log.info("That fails: %s.", listing(failed))

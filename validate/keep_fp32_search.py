@@ -119,8 +119,17 @@ class Trials:
         return report.passed
 
 
+def open_unsaved(artifact: Artifact) -> Runner:
+    """Open a model without its hash, so that `compare` saves no verdict on it."""
+    from triton_parity.runtime.local import open_runner
+
+    runner = open_runner(artifact, "cpu", optimize=False)
+    runner.identity = replace(runner.identity, sha256=None, timed=False)
+    return runner
+
+
 def compare_unsaved(reference: Runner, candidate: Runner, batches: Sequence[Batch]) -> Report:
-    """Run the real `compare`. Open the candidate with `instead`, so that no verdict is saved."""
+    """Run the real `compare` on models from `open_unsaved`."""
     data = [batch.inputs for batch in batches]
     return compare(reference, [candidate], data=data, data_options=DataOptions(preprocessed=True))
 

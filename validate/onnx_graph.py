@@ -16,7 +16,6 @@ from triton_parity.core.triton import libtorch_rules
 from triton_parity.runtime import formats
 from triton_parity.runtime.formats import detect
 from triton_parity.runtime.formats.onnx import ONNX
-from triton_parity.runtime.local import FileRunner
 from triton_parity.runtime.onnx import editing, feeds, library
 
 _OPSET = 20
@@ -24,12 +23,6 @@ _OPSET = 20
 
 def is_onnx(artifact: Artifact) -> bool:
     return formats.for_file(artifact.config, artifact.path) is ONNX
-
-
-def artifact_of(runner: FileRunner) -> Artifact:
-    """Return a runner's artifact with the config that is in use, which lists every tensor."""
-    assert runner.identity.artifact is not None
-    return replace(runner.identity.artifact, config=runner.executor.config)
 
 
 def of(artifact: Artifact, inputs: Arrays, folder: Path, besides: Path | None = None) -> Artifact:
@@ -91,7 +84,7 @@ def _export(artifact: Artifact, inputs: Arrays, file: Path) -> None:
     signature, feed = in_call_order(artifact), feeds.of(artifact, inputs)
     examples = [script_io.to_torch(feed[spec.name]) for spec in signature.inputs]
     with thread_warnings.ignored(), redirect_stdout(io.StringIO()):
-        model = onnx_export.translate(artifact.path, signature, examples, _OPSET)
+        model = onnx_export.translate(artifact.path, signature, examples, _OPSET, fold=False)
     for value, spec in zip(model.graph.inputs, signature.inputs, strict=True):
         value.name = spec.name
     results = [

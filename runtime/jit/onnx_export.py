@@ -4,7 +4,7 @@ It takes loops, branches and LSTMs, and is quick. It has no cast plan, so the gr
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -13,15 +13,21 @@ from triton_parity.core import files
 from triton_parity.core.signature import Signature
 from triton_parity.runtime.jit import graphs, script_io
 from triton_parity.runtime.onnx import library, modules
-from triton_parity.runtime.onnx.editing import Model
+from triton_parity.runtime.onnx.editing import Model, Node
 
 
 def translate(
-    path: Path, signature: Signature, examples: Sequence[torch.Tensor], opset: int
+    path: Path,
+    signature: Signature,
+    examples: Sequence[torch.Tensor],
+    opset: int,
+    *,
+    fold: bool = True,
 ) -> Model:
     """Return the graph, with each node's module noted. The exporter raises errors of many types.
 
-    The signature's inputs and the examples are in the order of forward()'s arguments.
+    The signature's inputs and the examples are in the order of forward()'s arguments. `fold`
+    merges constants, and so loses the weights' names, which tell modules of one name apart.
     """
     ir, module = library.load("onnx_ir"), script_io.load(path)
     axes = {}
@@ -39,6 +45,7 @@ def translate(
             opset_version=opset,
             input_names=list(axes),
             dynamic_axes=axes,
+            do_constant_folding=fold,
         )
         model = ir.external_data.load_to_model(ir.load(file))
     # The exporter drops an input that the model ignores, and clients still send it.
@@ -48,16 +55,44 @@ def translate(
         shape = [varying_axes.get(axis, size) for axis, size in enumerate(example.shape)]
         unused = ir.val(name, ir.tensor(example.numpy()).dtype, shape)
         model.graph.inputs.append(kept.get(name, unused))
-    known = {name for name, _ in module.named_modules()}
-    for node in model.graph.all_nodes():
-        node.metadata_props[modules.MODULE] = _module_in_name(node.name or "", known)
+    _note_modules(model, [name for name, _ in module.named_modules()])
     return model
 
 
-def _module_in_name(node: str, known: set[str]) -> str:
-    """Return `head.2` for `/head/2/Gemm`. A module's second call is `/head/2_1/Gemm`."""
-    path = ""
-    for scope in node.split("/")[1:-1]:
-        children = (f"{path}.{each}".lstrip(".") for each in (scope, re.sub(r"_\d+$", "", scope)))
-        path = next((each for each in children if each in known), path)
-    return graphs.user_path(path)
+def _note_modules(model: Model, known: Sequence[str]) -> None:
+    """Where a node's name fits several modules, its weights decide, or else the node before it."""
+    previous = ""
+    for node in model.graph.all_nodes():
+        fitting = _modules_that_fit(tuple((node.name or "").split("/")[1:-1]), known)
+        owners = [name.rpartition(".")[0] for name in _weight_names(node)]
+        path = max(fitting, key=lambda x: (x in owners, _shared_parents(x, previous)))
+        if path in owners:
+            previous = path
+        node.metadata_props[modules.MODULE] = graphs.user_path(path)
+
+
+def _shared_parents(path: str, other: str) -> int:
+    return len(set(modules.with_parents(path)) & set(modules.with_parents(other)))
+
+
+def _modules_that_fit(scopes: Sequence[str], known: Sequence[str]) -> list[str]:
+    """Return `head.2` for `/head/2/Gemm`, and for its second call, `/head/2_1/Gemm`.
+
+    A name leaves out the modules that are never called, such as a ModuleList.
+    """
+    paths = [""]
+    for scope in scopes:
+        endings = (f".{scope}", "." + re.sub(r"_\d+$", "", scope))
+        starts = tuple(f".{path}." if path else "." for path in paths)
+        inside = [each for each in known if f".{each}".startswith(starts)]
+        named = [each for each in inside if f".{each}".endswith(endings)]
+        paths = sorted(named, key=lambda each: each.count(".")) or paths
+    return paths
+
+
+def _weight_names(node: Node) -> Iterator[str]:
+    for value in node.inputs:
+        if value is not None and value.is_initializer():
+            yield value.name
+        elif value is not None and value.producer() and value.producer().op_type == "Transpose":
+            yield from _weight_names(value.producer())
