@@ -13,7 +13,7 @@ from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import InputError, ParityError
 from triton_parity.core.precision import FP16, STORED_PRECISIONS, coarsest
 from triton_parity.core.repository.manifest import Manifest, Parent
-from triton_parity.core.repository.store import Artifact
+from triton_parity.core.repository.store import WRAPPED_GRAPH, Artifact
 from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec, fits, reshape_sizes
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
@@ -62,10 +62,14 @@ def _precision_of_graph(artifact: Artifact) -> str | None:
     from triton_parity.runtime.onnx import graph
 
     config = artifact.config
-    if formats.for_file(config, artifact.path) is not formats.onnx.ONNX:
+    is_onnx = formats.for_file(config, artifact.path) is formats.onnx.ONNX
+    path = (
+        artifact.path if is_onnx else artifact.folder / WRAPPED_GRAPH / formats.onnx.ONNX.filename
+    )
+    if not path.is_file():
         return None
     with suppress(ParityError, OSError):
-        shown = graph.read(artifact.path).precision
+        shown = graph.read(path).precision
         accelerators = config.optimization.execution_accelerators.gpu_execution_accelerator
         modes = {each.parameters.get("precision_mode", "").lower() for each in accelerators}
         known = [each for each in STORED_PRECISIONS if each.name == shown]

@@ -25,6 +25,8 @@ LOCK = ".triton-parity.lock"
 LABELS = "labels.txt"
 # The model as a `torch.export` program. Conversions start from it, and it is never shipped.
 EXPORT = "export.pt2"
+# The folder in which a version from `deploy python` keeps the ONNX model that it wraps.
+WRAPPED_GRAPH = "graph"
 MAX_LABEL_BYTES = 64 * files.MIB
 # The config that a version was last served with, kept in its folder when another takes over.
 LAST_CONFIG = "last-config.pbtxt"

@@ -14,7 +14,7 @@ from triton_parity.core import files, shape_syntax
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, first_line, listing
 from triton_parity.core.repository import model_files
-from triton_parity.core.repository.store import DEFAULT, Artifact, Repository
+from triton_parity.core.repository.store import DEFAULT, WRAPPED_GRAPH, Artifact, Repository
 from triton_parity.core.signature import Array, TensorSpec, triton_type
 from triton_parity.core.triton import libtorch_rules, onnx_rules
 from triton_parity.deploy.python_backend import generate
@@ -82,7 +82,7 @@ def _onnx_parts(artifact: Artifact) -> _Parts:
     local.open_runner(artifact, "cpu")  # Raises if the file does not load under its config.
     graph = {model_files.ONNX_FILE: artifact.path, **model_files.data_files(artifact.path)}
     values = {"optimization": onnx_rules.optimization_level(artifact.config)}
-    return values, {f"graph/{name}": path for name, path in graph.items()}
+    return values, {f"{WRAPPED_GRAPH}/{name}": path for name, path in graph.items()}
 
 
 # For each format that has a template of its name.

@@ -13,6 +13,7 @@ from triton_parity import convert, deploy, validate
 from triton_parity.core import InputError, RefusedError
 from triton_parity.core.repository.store import Repository
 from triton_parity.runtime import local
+from triton_parity.runtime.runner import Provenance
 from triton_parity.serve import EmbeddedServer, Endpoint, connect
 
 X = np.random.default_rng(0).normal(size=(3, 4)).astype("f4")
@@ -160,6 +161,15 @@ def test_a_python_model_and_an_ensemble_serve_it(real_server, staging, tmp_path,
         )
     assert (best.label, best.probability) == ("green", pytest.approx(np.e**2 / (np.e**2 + 2)))
     assert [point.batch_size for point in profile.points] == [8]
+
+
+def test_a_wrapped_graph_keeps_its_precision(staging):
+    graph = """(float[n,4] x) => (float[n,3] y) <float step = {0.02}>
+        { v = DequantizeLinear(w, step) y = MatMul(x, v) }"""
+    put(staging, "int8", model(graph, weights=np.ones((4, 3), "i1")), config())
+    for name, precision in (("int8", "int8"), ("bare", "fp32")):
+        wrapped = Repository(staging).get(deploy.python_model(name, repo=staging).name)
+        assert Provenance.of(wrapped).precision == precision
 
 
 def test_inspect_lists_the_graph_and_hashes_its_weights(staging):
