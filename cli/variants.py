@@ -114,7 +114,7 @@ def add(
         str | None,
         Option(
             metavar=_names(STORED_PRECISIONS[::-1]),
-            help="A plan's precision. An ONNX file's is read from its graph.",
+            help="A plan's precision. Default: fp16. An ONNX file's is read from its graph.",
         ),
     ] = None,
     tensor: Annotated[

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, listing, suggest
 from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.core.triton.onnx_rules import GraphTensor, Interface
@@ -17,10 +18,13 @@ _SIMILAR_NAMES = 0.6
 _WORDS_WITHOUT_MEANING = re.compile(r"input|output|[\W_\d]", re.IGNORECASE)
 
 
-def of_graph(parent: Signature, graph: Interface, given: Mapping[str, str]) -> Signature:
+def of_graph(
+    parent: Signature, graph: Interface, given: Mapping[str, str], batch_limit: int | None = None
+) -> Signature:
     """Return the graph's tensors in the order of the parent's. Further outputs are left out.
 
-    `given` has the parent's name for a tensor, by the file's.
+    `given` has the parent's name for a tensor, by the file's. A `batch_limit` of None means the
+    parent's if the file can batch, and else 0.
     """
     _require_known(given, "The file", [each.name for each in (*graph.inputs, *graph.outputs)])
     _require_parents(given, parent)
@@ -44,17 +48,27 @@ def of_graph(parent: Signature, graph: Interface, given: Mapping[str, str]) -> S
                 f"cannot serve it as {spec}.",
                 "Declare the output's shape in the graph.",
             )
-    is_batched = all(_has_batch(*pair) and pair[1].shape[0] == -1 for pair in (*inputs, *outputs))
+    fixed = [own for s, own in (*inputs, *outputs) if not _has_batch(s, own) or own.shape[0] != -1]
+    if batch_limit is None:
+        batch_limit = 0 if fixed else parent.batch_limit
+    elif batch_limit and fixed:
+        raise InputError(
+            f"The file's {fixed[0]} has no variable batch, so it cannot be served in batches.",
+            "Drop --max-batch-size, or export the file with a variable first dimension.",
+        )
+    is_batched = batch_limit > 0
     signature = Signature(
         tuple(_input(spec, own, is_batched=is_batched) for spec, own in inputs),
         tuple(_output(spec, own, is_batched=is_batched) for spec, own in outputs),
-        parent.batch_limit if is_batched else 0,
+        batch_limit,
     )
     _require_same_pairs(parent, signature)
     return signature
 
 
-def of_plan(parent: Signature, given: Mapping[str, str]) -> Signature:
+def of_plan(
+    parent: Signature, given: Mapping[str, str], batch_limit: int | None = None
+) -> Signature:
     """Return the parent's signature under the plan's names. Only a GPU can read a plan's own."""
     _require_parents(given, parent)
     names = {theirs: own for own, theirs in given.items()}
@@ -62,7 +76,8 @@ def of_plan(parent: Signature, given: Mapping[str, str]) -> Signature:
         tuple(replace(spec, name=names.get(spec.name, spec.name)) for spec in side)
         for side in (parent.inputs, parent.outputs)
     )
-    signature = replace(parent, inputs=inputs, outputs=outputs)
+    limit = parent.max_batch_size if batch_limit is None else batch_limit
+    signature = Signature(inputs, outputs, limit)
     _require_same_pairs(parent, signature)
     return signature
 
@@ -106,9 +121,10 @@ def _pair(
             given.get(own.name) == spec.name,
             own.name not in given and spec.name not in given.values(),
             own.name == spec.name,
-            spec.is_float == own.dtype.startswith(("FP", "BF")),
+            spec.is_float == _is_float(own) or synthetic.is_mask(spec),
             match_tensors.shapes_agree(spec.shape, shape),
             _name_likeness(spec.name, own.name),
+            spec.shape == shape,
             _number(spec.name) is not None and _number(spec.name) == _number(own.name),
         )
 
@@ -137,6 +153,10 @@ def _number(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def _is_float(tensor: GraphTensor) -> bool:
+    return tensor.dtype.startswith(("FP", "BF"))
+
+
 def _has_batch(spec: TensorSpec, own: GraphTensor) -> bool:
     return spec.batch_axis and len(own.shape) == len(spec.shape) + 1
 
@@ -156,7 +176,7 @@ def _input(spec: TensorSpec, own: GraphTensor, *, is_batched: bool) -> TensorSpe
     bounds, steps = (
         tuple(itertools.compress(each, still_varies)) for each in (spec.bounds, spec.steps)
     )
-    values = spec.values if spec.is_float == own.dtype.startswith(("FP", "BF")) else None
+    values = spec.values if spec.is_float == _is_float(own) else None
     batch_axis = has_batch and (is_batched or own.shape[0] in (1, -1))
     if has_batch and not batch_axis:
         shape = (own.shape[0], *shape)

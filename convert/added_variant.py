@@ -4,7 +4,6 @@ import logging
 import mmap
 import shutil
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from triton_parity.convert import added_signature, publishing, variant_options, variants
@@ -25,6 +24,7 @@ from triton_parity.runtime.formats.tensorrt_plan import PLAN
 from triton_parity.runtime.onnx import graph as graphs
 from triton_parity.runtime.onnx import sessions
 from triton_parity.runtime.onnx.graph import Graph
+from triton_parity.validate import lint
 from triton_parity.validate.measure import added_file, match_tensors
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,8 @@ def add(
         file: The ONNX file, with any external data beside it, or the plan.
         name: The name to publish under.
         parent: The model that it should match, as NAME or NAME:VERSION.
-        precision: The precision to judge it by, if the file does not say. A plan does not.
+        precision: The precision to judge it by, if the file does not say. A plan does not, and
+            counts as "fp16".
         tensors: The parent's name for a tensor, by the file's. By default they are paired by
             name, type, shape and order. A plan is taken to have the parent's names.
         max_batch_size: The batch limit, if it is not the parent's. 0 means no batching.
@@ -61,27 +62,26 @@ def add(
         edited_config: What to do if the existing config was edited by hand.
         repo: The model repository.
     """
+    if max_batch_size is not None and max_batch_size < 0:
+        raise InputError(f"--max-batch-size must be 0 or more, not {max_batch_size}.")
     path = model_files.main_file(files.as_path(file, "model file"))
     file_format = _format_of(path)
     target = Target.checked(repo, name, serving, edited_config)
     original = variants.checked_parent(target, parent, allow_cpu_only=True, allow_onnx=True)
     original = local.as_served(original)
-    tensors = dict(tensors or {})
+    theirs, tensors = variants.call_signature(original), dict(tensors or {})
     if file_format is PLAN:
-        signature = added_signature.of_plan(original.signature, tensors)
+        signature = added_signature.of_plan(theirs, tensors, max_batch_size)
+        judged = _precision_of_plan(precision)
         _warn_of_absent_names(path, signature)
-        judged = _stated_precision(precision, "A plan does not say what precision it computes in.")
     else:
         graph = graphs.read(path)
         interface = _interface(path, graph)
-        signature = added_signature.of_graph(original.signature, interface, tensors)
-        judged = _precision_of(graph, precision)
+        signature = added_signature.of_graph(theirs, interface, tensors, max_batch_size)
+        judged = _precision_of_graph(graph, precision)
         served = {spec.name for spec in signature.outputs}
         if extra := [each.name for each in interface.outputs if each.name not in served]:
-            log.info(
-                "%s has no output like %s, so the config leaves it out.", original, listing(extra)
-            )
-    signature = _with_batch_limit(signature, max_batch_size)
+            log.info("It has more outputs than %s. Left out: %s.", original, listing(extra))
     flags = [] if precision is None else ["--precision", precision]
     flags += [word for own, theirs in tensors.items() for word in ("--tensor", f"{own}={theirs}")]
     flags += [] if max_batch_size is None else ["--max-batch-size", str(max_batch_size)]
@@ -99,7 +99,8 @@ def add(
             (folder / copy).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, folder / copy)
         artifact = publishing.publish(target, folder / manifest.file, manifest, original)
-    _report_differences(original, signature)
+    _report_differences(original, theirs, signature)
+    _warn_of_release(artifact)
     return artifact
 
 
@@ -123,11 +124,15 @@ def _interface(path: Path, graph: Graph) -> Interface:
         return graph.interface
 
 
-def _precision_of(graph: Graph, given: str | None) -> Precision:
+def _precision_of_graph(graph: Graph, given: str | None) -> Precision:
     known = {each.name: each for each in STORED_PRECISIONS}
     if graph.precision not in known:
-        reason = f"The graph is in {graph.precision.upper()}, for which no limits can be derived."
-        return _stated_precision(given, reason)
+        if given is None:
+            raise InputError(
+                f"The graph is in {graph.precision.upper()}, for which no limits can be derived.",
+                f"Name the precision to judge it by: --precision {'|'.join(known)}",
+            )
+        return variant_options.checked_precision(given, STORED_PRECISIONS)
     rounds_inputs = any(each.dtype == "FP16" for each in graph.interface.inputs)
     found = coarsest(known[graph.precision], FP16 if rounds_inputs else FP32)
     if given not in (None, found.name):
@@ -135,22 +140,26 @@ def _precision_of(graph: Graph, given: str | None) -> Precision:
             f"The graph is in {found}, and --precision says {given}.",
             "Drop --precision. To judge it by other limits, pass that to `validate compare`.",
         )
+    log.info("The graph is in %s.", found)
     return found
 
 
-def _stated_precision(given: str | None, reason: str) -> Precision:
-    if given is None:
-        names = "|".join(each.name for each in reversed(STORED_PRECISIONS))
-        raise InputError(reason, f"Name the precision to judge it by: --precision {names}")
-    return variant_options.checked_precision(given, STORED_PRECISIONS)
+def _precision_of_plan(given: str | None) -> Precision:
+    if given is not None:
+        return variant_options.checked_precision(given, STORED_PRECISIONS)
+    log.warning(
+        "A plan does not say what precision it computes in, so it will be judged as FP16. "
+        "--precision names another."
+    )
+    return FP16
 
 
-def _with_batch_limit(signature: Signature, limit: int | None) -> Signature:
-    if limit is None:
-        return signature
-    if limit < 0:
-        raise InputError(f"--max-batch-size must be 0 or more, not {limit}.")
-    return replace(signature, max_batch_size=limit)
+def _warn_of_release(artifact: Artifact) -> None:
+    """A file can load here, and be too new for the image that will serve it."""
+    release = variant_options.target_release()
+    for finding in lint(artifact.folder.parent, run=False, release=release.tag):
+        if finding.rule in ("release", "engine"):
+            log.warning("%s: %s. NGC_TAG names the release.", artifact, finding.message)
 
 
 def _warn_of_absent_names(plan: Path, signature: Signature) -> None:
@@ -166,9 +175,8 @@ def _warn_of_absent_names(plan: Path, signature: Signature) -> None:
         )
 
 
-def _report_differences(parent: Artifact, own: Signature) -> None:
+def _report_differences(parent: Artifact, theirs: Signature, own: Signature) -> None:
     """Say how the tensors were paired, and what clients or a comparison will run into."""
-    theirs = parent.signature
     inputs = match_tensors.pair(theirs.inputs, own.inputs)
     outputs = match_tensors.pair(theirs.outputs, own.outputs)
     pairs = (*inputs, *outputs)

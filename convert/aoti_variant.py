@@ -3,25 +3,22 @@
 import logging
 import os
 import shutil
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from functools import partial
 
 from triton_parity.convert import publishing, variant_options, variants, verification
 from triton_parity.convert.publishing import EditedConfig, Target
 from triton_parity.core import files
 from triton_parity.core.datasets.readers import Data, require_data
-from triton_parity.core.errors import InputError, RefusedError, UnavailableError, first_line
+from triton_parity.core.errors import InputError, UnavailableError
 from triton_parity.core.precision import BF16, FP16, FP32
 from triton_parity.core.repository import store
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Signature
 from triton_parity.core.triton.serving_options import ServingOptions
-from triton_parity.runtime.formats import aoti_package, aoti_rules
+from triton_parity.runtime.formats import aoti_rules
 from triton_parity.runtime.formats.aoti import AOTI
-from triton_parity.runtime.formats.aoti_package import Compiled, Place
 from triton_parity.validate import DataOptions
 
 log = logging.getLogger(__name__)
@@ -70,23 +67,24 @@ def aoti(
     _require_compiler()
     device = _device(target, original)
 
-    from triton_parity.convert.exporting import programs
+    from triton_parity.convert.exporting import programs, to_aoti
 
     log.info("Compiling %s for the %s.", original, "CPU" if device == "cpu" else "GPU")
-    program = programs.program_of(original, signature, chosen, keep_fp32)
-    manifest = variants.derive_manifest(
-        original,
-        "aoti",
-        _with_numbered_names(signature),
-        precision=chosen.name,
-        file=AOTI.filename,
-        keep_fp32=tuple(keep_fp32),
-        options={"flags": variant_options.flags(chosen), "route": programs.route_of(program)},
-        gpu=_gpu_name(device),
-    )
+    make_program = partial(programs.program_of, original, signature, chosen, keep_fp32)
+    served = _with_numbered_names(signature)
     with publishing.workspace() as folder:
-        file = folder / manifest.file
-        _compile(program, manifest.signature, device, file)
+        file = folder / AOTI.filename
+        program = to_aoti.write(make_program, served, device, file)
+        manifest = variants.derive_manifest(
+            original,
+            "aoti",
+            served,
+            precision=chosen.name,
+            file=file.name,
+            keep_fp32=tuple(keep_fp32),
+            options={"flags": variant_options.flags(chosen), "route": programs.route_of(program)},
+            gpu=_gpu_name(device),
+        )
         verification.verify(original, file, manifest, data, data_options)
         return publishing.publish(target, file, manifest, original)
 
@@ -136,59 +134,3 @@ def _gpu_name(device: str) -> str | None:
     import torch
 
     return None if device == "cpu" else torch.cuda.get_device_name()
-
-
-def _compile(program: Any, signature: Signature, device: str, file: Path) -> None:
-    import torch
-    from torch._inductor import aoti_compile_and_package
-    from torch.export.passes import move_to_device_pass
-
-    from triton_parity.convert.exporting import casting
-
-    compiled = Compiled(signature, str(torch.__version__), _equal_sizes(program))
-    settings = {
-        "freezing": True,  # Treat the weights as constants, to fold and pack them.
-        "cpp.dynamic_threads": True,  # Use the server's threads, and not this machine's number.
-        "aot_inductor.metadata": {aoti_package.METADATA_KEY: compiled.to_text()},
-    }
-    try:
-        with (
-            casting.silenced(),
-            casting.as_exported(program),
-            torch.no_grad(),
-        ):
-            moved = program if device == "cpu" else move_to_device_pass(program, device)
-            aoti_compile_and_package(moved, package_path=str(file), inductor_configs=settings)
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # The compiler raises many types.
-        raise _failure(error) from None
-
-
-def _equal_sizes(program: Any) -> tuple[tuple[Place, ...], ...]:
-    """Return the sizes that the program takes for one, such as those of tokens and their mask."""
-    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-    places: dict[str, list[Place]] = defaultdict(list)
-    for number, name in enumerate(program.graph_signature.user_inputs):
-        for axis, size in enumerate(nodes[name].meta["val"].shape):
-            if not isinstance(size, int):
-                places[str(size.node.expr)].append((number, axis))
-    return tuple(tuple(group) for group in places.values() if len(group) > 1)
-
-
-def _failure(error: Exception) -> RefusedError | UnavailableError:
-    from torch._inductor import exc
-
-    cause = getattr(error, "inner_exception", error)
-    if isinstance(cause, exc.InvalidCxxCompiler):
-        return UnavailableError(first_line(cause), "Install g++, or name another compiler in CXX.")
-    if isinstance(cause, exc.CppCompileError):
-        lines = [line for line in cause.output.splitlines() if "error" in line]
-        return UnavailableError(
-            f"The C++ compiler failed: {first_line(lines[0] if lines else cause.output)}",
-            "AOTInductor needs a recent g++ with OpenMP, and Python's headers. CXX names another.",
-        )
-    return RefusedError(
-        f"AOTInductor cannot compile this model: {first_line(cause)}",
-        "It can still be served as it is, after `convert freeze`, or perhaps `convert onnx`.",
-    )

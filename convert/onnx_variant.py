@@ -16,12 +16,9 @@ from triton_parity.core.repository import manifest as manifests
 from triton_parity.core.repository import store
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Signature
-from triton_parity.core.triton import releases
-from triton_parity.core.triton.releases import Release
 from triton_parity.core.triton.serving_options import ServingOptions
 from triton_parity.runtime.formats.onnx import ONNX
-from triton_parity.runtime.onnx import library
-from triton_parity.serve import compose
+from triton_parity.runtime.onnx import editing, library
 from triton_parity.validate import DataOptions
 
 log = logging.getLogger(__name__)
@@ -77,13 +74,9 @@ def onnx(
             options={"flags": variant_options.flags(chosen), "route": route},
             libraries=manifests.library_versions("onnx", "onnxscript", "onnxruntime"),
         )
-        verification.verify(original, file, manifest, data, data_options)
-        if chosen is FP16:
-            log.info(
-                "On a CPU, ONNX Runtime computes most of an FP16 graph in FP32. So a pass there "
-                "covers the graph and its rounded weights, but not FP16 arithmetic or its speed. "
-                "`convert fp16` simulates that arithmetic."
-            )
+        # On a CPU, ONNX Runtime computes most of an FP16 graph in FP32, which hides an overflow.
+        is_fp16 = chosen is FP16
+        verification.verify(original, file, manifest, data, data_options, simulate_fp16=is_fp16)
         return publishing.publish(target, file, manifest, original)
 
 
@@ -104,7 +97,7 @@ def _write(
 
     signature = variants.call_signature(parent)
     _require_distinct_names(parent, signature)
-    release = _target_release()
+    release = variant_options.target_release()
     opset = release.onnx_opset(_OPSET)
     log.info("Exporting %s as ONNX.", parent)
     with to_onnx.quiet():
@@ -119,15 +112,7 @@ def _write(
                 raise _only_fp32(parent, first) from None
         onnx_cleanup.clean(model, signature)
         model.ir_version = min(_IR_VERSION, release.onnx_limits[0].ir_version)
-        return onnx_cleanup.save(model, file), route
-
-
-def _target_release() -> Release:
-    """Return the image that NGC_TAG names. A tag such as `latest` counts as the default."""
-    try:
-        return Release.parse(compose.tag())
-    except InputError:
-        return Release(releases.DEFAULT)
+        return editing.save(model, file), route
 
 
 def _require_distinct_names(parent: Artifact, signature: Signature) -> None:
@@ -139,18 +124,20 @@ def _require_distinct_names(parent: Artifact, signature: Signature) -> None:
         )
 
 
-def _no_exporter(parent: Artifact, *errors: UnsupportedError) -> RefusedError:
-    first, second = (unsupported.lines(error.operators) for error in errors)
+def _no_exporter(
+    parent: Artifact, first: UnsupportedError, second: UnsupportedError
+) -> RefusedError:
     return RefusedError(
-        f"{parent} cannot be exported as ONNX. By way of torch.export:{first}\n"
-        f"From its TorchScript:{second}",
+        f"{parent} cannot be exported as ONNX. By way of torch.export:"
+        f"{unsupported.lines(first.operators)}\n"
+        f"From its TorchScript:{unsupported.lines(second.operators)}",
         "The model can still be served as it is, or after `convert freeze`.",
     )
 
 
 def _only_fp32(parent: Artifact, error: UnsupportedError) -> RefusedError:
     return RefusedError(
-        f"{parent} cannot be exported in FP16, since the casts need one fixed graph:"
+        f"{parent} cannot be exported in FP16. That needs torch.export, which fails at:"
         f"{unsupported.lines(error.operators)}",
         "In FP32, torch's TorchScript exporter takes it: drop --precision.",
     )

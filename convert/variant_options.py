@@ -1,9 +1,12 @@
-"""The options that `convert onnx` and `convert aoti` share: checking them, and noting them."""
+"""The options that `convert onnx`, `aoti` and `add` share: checking them, and noting them."""
 
 from collections.abc import Sequence
 
 from triton_parity.core.errors import InputError, listing
 from triton_parity.core.precision import FP32, Precision
+from triton_parity.core.triton import releases
+from triton_parity.core.triton.releases import Release
+from triton_parity.serve import compose
 
 
 def checked_precision(
@@ -22,3 +25,11 @@ def checked_precision(
 def flags(precision: Precision) -> list[str]:
     """Return the words that a rebuild command needs for this precision."""
     return [] if precision is FP32 else ["--precision", precision.name]
+
+
+def target_release() -> Release:
+    """Return the image that NGC_TAG names. A tag such as `latest` counts as the default."""
+    try:
+        return Release.parse(compose.tag())
+    except InputError:
+        return Release(releases.DEFAULT)

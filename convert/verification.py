@@ -1,7 +1,9 @@
 """Giving a variant the real verdict against its parent, before it is published."""
 
 import logging
-from collections.abc import Iterator
+import os
+import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,12 +11,13 @@ from triton_parity.convert import publishing
 from triton_parity.core.datasets.readers import Data
 from triton_parity.core.errors import InputError, RefusedError
 from triton_parity.core.precision import FP32
+from triton_parity.core.repository import store
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
 from triton_parity.runtime import formats
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate import DataOptions, Location, compare
-from triton_parity.validate.reports.report import CandidateResult, Check
+from triton_parity.validate.reports.report import Check
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +25,11 @@ _DATA_SAMPLES = 256
 # Random samples come 16 of a size, so these cover the typical, the smallest and the largest size.
 _RANDOM_SAMPLES = 48
 _SHOWN_CHECKS = 6
+# This check fails the reference, or the data, and says nothing against the variant.
+_OF_THE_REFERENCE = "reference-varies"
+_NO_ANSWER = "answers"
+# These fail when the answers are lost, and not just less exact than the default tolerances ask.
+_BROKEN = {"finite", "signal-error"}
 
 
 def verify(
@@ -30,43 +38,75 @@ def verify(
     manifest: Manifest,
     data: Data | None = None,
     data_options: DataOptions | None = None,
+    *,
+    simulate_fp16: bool = False,
 ) -> None:
-    """Compare `file` with its parent on the CPU, and raise RefusedError if it fails.
+    """Compare `file` with its parent in this process, and raise RefusedError if it fails.
 
     `compare` itself adds every batch size, the ends of each variable size, and padding. No verdict
-    is saved, so the variant still has to pass `validate compare` to be promoted.
+    is saved, so the variant still has to pass `validate compare` to be promoted. `simulate_fp16`
+    also judges the simulated FP16 model, for a file whose FP16 arithmetic a CPU does not carry out.
     """
-    config = publishing.build_config(parent.name, manifest, 1, None, parent)
-    formats.for_filename(manifest.file).adapt_config(config, file)
-    unpublished = Artifact(file.name, 1, file.parent, config, manifest)
     reference = _open(parent)
     try:
-        candidate = _open(unpublished)
+        candidates = [_open(_unpublished(parent, file, manifest))]
     except InputError as error:
-        reason = error.message.removeprefix(f"{unpublished} ")
-        raise RefusedError(f"Nothing was published: the converted model {reason}") from None
+        reason = error.message.partition("does not load: ")[2] or error.message
+        raise RefusedError(
+            f"Nothing was published: the converted model does not load. {reason}", error.hint
+        ) from None
+    if simulate_fp16:
+        candidates.append(_open(_simulated(parent, file.parent, manifest)))
     options = data_options or DataOptions()
     if options.limit is None:
         options = replace(options, limit=_RANDOM_SAMPLES if data is None else _DATA_SAMPLES)
     log.info("Checking it against %s.", parent)
     location = Location(parent.repo.path, "local")
-    report = compare(reference, [candidate], data=data, data_options=options, location=location)
-    (result,) = report.candidates
-    # This check fails the reference, or the data, and says nothing against the variant.
-    failed = [check for check in result.failed_checks if check.name != "reference-varies"]
+    report = compare(reference, candidates, data=data, data_options=options, location=location)
+
+    on_data, advice = f"on {report.data.description}", _advice_on_rounding(parent, data)
+    failed, *of_simulation = (
+        [check for check in each.failed_checks if check.name != _OF_THE_REFERENCE]
+        for each in report.candidates
+    )
     if failed:
-        lines = "".join(f"\n  {_describe(check)}" for check in failed[:_SHOWN_CHECKS])
+        is_rounding = manifest.precision != FP32.name and failed[0].name != _NO_ANSWER
         raise RefusedError(
-            f"Nothing was published: on {report.data.description}, the converted model is not the "
-            f"same model as {parent}.{lines}",
-            "\n".join(_advice(result, parent, manifest, has_data=data is not None)),
+            f"Nothing was published: {on_data}, the converted model is not the same model as "
+            f"{parent}.{_lines(failed)}",
+            advice if is_rounding else "It can still be served as it is, or in another format.",
         )
-    if result.failed_checks:
+    for checks in filter(None, of_simulation):
+        problem = (
+            f"{on_data}, {parent} fails in simulated FP16. A GPU would compute it that way, though "
+            f"a CPU does not.{_lines(checks)}"
+        )
+        if any(check.name in _BROKEN for check in checks):
+            raise RefusedError(f"Nothing was published: {problem}", advice)
+        log.warning("Compare it on a GPU: %s\n%s", problem, advice)
+    if report.candidates[0].failed_checks:
         log.warning(
             "%s gives one answer to all of these inputs, so this check proves little. "
             "Pass --data with inputs that it responds to.",
             parent,
         )
+
+
+def _unpublished(parent: Artifact, file: Path, manifest: Manifest) -> Artifact:
+    config = publishing.build_config(parent.name, manifest, 1, None, parent)
+    formats.for_filename(manifest.file).adapt_config(config, file)
+    return Artifact(file.name, 1, file.parent, config, manifest)
+
+
+def _simulated(parent: Artifact, folder: Path, manifest: Manifest) -> Artifact:
+    """Return the model that `convert fp16` would publish, with the same modules kept in FP32."""
+    from triton_parity.runtime.jit import script_io
+    from triton_parity.runtime.simulation import simulate
+
+    simulated = replace(manifest, kind="twin", file="model.pt")
+    file = folder / simulated.file
+    script_io.save(simulate.build(parent.path, manifest.keep_fp32), file)
+    return _unpublished(parent, file, simulated)
 
 
 def _open(artifact: Artifact) -> Runner:
@@ -78,17 +118,23 @@ def _open(artifact: Artifact) -> Runner:
     return runner
 
 
+def _lines(checks: Sequence[Check]) -> str:
+    return "".join(f"\n  {_describe(check)}" for check in checks[:_SHOWN_CHECKS])
+
+
 def _describe(check: Check) -> str:
     what = f"{check.name} of {check.output}" if check.output else check.name
     figures = f"{check.value_text}, tolerance {check.limit_text}" if check.limit_text else ""
     return f"{what}: {'; '.join(filter(None, (figures, check.detail)))}"
 
 
-def _advice(
-    result: CandidateResult, parent: Artifact, manifest: Manifest, *, has_data: bool
-) -> Iterator[str]:
-    yield from result.causes
-    if manifest.precision != FP32.name:
-        yield f"To find the modules for --keep-fp32, run: validate diagnose {parent.name}"
-    if not has_data:
-        yield "If random inputs mean nothing to this model, pass --data."
+def _advice_on_rounding(parent: Artifact, data: Data | None) -> str:
+    words = ["validate", "diagnose", parent.name]
+    if isinstance(data, str | os.PathLike):
+        words += ["--data", os.fspath(data)]
+    if parent.repo.path != Path(store.DEFAULT):
+        words += ["--repo", os.fspath(parent.repo.path)]
+    advice = f"To find the modules for --keep-fp32, run: {shlex.join(words)}"
+    if data is None:
+        advice += "\nIf random inputs mean nothing to this model, pass --data."
+    return advice

@@ -3,19 +3,16 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from triton_parity.convert.exporting.to_onnx import MODULE, Model
-from triton_parity.core import files
 from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.runtime.onnx import library
+from triton_parity.runtime.onnx.editing import Model
+from triton_parity.runtime.onnx.modules import MODULE
 
 BATCH = "batch"
-# A protobuf holds 2 GiB at most. The margin is for the graph, and for what later tools add to it.
-EXTERNAL_DATA_ABOVE = 1536 * files.MIB
 
 
 def clean(model: Model, signature: Signature) -> None:
@@ -28,18 +25,6 @@ def clean(model: Model, signature: Signature) -> None:
     _name_nodes(model)
     passes.NameFixPass()(model)
     _drop_metadata(model)
-
-
-def save(model: Model, file: Path) -> list[Path]:
-    """Write the model, and return the files of external data that were written beside it."""
-    ir = library.load("onnx_ir")
-    size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
-    if size <= EXTERNAL_DATA_ABOVE:
-        ir.save(model, file, format="protobuf")
-        return []
-    data = file.with_name(f"{file.name}.data")
-    ir.save(model, file, format="protobuf", external_data=data.name)
-    return [data]
 
 
 def _should_fold(node: Any) -> bool | None:

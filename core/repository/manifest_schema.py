@@ -46,6 +46,12 @@ class _Network(TypedDict, total=False):
     libraries: dict[str, str]
 
 
+class _Calibration(TypedDict, total=False):
+    count: int
+    data: str | None
+    samples: list[str]  # Their hashes.
+
+
 class _Options(TypedDict, total=False):
     # Written by `convert trace`.
     inputs: list[TensorSpec]
@@ -64,6 +70,9 @@ class _Options(TypedDict, total=False):
     network: _Network
     ngc_tag: str | None
     environment: dict[str, Any] | None
+    # Written by `convert int8`.
+    target: str
+    calibration: _Calibration
     # Written by `convert add`.
     added_from: str  # The file's own name.
     # Written by `convert freeze`.

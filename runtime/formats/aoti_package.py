@@ -61,7 +61,7 @@ def read(path: Path) -> Package:
     if not any(name.startswith(folder) for name in names):
         models = sorted({name.removeprefix(_MODELS).partition("/")[0] for name in names})
         raise InputError(
-            f"{path} holds no compiled model called '{MODEL_NAME}', but: {listing(models) or 'none'}.",
+            f"{path} has no model called '{MODEL_NAME}'. It has: {listing(models) or 'none'}.",
             "Package one model under torch's default name, as `convert aoti` does.",
         )
     texts = dict(archives.members(path, "metadata.json"))
@@ -86,10 +86,14 @@ def why_not_here(package: Package) -> str | None:
     here = f"{sys.platform} {platform.machine()}"
     if package.system not in ("", here):
         return f"it was compiled for {package.system}, and this is {here}"
-    cpu_info = Path("/proc/cpuinfo")
-    if package.device != "cpu" or not cpu_info.is_file():
+    flags = _cpu_flags()
+    if package.device != "cpu" or not flags:
         return None
-    flags = set(cpu_info.read_text().split())
     known = (name for name in package.instructions if name in _CPU_FLAGS)
     lacking = [name for name in known if _CPU_FLAGS[name] not in flags]
     return f"it was compiled for {listing(lacking)}, which this CPU lacks" if lacking else None
+
+
+def _cpu_flags() -> set[str]:
+    cpu_info = Path("/proc/cpuinfo")
+    return set(cpu_info.read_text().split()) if cpu_info.is_file() else set()
