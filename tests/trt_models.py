@@ -40,6 +40,12 @@ def windows(x):
     return x.view(batch, channels, height // 4, 4, width // 4, 4).mean((3, 5))
 
 
+def resized(x):
+    """FP16 cannot tell neighbouring coordinates of so long a row apart."""
+    size = (x.size(2) + 1, x.size(3) * 3 // 2)
+    return sum(F.interpolate(x, size, mode=mode) for mode in ("nearest", "bilinear", "bicubic"))
+
+
 class Skip(nn.Module):
     """Takes only multiples of 4, and shrinks the smallest to one pixel."""
 
@@ -120,6 +126,8 @@ CASES = {
     ),
     "steps": Case(Skip, "3,4..16/4,8..32/8"),
     "windows": after(windows, "3,4..16/4,8..16/4"),
+    "resized": after(resized, "3,2..4,600..1400"),
+    "size_as_float": after(lambda x: x / x.size(2) ** 0.5, VARIABLE),
     "stft": Case(Spectrum, "128"),
     "fft": after(lambda x: torch.fft.irfft2(2 * torch.fft.rfft2(x), s=x.shape[2:])),
     "inverse": after(lambda x: torch.linalg.inv(x + 9 * torch.eye(8))),

@@ -4,6 +4,7 @@ Only this file uses torch's private TorchScript-to-FX converter.
 """
 
 import operator
+import re
 from typing import Any
 from unittest import mock
 
@@ -64,6 +65,7 @@ class _Converter(converter.TS2FXGraphConverter):
             if added is last:
                 break
             added.target = _ON_SIZES.get(str(added.target), added.target)
+            _keep_resize_whole(added)
             if precision := cast_plan.precision_of(node):
                 marks.mark(added, module or "", precision)
 
@@ -78,6 +80,18 @@ class _Converter(converter.TS2FXGraphConverter):
     def convert_prim_device(self, node: Node) -> None:
         """Answer "cpu": the whole export runs there, and is moved to the GPU afterwards."""
         self.name_to_constant[node.output().debugName()] = torch.device("cpu")
+
+
+def _keep_resize_whole(node: fx.Node) -> None:
+    """Give a resize the overload that an export of the model has. torch would take the traced one
+    apart, and the cast plan would then round its pixel coordinates."""
+    if not re.fullmatch(r"aten\._?upsample_\w+\.default", str(node.target)) or node.kwargs:
+        return
+    assert isinstance(node.target, torch._ops.OpOverload)
+    whole = node.target.overloadpacket.vec
+    count = len(whole._schema.arguments) - 1  # Its last one holds all the scales.
+    if all(scale is None for scale in node.args[count:]):
+        node.target, node.args = whole, (*node.args[:count], None)
 
 
 def _drop_assertions(graph: Graph) -> None:

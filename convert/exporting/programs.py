@@ -32,13 +32,14 @@ def program_of(
     keep: Sequence[str] = (),
     *,
     opt_batch: int | None = None,
+    use_export: bool = True,
 ) -> Any:
     """Return an ExportedProgram on the CPU that holds the cast plan's casts.
 
     It takes the signature's inputs in order, and returns its outputs in order, in their own types.
     Its example has `opt_batch` rows. Raises UnsupportedError if the model is not one fixed graph.
     """
-    if (graph := _stored_graph(parent, signature)) is not None:
+    if use_export and (graph := _stored_graph(parent, signature)) is not None:
         fold = partial(folding.fold, precision=precision)
         try:
             plan.assign(graph.graph, keep, precision)

@@ -83,7 +83,12 @@ def _add_cast_converter() -> None:
 @contextmanager
 def compiling(program: Any) -> Iterator[None]:
     """Apply the workarounds for compiling `program`, which the library traces again."""
-    with casting.as_exported(program), _separate_outputs(), ExitStack() as stack:
+    with (
+        casting.as_exported(program),
+        _separate_outputs(),
+        _variable_resize(),
+        ExitStack() as stack,
+    ):
         if any(_FFT.match(str(node.target)) for node in program.graph.nodes):
             stack.enter_context(_complex_left_to_pytorch())
         yield
@@ -117,6 +122,25 @@ def _is_on_complex(node: Any) -> bool:
         return False
     values = (each.meta.get("val") for each in (node, *node.all_input_nodes))
     return any(isinstance(value, torch.Tensor) and value.is_complex() for value in values)
+
+
+@contextmanager
+def _variable_resize() -> Iterator[None]:
+    """Let a resize have both a variable batch and a variable target size. The library fills in the
+    batch only if the other sizes are constants."""
+    from torch_tensorrt.dynamo.conversion.impl import shape, upsample
+
+    def full_shape(context: Any, target: Any, ir: Any, name: str, sizes: Any, source: Any) -> Any:
+        filled = [
+            shape.shape(context, target, ir, f"{name}_size_{axis}", source, axis)
+            if isinstance(size, int) and size == -1
+            else size
+            for axis, size in enumerate(sizes)
+        ]
+        return upsample.unify_trt_shape_tensors(context, target, name, filled, concat_axis=0)
+
+    with mock.patch.object(upsample, "get_shape_with_dynamic_shape", full_shape):
+        yield
 
 
 @contextmanager

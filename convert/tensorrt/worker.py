@@ -129,22 +129,35 @@ def _refuse_unsupported(report: Network, job: Job) -> None:
     raise RefusedError(f"{problem}:{lines}", report.advice(job.options))
 
 
-def _export(parent: Artifact, job: Job) -> Any:
+def _export(parent: Artifact, job: Job, *, use_export: bool) -> Any:
     precision, keep = precision_named(job.options.precision), job.options.keep_fp32
     program = programs.program_of(
-        parent, job.signature, precision, keep, opt_batch=job.options.opt_batch
+        parent,
+        job.signature,
+        precision,
+        keep,
+        opt_batch=job.options.opt_batch,
+        use_export=use_export,
     )
     return build.on_gpu(program) if torch.cuda.is_available() else program
 
 
 def _dry_run(parent: Artifact, job: Job) -> Network:
+    """The routes spell some operators differently, so TensorRT may take only the converter's."""
+    report = _dry_run_of_route(parent, job, use_export=True)
+    if report.route != "export" or not report.is_refused(job.options):
+        return report
+    converted = _dry_run_of_route(parent, job, use_export=False)
+    return report if converted.is_refused(job.options) else converted
+
+
+def _dry_run_of_route(parent: Artifact, job: Job, *, use_export: bool) -> Network:
     signature, options = job.signature, job.options
     try:
-        program = _export(parent, job)
+        program = _export(parent, job, use_export=use_export)
         route = programs.route_of(program)
-        report = replace(
-            network.dry_run(program, signature, options, build=job.dry_run), route=route
-        )
+        report = network.dry_run(program, signature, options, build=job.dry_run)
+        report = replace(report, route=route)
     except unsupported.UnsupportedError as error:
         report = Network(options.batches(signature), unsupported=error.operators)
     if report.unsupported:
@@ -162,7 +175,8 @@ def _build_and_verify(parent: Artifact, job: Job, folder: Path) -> Network:
     file = folder / options.file
     with network.recording() as recorder:
         # Export again, because the dry run consumed the program's weights.
-        build.build(_export(parent, job), signature, options, file, folder / TIMING_CACHE)
+        program = _export(parent, job, use_export=preview.route == "export")
+        build.build(program, signature, options, file, folder / TIMING_CACHE)
     report = recorder.network(options.batches(signature), list(preview.unsupported))
     report = replace(report, route=preview.route)
     if not report.engines:

@@ -33,6 +33,8 @@ PLAN, FALLBACK = EngineOptions(format="plan"), EngineOptions(allow_fallback=True
 JOBS = [
     ("device_and_type", EngineOptions("fp32"), set()),
     ("steps", EngineOptions(), set()),
+    ("resized", EngineOptions(), set()),
+    ("size_as_float", EngineOptions(), set()),  # Torch-TensorRT takes only the converter's graph.
     ("echoes", PLAN, set()),
     ("inverse", FALLBACK, {"aten::linalg_inv_ex"}),
     ("stft", FALLBACK, {"aten::_fft_r2c"}),
