@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from triton_parity import convert
 from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton import config as configs
 from triton_parity.runtime.onnx import library
@@ -106,3 +107,22 @@ def put(repo, name, file):
     shutil.copy(file, folder / "model.onnx")
     (folder.parent / "config.pbtxt").write_text(configs.render(config), encoding="utf-8")
     return name
+
+
+def add_all(model, repo, folder, samples, cases):
+    """Publish `{name: (recipe, calibration, weight noise)}` under another exporter's names."""
+    sources = {}
+    for name, (recipe, calibration, noise) in cases.items():
+        if noise not in sources:
+            own, file = with_weight_noise(model, noise), folder / f"{noise}.onnx"
+            sources[noise] = export(own, [samples[:2]], file, inputs=["x"], outputs=["y"])
+        file = quantise(sources[noise], folder / "int8.onnx", recipe, {"x": calibration})
+        convert.add(file, name=name, repo=repo)
+
+
+def headlines(report):
+    """Each candidate's cause without its detail, or else its verdict."""
+    return {
+        each.name: each.causes[0].partition(":")[0] if each.causes else each.verdict
+        for each in report.candidates
+    }

@@ -1,4 +1,4 @@
-"""The checks on an INT8 file's ranges. They catch a wrong calibration that the answers hide."""
+"""The checks on an INT8 file's ranges and weights. They catch what INT8's own noise hides."""
 
 from collections.abc import Iterator
 
@@ -10,9 +10,10 @@ from triton_parity.validate.checks.rate_limits import CHANCE, with_chance
 from triton_parity.validate.measure.int8_findings import Int8Findings
 from triton_parity.validate.measure.int8_ranges import HeldRanges
 from triton_parity.validate.reports.report import Check, bounded_check
-from triton_parity.validate.tolerance.limits import INT8_MULTIPLE
+from triton_parity.validate.tolerance.limits import INT8_MULTIPLE, Tolerances
 
 CLIPPING, WIDTH, NOISE = CHECKS = ("range-clipping", "range-width", "range-noise")
+WEIGHTS = "weight-error"
 
 # A range clips a sample if it cuts this fraction of its values, and this much of their rms, which
 # is what rounding to INT8 costs in any case.
@@ -27,13 +28,26 @@ OTHER = 1.5
 _FITTED_PARAMETERS = 2
 
 
-def checks(found: Int8Findings, policy: Policy) -> Iterator[Check]:
+def checks(found: Int8Findings, tolerances: Tolerances, policy: Policy) -> Iterator[Check]:
     if found.held is None:
         yield from (Check(name, "not applicable", detail=found.not_held) for name in CHECKS)
         return
     yield _clipping(found.held, policy)
     yield _width(found.held, policy)
     yield _noise(found.held, policy)
+    for output, errors in found.held.errors.items():
+        # Clipping widens the tolerance of `typical-error`, and has no part in this error.
+        noise = tolerances.values[output]
+        if noise.unclipped and policy.given(output, "typical-error") is None:
+            limit = policy.limit(output, WEIGHTS, INT8_MULTIPLE * noise.unclipped)
+            yield bounded_check(WEIGHTS, output, min(errors.in_floats, errors.as_it_is), limit)
+
+
+def often_clipped(held: HeldRanges) -> int | None:
+    """Return the range that takes much of the rms of more samples than an honest min-max does."""
+    seen = held.on_data
+    shares = (seen.cut_squares > CLIPPED_RMS**2 * seen.squares).mean(0)
+    return int(shares.argmax()) if shares.max() > INT8_MULTIPLE * _CLIPPED_SAMPLES else None
 
 
 def _clipping(held: HeldRanges, policy: Policy) -> Check:

@@ -41,6 +41,7 @@ ADJUSTABLE_CHECKS = (
     "range-clipping",
     "range-width",
     "range-noise",
+    "weight-error",
     "accuracy-drop",
     "class-drop",
 )

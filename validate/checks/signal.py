@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from triton_parity.core.precision import BF16, FP16
+from triton_parity.core.precision import BF16, FP16, INT8
 from triton_parity.core.signature import Array
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.kinds import channel_table
@@ -20,6 +20,9 @@ from triton_parity.validate.reports.report import Check, SampleResult, bounded_c
 _MIN_SAMPLES = 8
 _MIN_DISTINCT = 8  # A channel with fewer different values has no spread to speak of.
 _MAX_ERROR = 0.25  # As a fraction of the spread.
+# Most logits, and most of many channels, are ones that the data hardly move. INT8's ordinary noise
+# is a large part of such a spread, so there it fails only if it is all of it.
+_MAX_INT8_ERROR = 1.0
 _MAX_GAIN = 0.02
 _STANDARD_ERRORS = 5
 _OFFSET = 3  # A mean of this many times the spread hides errors in the spread from other checks.
@@ -38,7 +41,7 @@ def checks(
     if factor < BF16.noise_factor and policy.given(output, "typical-error") is None:
         yield from _resolution(output, table)
     if len(table.samples) >= _MIN_SAMPLES and stats.layout.kind != output_kinds.PROBABILITIES:
-        yield from _against_spread(output, table, factor, policy)
+        yield from _against_spread(output, table, stats.layout.kind, factor, policy)
 
 
 def _resolution(output: str, table: ChannelTable) -> Iterator[Check]:
@@ -66,7 +69,7 @@ def _distinct(table: Array) -> Array:
 
 
 def _against_spread(
-    output: str, table: ChannelTable, factor: float, policy: Policy
+    output: str, table: ChannelTable, kind: str, factor: float, policy: Policy
 ) -> Iterator[Check]:
     offset = mean(table.expected)
     signal, errors = table.expected - offset, table.errors - mean(table.errors)
@@ -84,7 +87,9 @@ def _against_spread(
     where = f"values of {offset[channel]:.6g} ± {spread[channel]:.2g}"
     if len(spread) > 1:
         where += f" in channel {channel}"
-    limit = policy.limit(output, "signal-error", _MAX_ERROR)
+    is_mostly_idle = kind == output_kinds.LOGITS or len(spread) > channel_table.FEW_CHANNELS
+    most = _MAX_INT8_ERROR if is_mostly_idle and factor >= INT8.noise_factor else _MAX_ERROR
+    limit = policy.limit(output, "signal-error", most)
     detail = f"of the spread of {where}"
     yield bounded_check("signal-error", output, fractions[channel], limit, detail=detail)
 

@@ -65,7 +65,7 @@ def judge(seen: Observations, policy: Policy) -> tuple[Check, ...]:
         factor = seen.tolerances.values[name].factor
         checks += signal.checks(name, stats, candidate.first_samples, factor, policy)
     if seen.int8:
-        checks += int8.checks(seen.int8, policy)
+        checks += int8.checks(seen.int8, seen.tolerances, policy)
     checks += accuracy.candidate_checks(candidate.accuracy, policy)
     if seen.resent:
         checks += batch_invariance.checks(seen.resent, seen.tolerances, policy)

@@ -88,10 +88,10 @@ def about_int8(found: Int8Findings | None, checks: Sequence[Check]) -> Iterator[
             "too few samples can pass unseen."
         )
     held = found.held
-    if held and held.clipped.max() > int8.CLIPPED_RMS and not any(c.failed for c in checks):
-        index = int(held.clipped.argmax())
+    index = int8.often_clipped(held) if held else None
+    if held and index is not None and not any(check.failed for check in checks):
         yield (
-            f"A range cuts off {held.clipped[index]:.1%} of an activation's rms: "
+            f"A range clips many samples, by {held.clipped[index]:.1%} of the rms in all: "
             f"{held.describe(index)}. Unless a percentile was meant, calibrate on more samples."
         )
 

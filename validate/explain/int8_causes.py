@@ -29,7 +29,7 @@ def of_calibration(seen: Observations, failed: set[str]) -> str | None:
     if failed & {int8.CLIPPING, int8.WIDTH}:
         cause = _fixed_scale(held, "pixels" if is_image else "values")
         cause = cause or _noise(held, failed) or _other_data(held, failed) or _too_narrow(held)
-    elif int8.NOISE in failed or _clipping_may_explain(seen, held):
+    elif int8.NOISE in failed or (int8.WEIGHTS not in failed and _clipping_may_explain(seen, held)):
         cause = _noise(held, failed) or _other_data(held, failed) or _too_narrow(held)
     else:
         return None
@@ -42,7 +42,8 @@ def _clipping_may_explain(seen: Observations, held: HeldRanges) -> bool:
     if any(each.simulation_broke and not each.is_simulated for each in ordinary):
         return False
     clipped = replace(held, on_data=held.with_worst).clipped.max()
-    return clipped > int8.CLIPPED_RMS and min(held.left_in_floats.values(), default=0) < _IN_WEIGHTS
+    shares = (each.share_left for each in held.errors.values())
+    return clipped > int8.CLIPPED_RMS and min(shares, default=0) < _IN_WEIGHTS
 
 
 def _is_other(width: float) -> bool:
@@ -110,21 +111,26 @@ def of_rounding(
     seen: Observations, output: str, checks: Sequence[Check], diagnose: str
 ) -> str | None:
     """Return a cause for an output of a candidate whose calibration is not at fault."""
-    held = seen.int8.held if seen.int8 else None
-    left = held.left_in_floats.get(output) if held and output in seen.tolerances.values else None
+    errors = seen.int8.held.errors.get(output) if seen.int8 and seen.int8.held else None
+    failed = {each.name for each in checks if each.failed and each.output == output}
+    if errors and int8.WEIGHTS in failed:
+        return (
+            f"Other weights or operations: {min(errors.share_left, 1):.0%} of the error is left "
+            "when the file's activations are not rounded, and that is more than INT8 explains."
+        )
     if seen.tolerances.noises[output].simulation_broke:
         return (
             "INT8 itself is too coarse for this model: the reference also breaks on these data in "
             f"simulated INT8. Some layers must stay in FP32. Run: {diagnose}"
         )
-    if left is None or not any(each.failed and each.name == "typical-error" for each in checks):
+    if errors is None or "typical-error" not in failed:
         return None
-    if left > _IN_WEIGHTS:
+    if errors.share_left < _IN_WEIGHTS:
         return (
-            f"Other weights or operations: {min(left, 1):.0%} of the error is left when the file's "
-            "activations are not rounded."
+            "It rounds more than this model can bear: its ranges fit the data, and most of the "
+            f"error goes when its activations are not rounded. Run: {diagnose}"
         )
     return (
-        "It rounds more than this model can bear: its ranges fit the data, and most of the error "
-        f"goes when its activations are not rounded. Run: {diagnose}"
+        "Other weights, or too coarse a rounding of them: most of the error is left when the "
+        "file's activations are not rounded. 8 bits with a scale for each channel are the finest."
     )

@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from triton_parity.core import output_diff
 from triton_parity.core.errors import ModelError, ParityError
 from triton_parity.core.signature import Array, Arrays, Signature
 from triton_parity.runtime.local import FileRunner, open_runner
@@ -20,7 +20,6 @@ from triton_parity.runtime.onnx.dequantise import Range
 from triton_parity.validate.measure import match_tensors, metrics
 from triton_parity.validate.measure.data_pass import CandidateRun
 from triton_parity.validate.measure.int8_file import Int8File
-from triton_parity.validate.reports.report import SampleResult
 
 GAUSSIAN, _UNIFORM = "Gaussian noise", "uniform noise"
 # Noise is tried on this many samples at most. With fewer than half, chance could favour it.
@@ -41,13 +40,24 @@ class NotHeldError(Exception):
 
 
 @dataclass(frozen=True)
+class Errors:
+    """An output's rms errors on the first samples of ordinary size."""
+
+    in_floats: float  # With the file's weights, and no activation rounded.
+    as_it_is: float
+
+    @property
+    def share_left(self) -> float:
+        return self.in_floats / self.as_it_is
+
+
+@dataclass(frozen=True)
 class HeldRanges:
     ranges: Sequence[Range]
     on_data: Activations  # On the first samples, which stand for all.
     with_worst: Activations  # On those and the candidate's worst.
     on_noise: Mapping[str, Activations]  # By the kind of noise.
-    # By output, the share of the candidate's rms error that is left without its quantisers.
-    left_in_floats: Mapping[str, float]
+    errors: Mapping[str, Errors]  # For each output that holds numbers.
 
     @property
     def reaches(self) -> Array:
@@ -116,7 +126,7 @@ def hold(file: Int8File, reference: Signature, run: CandidateRun) -> HeldRanges:
         if not executor.ranges:
             raise NotHeldError("no convolution or matrix product reads a calibrated range")
         runner = match_tensors.match(reference, FileRunner(artifact, executor, None))
-        left = _left_in_floats(samples, (runner.run(each.sample.inputs) for each in samples))
+        errors = _errors(run, (runner.run(each.sample.inputs) for each in samples))
         on_data = executor.activations()
         for each in run.worst_samples:
             runner.run(each.sample.inputs)
@@ -131,27 +141,22 @@ def hold(file: Int8File, reference: Signature, run: CandidateRun) -> HeldRanges:
         raise NotHeldError(error.message.rstrip(".")) from None
     if not with_worst.is_finite:
         raise NotHeldError("some activations are not finite")
-    if any(share > _MOST_GROWTH for share in left.values()):
+    if not all(each.share_left <= _MOST_GROWTH for each in errors.values()):
         raise NotHeldError("without its quantisers, the file does not give the reference's answers")
-    return HeldRanges(executor.ranges, on_data, with_worst, on_noise, left)
+    return HeldRanges(executor.ranges, on_data, with_worst, on_noise, errors)
 
 
-def _left_in_floats(samples: Sequence[SampleResult], answers: Iterator[Arrays]) -> dict[str, float]:
-    squares: dict[str, Array] = {}  # The errors in floats, and the candidate's.
-    for each, answer in zip(samples, answers, strict=True):
-        for name, actual in each.actual.items():
-            expected = each.expected[name]
-            if name in answer and expected.dtype.kind == "f":
-                sides = (answer[name], actual)
-                if all(side.shape == expected.shape for side in sides):
-                    errors = (output_diff.errors(expected, side).astype("f8") for side in sides)
-                    sums = np.array([np.square(own).sum() for own in errors])
-                    squares[name] = squares.get(name, 0) + sums
-    return {
-        name: math.sqrt(in_floats / own)
-        for name, (in_floats, own) in squares.items()
-        if 0 < own < math.inf
-    }
+def _errors(run: CandidateRun, answers: Iterator[Arrays]) -> dict[str, Errors]:
+    ordinary = set(map(id, run.stats.ordinary(run.first_samples)))
+    squares: dict[str, list[list[float]]] = {name: [] for name in run.stats.values}
+    for each, answer in zip(run.first_samples, answers, strict=True):
+        for name in squares.keys() & each.actual.keys() & answer.keys():
+            expected, sides = each.expected[name], (answer[name], each.actual[name])
+            if id(each) in ordinary and all(side.shape == expected.shape for side in sides):
+                align = partial(run.stats.values[name].layout.align, each.sample.inputs, expected)
+                squares[name].append([metrics.mean_square(align(side).errors)[0] for side in sides])
+    found = {name: Errors(*np.sqrt(np.mean(each, 0))) for name, each in squares.items() if each}
+    return {name: each for name, each in found.items() if 0 < each.as_it_is < math.inf}
 
 
 def _noises(samples: Sequence[Arrays]) -> Iterator[tuple[str, list[Arrays]]]:

@@ -186,6 +186,11 @@ EXPLANATIONS = {
         "The values of {output} differ too much from the reference's",
         _CONVERT_AGAIN,
     ),
+    "weight-error": Explanation(
+        "The typical difference that an INT8 file's weights cause, with no activation rounded.",
+        "The file's weights move {output} by more than rounding them to INT8 explains",
+        _CONVERT_AGAIN,
+    ),
     "flip-margin": Explanation(
         "Where the top class changed, how far ahead it was in the reference. A near tie may flip.",
         "The top class in {output} changed for samples that were not close to a tie",

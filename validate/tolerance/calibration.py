@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from triton_parity.core.precision import BF16, FP16, Precision, coarsest
+from triton_parity.core.precision import BF16, FP16, INT8, Precision, coarsest
 from triton_parity.runtime.runner import Identity, Runner
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.measure.data_pass import CandidateRun, ReferenceRun
@@ -12,7 +12,7 @@ from triton_parity.validate.tolerance import (
     rate_noise,
     value_trials,
 )
-from triton_parity.validate.tolerance.estimate import estimate
+from triton_parity.validate.tolerance.estimate import FEW_SAMPLES, estimate
 from triton_parity.validate.tolerance.judged_precision import judged_precision
 from triton_parity.validate.tolerance.limits import Tolerances, ValueNoise
 from triton_parity.validate.tolerance.simulator import Simulator
@@ -92,6 +92,10 @@ def _value_noise(output: str, candidate: CandidateRun, trials: Trials, factor: f
         factor=factor / measured_at.noise_factor,
     )
     scaling = factor / trials.precision.noise_factor
+    has_unclipped = measured_at is INT8 and len(lined[0].first) >= FEW_SAMPLES
     return ValueNoise(
-        {number: each.scaled(scaling) for number, each in groups.items()}, own, factor
+        {number: each.scaled(scaling) for number, each in groups.items()},
+        own,
+        factor,
+        unclipped=lined[0].rms if has_unclipped else None,
     )

@@ -25,6 +25,8 @@ class ValueNoise:
     groups: dict[int, Noise]  # For each group of samples of similar size.
     own: OwnNoiseErrors | None
     factor: float  # The output's rounding error, as a multiple of FP16's.
+    # The rms error of simulated INT8 where no range clips, if enough samples show it.
+    unclipped: float | None = None
 
     @property
     def typical_multiple(self) -> float:
