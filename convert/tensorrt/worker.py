@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from triton_parity.convert.tensorrt.job import (
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import ParityError, RefusedError, UnavailableError, listing
 from triton_parity.core.precision import FP32, TF32, precision_named
+from triton_parity.core.repository import store
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import Arrays
@@ -144,7 +146,13 @@ def _export(parent: Artifact, job: Job, *, use_export: bool) -> Any:
 
 def _dry_run(parent: Artifact, job: Job) -> Network:
     """The routes spell some operators differently, so TensorRT may take only the converter's."""
-    report = _dry_run_of_route(parent, job, use_export=True)
+    try:
+        report = _dry_run_of_route(parent, job, use_export=True)
+    except Exception:  # Torch-TensorRT's passes can raise anything.
+        if not (parent.folder / store.EXPORT).exists():
+            raise
+        traceback.print_exc()
+        return _dry_run_of_route(parent, job, use_export=False)
     if report.route != "export" or not report.is_refused(job.options):
         return report
     converted = _dry_run_of_route(parent, job, use_export=False)

@@ -132,7 +132,8 @@ def test_the_command_publishes_what_the_worker_made(tmp_path, monkeypatch, cli):
 
 @converters
 def test_a_model_that_only_the_export_takes_gets_an_engine(tmp_path):
-    artifact = trt_models.trace("scaled_size", tmp_path)
+    model = trt_models.After(lambda x: x.flatten(2)[:, :, : x.size(2) ** 2 // 4].sum(2))
+    artifact = convert.trace(model, input_shape=trt_models.VARIABLE, repo=tmp_path)
     network = convert.trt_dry_run(repo=tmp_path)
     assert (network.route, network.engines, network.unsupported) == ("export", 1, ())
     (artifact.folder / store.EXPORT).unlink()
