@@ -160,7 +160,7 @@ def _report_layers(quantizer: quantize.Quantizer, parent: Artifact, keep: Sequen
             "with FP32 weights and finite inputs, outside loops, branches and recurrent layers.",
             "Serve it in FP32 or FP16.",
         )
-    total = len(quantizer.layers) + len(quantizer.unusable)
+    total = quantizer.layer_count
     log.info("%d of %d layers with weights are in INT8.", len(chosen), total)
     if quantizer.unusable:
         names = listing(map(modules.name_of, quantizer.unusable))

@@ -1,8 +1,13 @@
 """Small models for the tests of INT8, and of the search for a wrong layer."""
 
+import copy
+from collections import Counter
+
 import numpy as np
 import torch
 from torch import nn
+
+from triton_parity.runtime.onnx import library
 
 
 class Outlier(nn.Module):
@@ -55,3 +60,21 @@ def pixels(shapes, rows):
     """The `shapes` fixture's images, as its model takes them."""
     scaled = (shapes.images[rows] / 255 - shapes.steps.mean) / shapes.steps.std
     return np.ascontiguousarray(scaled.transpose(0, 3, 1, 2), "f4")
+
+
+def kernels(file, folder):
+    """The operators that ONNX Runtime really runs."""
+    runtime = library.load("onnxruntime")
+    options = runtime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "fused.onnx"), 3
+    runtime.InferenceSession(file, options)
+    return Counter(
+        node.op_type for node in library.load("onnx").load(folder / "fused.onnx").graph.node
+    )
+
+
+def with_noise(model, module, share):
+    noisy = copy.deepcopy(model)
+    weight = noisy.get_submodule(module).weight
+    weight.data *= 1 + share * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    return noisy

@@ -88,7 +88,7 @@ def _simulations(
     """Write the simulations that `compare` also takes this candidate's tolerances from."""
     keep, own = variant.identity.provenance.keep_fp32, int8_file.find(variant.identity)
     weights = own.form.weights if own else IntegerWeights()
-    written = []
+    written: list[Path] = []
     for for_cpu in (False, True) if precision is INT8 else (False,):
         file = folder / f"simulation_{len(written)}.onnx"
         simulate.write(source, file, precision, keep, samples, weights=weights, for_cpu=for_cpu)

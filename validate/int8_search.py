@@ -2,7 +2,6 @@
 
 import bisect
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -21,6 +20,7 @@ from triton_parity.runtime.onnx.int8_rounding import Style
 from triton_parity.runtime.onnx.sensitivity import Sensitivity
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate import keep_fp32_search, onnx_graph
+from triton_parity.validate.reports.report import CandidateResult
 from triton_parity.validate.tolerance.noise import ceiling
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,9 @@ class LayerReading:
     """How much INT8 in one module's layers hurts."""
 
     module: str  # Its path, or a node's name if the file names no module.
-    error: float  # The outputs' relative rms error, with only this module in INT8.
+    # The outputs' relative rms error with only this module in INT8: on ordinary samples or, if it
+    # is larger there, on the worst samples of a failed attempt.
+    error: float
 
 
 def search(
@@ -59,28 +61,33 @@ def search(
         quantizer = quantize.Quantizer(model, form, samples)
         if not quantizer.layers:
             raise InputError(f"{original} has no layer that INT8 could take over.")
-        trial_feeds = [feeds.of(source, each.inputs) for each in _spread(batches, size)]
-        style = Style(form.weights, symmetric=not form.for_cpu)
-        sensitivity = Sensitivity(model, style, samples, trial_feeds)
+        sensitivity = Sensitivity(model, Style(form.weights, symmetric=not form.for_cpu), samples)
         log.info("Measuring what INT8 does to each of %d layers.", len(sensitivity.names))
-        readings = tuple(LayerReading(n, sensitivity.error([n])) for n in sensitivity.names)
+        sensitivity.add([feeds.of(source, each.inputs) for each in _spread(batches, size)])
         # A trace's own forward() is not a module, so its layers cannot be kept in FP32.
         named = {modules.module_of(layer) for layer in quantizer.layers}
-        ranked = [
-            each.module
-            for each in sorted(readings, key=lambda each: -each.error)
-            if source is original or each.module in named
-        ]
-        count = -1
-        for budget in (math.inf, *_BUDGETS):
-            count = max(count + 1, _fewest(sensitivity, ranked, budget * ceiling(INT8).rms))
-            keep = tuple(name for name in sensitivity.names if name in ranked[:count])
-            if count > len(ranked) or not quantizer.layers_without(keep):
-                break
+        optional = [name for name in sensitivity.names if source is original or name in named]
+
+        keep: tuple[str, ...] = ()
+        for budget in (*_BUDGETS, None):
             log.info("Trying with %d of them in FP32.", len(keep))
-            if _passes(reference, source, quantizer, keep, batches):
-                return readings, keep
-    return readings, None
+            result = _judge(reference, source, quantizer, keep, batches)
+            if result.verdict == "pass":
+                return _readings(sensitivity), keep
+            log.info("That fails: %s.", listing({each.name: 0 for each in result.failed_checks}))
+            if budget is None or len(keep) == len(optional):
+                break
+            # They may be of a size that the data lack, at which other layers break.
+            if worst := list(rebatch((each.sample for each in result.evidence.worst), size)):
+                sensitivity.add([feeds.of(source, each.inputs) for each in worst])
+            keep = _choose(sensitivity, optional, budget * ceiling(INT8).rms, len(keep) + 1)
+            if not quantizer.layers_without(keep):
+                break
+    return _readings(sensitivity), None
+
+
+def _readings(sensitivity: Sensitivity) -> tuple[LayerReading, ...]:
+    return tuple(LayerReading(name, sensitivity.alone(name)) for name in sensitivity.names)
 
 
 def _spread(batches: Sequence[Batch], size: int) -> list[Batch]:
@@ -88,29 +95,30 @@ def _spread(batches: Sequence[Batch], size: int) -> list[Batch]:
     return list(rebatch(islice(rebatch(batches, 1), 0, step * _TRIAL_SAMPLES, step), size))
 
 
-def _fewest(sensitivity: Sensitivity, ranked: Sequence[str], allowed: float) -> int:
-    """Return how many of the worst modules must stay in FP32 for the error to be `allowed`."""
+def _choose(
+    sensitivity: Sensitivity, optional: Sequence[str], allowed: float, at_least: int
+) -> tuple[str, ...]:
+    """Return the fewest of the worst modules that leave an error of `allowed`, in their order."""
+    ranked = sorted(optional, key=sensitivity.alone, reverse=True)
 
     def is_enough(count: int) -> bool:
         return sensitivity.error(set(sensitivity.names) - set(ranked[:count])) <= allowed
 
-    return 0 if math.isinf(allowed) else bisect.bisect(range(len(ranked)), False, key=is_enough)
+    count = bisect.bisect(range(len(ranked)), False, lo=at_least, key=is_enough)
+    return tuple(name for name in optional if name in ranked[:count])
 
 
-def _passes(
+def _judge(
     reference: Runner,
     source: Artifact,
     quantizer: quantize.Quantizer,
     keep: tuple[str, ...],
     batches: Sequence[Batch],
-) -> bool:
+) -> CandidateResult:
     manifest = Manifest("int8", reference.signature, INT8.name, ONNX.filename, keep_fp32=keep)
     config = onnx_graph.config_for(source)
     with files.temporary_folder() as folder:
         trial = Artifact("int8", 1, folder, config, manifest)
         quantizer.write(trial.path, keep)
         candidate = keep_fp32_search.open_unsaved(trial)
-        report = keep_fp32_search.compare_unsaved(reference, candidate, batches)
-    if failed := dict.fromkeys(check.name for check in report.candidates[0].failed_checks):
-        log.info("That fails: %s.", listing(failed))
-    return report.passed
+        return keep_fp32_search.compare_unsaved(reference, candidate, batches).candidates[0]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -69,10 +70,17 @@ def layers(model: Model, *, with_products: bool = False) -> list[Node]:
         if not any(map(editing.is_fp32, operands)):
             return False
         if all(value is None or value.is_initializer() for value in node.inputs[1:]):
-            return True
+            return _has_channel_axis(node)
         return with_products and node.op_type == "MatMul"
 
     return list(filter(fits, model.graph))
+
+
+def _has_channel_axis(layer: Node) -> bool:
+    """Return whether one axis of the weights counts the channels, which get a scale each."""
+    if layer.op_type == "ConvTranspose":
+        return bool(layer.attributes.get_int("group", 1) == 1)
+    return len(layer.inputs[1].const_value.shape) > 1
 
 
 def operands(layer: Node) -> list[Value]:
@@ -121,7 +129,7 @@ def _is_link(node: Node) -> bool:
     if node.domain or node.op_type not in _LINKS or len(node.outputs) > 1:
         return False
     # The quantiser drops an activation, and lets the range do its work. A range must hold zero.
-    bounds = [value.const_value if value else None for value in node.inputs[1:]]
+    bounds: list[Any] = [value.const_value if value else None for value in node.inputs[1:]]
     if node.op_type == "Clip":
         return len(bounds) == 2 and all(bounds) and bounds[0].numpy() <= 0 < bounds[1].numpy()
     is_filled = node.op_type == "Pad" and len(node.inputs) > 2 and node.inputs[2] is not None

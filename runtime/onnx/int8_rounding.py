@@ -13,6 +13,7 @@ from triton_parity.runtime.onnx import editing, int8_plan, library, probe
 from triton_parity.runtime.onnx.editing import Model, Node, Value
 from triton_parity.runtime.simulation.twin import IntegerWeights
 
+ROUNDED = "_as_read"  # Ends the name of the rounded copy of an activation that a layer reads.
 # A kernel applies these before it rounds its result.
 _FUSED = {"Relu", "Clip"}
 
@@ -56,6 +57,7 @@ def insert(
                 nodes = [probe.constant(_rounded_weights(layer, style.weights))]
             else:
                 nodes = _rounding(value, next(extremes), style)
+                nodes[-1].outputs[0].name = f"{value.name}{ROUNDED}"
             nodes = _switched(nodes, value, switch)
             layer.prepend(nodes)
             layer.replace_input_with(index, nodes[-1].outputs[0])
@@ -97,7 +99,7 @@ def _switched(nodes: list[Node], original: Value, switch: Value | None) -> list[
 def _rounded_weights(layer: Node, form: IntegerWeights) -> Array:
     weights = layer.inputs[1].const_value.numpy()
     others = None
-    if form.per_channel and weights.ndim > 1:
+    if form.per_channel:
         channels = _channel_axis(layer) % weights.ndim
         others = tuple(axis for axis in range(weights.ndim) if axis != channels)
     peaks = np.abs(weights).max(others, keepdims=True, initial=0)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from triton_parity.runtime.onnx import editing, modules
+from triton_parity.runtime.onnx import editing, int8_rounding, modules
 from triton_parity.runtime.onnx.editing import Model, Node, Value
 from triton_parity.runtime.onnx.sketches import Sketch
 
@@ -19,6 +19,7 @@ Sketches = Mapping[Value, Sketch]
 _LAYER_WORDS = ("Conv", "Gemm", "MatMul")  # Also in the names of their integer and fused forms.
 # Pooling and residual sums dilute an error, so it is followed down to this share of the limit.
 _DILUTED = 0.5
+_CLEARLY_OFF = 2  # In limits.
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity")
 
 
@@ -47,8 +48,9 @@ def rounding_errors(exact: Sketches, simulated: Sketches) -> dict[Value, float]:
     by_name = {value.name: sketch for value, sketch in simulated.items()}
     errors: dict[Value, float] = {}
     for value in reversed(list(exact)):
-        if value.name in by_name:
-            errors[value] = exact[value].error_of(by_name[value.name])
+        names = by_name.keys() & {value.name, f"{value.name}{int8_rounding.ROUNDED}"}
+        if names:
+            errors[value] = max(exact[value].error_of(by_name[name]) for name in names)
         else:  # It was folded into what reads it.
             results = (each for node in value.consumers() for each in node.outputs)
             errors[value] = max((errors.get(each, 0) for each in results), default=0)
@@ -79,7 +81,10 @@ def first_parting(
     # Every exporter has the outputs and what layers read. If those agree, nothing went wrong.
     read = (v for node in candidate.graph if _is_layer(node) for v in editing.reads(node))
     landmarks = wrong.intersection((*results, *read))
-    off = _leading_to(candidate, landmarks, lambda v: nearest.get(v, math.inf) > 1)
+    # An early tensor that is barely off does not explain a later one that is far off.
+    peak = max((nearest[value] for value in landmarks if value in nearest), default=0)
+    threshold = min(max(1, peak / 2), _CLEARLY_OFF)
+    off = _leading_to(candidate, landmarks, lambda v: nearest.get(v, math.inf) > threshold)
 
     tainted: set[Value] = set()
     after_layer: set[Value] = set()
@@ -97,7 +102,9 @@ def first_parting(
         return None
     # Another start may be harmless and only feed what is wrong anyway, as a mask's arithmetic does.
     first = min(starts, key=lambda v: (not _is_layer(v.producer()), v not in after_layer))
-    partners = {v: [o for o, far in each.items() if far <= 1] for v, each in distances.items()}
+    partners = {
+        v: [o for o, far in each.items() if far <= threshold] for v, each in distances.items()
+    }
     return _describe(first, partners, actual, expected)
 
 
@@ -162,7 +169,7 @@ def _counterpart(
 ) -> Node | None:
     """Return the reference's node that reads the same numbers as the one that computes `value`."""
     node = value.producer()
-    sources = []
+    sources: list[Value] = []
     for source in editing.reads(node):
         while source not in partners and source.producer() and source.producer().inputs:
             source = source.producer().inputs[0]

@@ -68,6 +68,16 @@ class Quantizer:
         # The layers that read a mask or an infinity, which leaves no steps for the other numbers.
         self.unusable = [layer for layer in possible if layer not in self.layers]
 
+    @property
+    def layer_count(self) -> int:
+        """How many layers have weights, including those that INT8 cannot take over."""
+        varying = editing.activations(self.model)
+        return sum(
+            node.op_type in (*int8_plan.LAYERS, "LSTM", "GRU", "RNN")
+            and sum(value in varying for value in node.inputs[:2]) == 1
+            for node in self.model.graph.all_nodes()
+        )
+
     def layers_without(self, keep: Sequence[str]) -> list[Node]:
         return [layer for layer in self.layers if not modules.is_kept(layer, keep)]
 

@@ -1,14 +1,15 @@
 import shlex
 import shutil
-from collections import Counter
 
 import int8_models
 import int8_recipes
 import numpy as np
 import onnx_graphs
 import pytest
+import torch
 from helpers import tree
-from int8_models import pixels, sentences
+from int8_models import kernels, pixels, sentences
+from torch import nn
 
 from triton_parity import convert, validate
 from triton_parity.core import InputError, RefusedError
@@ -31,15 +32,6 @@ def exported(shapes, tmp_path_factory):
 def with_onnx(repo, exported):
     convert.add(exported, name="onnx", repo=repo)
     return repo
-
-
-def kernels(file, folder):
-    """The operators that ONNX Runtime really runs."""
-    runtime = library.load("onnxruntime")
-    options = runtime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(folder / "fused.onnx"), 3
-    runtime.InferenceSession(file, options)
-    return Counter(node.op_type for node in onnx.load(folder / "fused.onnx").graph.node)
 
 
 def passes(repo, reference, candidate, data):
@@ -161,3 +153,44 @@ def test_what_cannot_become_int8_is_refused(with_onnx, shapes, tmp_path, caplog)
     with pytest.raises(RefusedError, match="no layer that INT8 could take over"):
         convert.int8("bare", data=[np.ones((2, 4), "f4")], repo=with_onnx)
     assert not (with_onnx / "int8").exists()
+
+
+def conv(inputs, outputs, **options):
+    return nn.Conv2d(inputs, outputs, 3, padding=1, **options)
+
+
+class Skips(nn.Module):
+    """A sum of a result from before its ReLU, a concatenation, and a module called twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = conv(3, 8), conv(8, 8), conv(16, 2)
+
+    def forward(self, x):
+        x = self.a(x)
+        return self.c(torch.cat([self.b(x.relu()) + x, self.b(x)], 1).relu())
+
+
+@pytest.mark.parametrize("target", ["cpu", "tensorrt"])
+@pytest.mark.parametrize(
+    ("layers", "share"),
+    [
+        (lambda: [Skips()], "4 of 4"),
+        (lambda: [conv(3, 8), nn.ConvTranspose2d(8, 4, 2, 2), conv(4, 2), nn.ReLU()], "3 of 3"),
+        (lambda: [conv(3, 8), nn.ConvTranspose2d(8, 12, 2, 2, groups=2), conv(12, 2)], "2 of 3"),
+        (lambda: [conv(3, 8), nn.ReLU6(), conv(8, 8, groups=8), nn.SiLU(), conv(8, 2)], "3 of 3"),
+        (lambda: [conv(3, 8), nn.MaxPool2d(2), nn.Hardtanh(-0.1, 0.1), conv(8, 2)], "2 of 2"),
+    ],
+)
+def test_other_shapes_of_network_are_only_rounded(tmp_path, cli, layers, share, target):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(*layers()), torch.randn(32, 3, 8, 8)
+    np.save(tmp_path / "x.npy", x)
+    file = int8_recipes.export(model, [x], tmp_path / "m.onnx")
+    onnx_graphs.put(tmp_path / "r", "m", onnx.load(file), None)
+    words = ("--data", tmp_path / "x.npy", "--target", target, "--repo", tmp_path / "r")
+    assert f"{share} layers" in cli("convert", "int8", "--from", "m", *words).err
+    runner = open_runner(Repository(tmp_path / "r").get("int8"))
+    actual = runner.run({"input__0": x[:4].numpy()})["output__0"]
+    expected = model(x[:4]).detach().numpy()
+    assert np.linalg.norm(actual - expected) < 0.04 * np.linalg.norm(expected)

@@ -1,4 +1,3 @@
-import copy
 import json
 
 import int8_models
@@ -7,7 +6,7 @@ import numpy as np
 import onnx_graphs
 import pytest
 import torch
-from int8_models import pixels, sentences
+from int8_models import pixels, sentences, with_noise
 
 from triton_parity import convert, validate
 from triton_parity.core.datasets.batches import Batch
@@ -16,13 +15,6 @@ from triton_parity.runtime.onnx import library
 from triton_parity.validate import DataOptions, Location, first_layer
 
 onnx = library.load("onnx")
-
-
-def with_noise(model, module, share):
-    noisy = copy.deepcopy(model)
-    weight = noisy.get_submodule(module).weight
-    weight.data *= 1 + share * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-    return noisy
 
 
 def parting(repo, reference, candidate, inputs):
