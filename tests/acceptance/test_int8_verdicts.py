@@ -98,18 +98,13 @@ def test_distilbert_fails_where_int8_itself_breaks_it(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(BERT)
     tokens = tokenizer(texts, padding=True, return_tensors="np")
     names, repo = ["input_ids", "attention_mask"], tmp_path / "models"
-    convert.trace(
-        f"hf:{BERT}",
-        example={name: tokens[name][:2] for name in names},
-        max_batch_size=4,
-        export=False,
-        repo=repo,
-    )
+    convert.trace(f"hf:{BERT}", max_batch_size=4, export=False, repo=repo)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         BERT, attn_implementation="eager"
     )
     example = [tokens[name][:2] for name in names]
-    source = export(model.eval(), example, tmp_path / "fp32.onnx", inputs=names)
+    axes = {name: {0: "batch", 1: "length"} for name in names}
+    source = export(model.eval(), example, tmp_path / "fp32.onnx", inputs=names, axes=axes)
     recipes = ["tensorrt", "uint8", "dynamic"]
     for recipe in recipes:
         calibration = {name: tokens[name][96:] for name in names}

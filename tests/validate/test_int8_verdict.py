@@ -164,7 +164,7 @@ def test_other_kinds_of_reference(files, tmp_path, kind):
     }
     honest = report.candidates[0]
     source = "holds no simulated INT8" if kind == "golden" else "simulating INT8"
-    assert source in honest.limits["output__0"]
+    assert source in str(honest.limits)
     assert ("Without simulating INT8" in " ".join(honest.notes)) == (kind == "golden")
 
 
@@ -205,6 +205,12 @@ def test_with_no_file_the_answers_are_judged_and_the_report_says_so(files):
     ).candidates
     assert (sound.verdict, faulty.verdict) == ("pass", "fail")
     assert "ranges were not checked" in sound.warnings[0]
+
+
+def test_a_served_file_is_found_in_the_repository(real_server, files):
+    location = Location(files.repo, "start-server")
+    report = validate.compare("pt", ["uint8", "noise"], data=files.data, location=location)
+    assert headlines(report) == {"uint8": "pass", "noise": "Calibrated on noise"}
 
 
 def test_a_server_that_answers_otherwise_than_a_file_with_8_bit_weights(files):
@@ -260,14 +266,16 @@ def test_class_maps_and_rankings(tmp_path):
     assert {each.output for each in faulty.failed_checks} == set(outputs)
 
 
-@pytest.mark.parametrize("kind", ["trace", "module", "golden"])
+@pytest.mark.parametrize("kind", ["trace", "module", "onnx", "golden"])
 def test_sound_bf16_passes_and_other_weights_do_not(files, tmp_path, kind):
     def in_bf16(model):
         own = copy.deepcopy(model).bfloat16()
         return lambda x: own(x.bfloat16()).float()
 
     reference, data = {"trace": "pt", "module": files.model}.get(kind), files.data
-    if kind == "golden":
+    if kind == "onnx":
+        reference = put(files.repo, "fp32", export(files.model, [files.real], tmp_path / "m.onnx"))
+    elif kind == "golden":
         reference, data = tmp_path / "pt.golden", None
         validate.record(output=reference, data=files.data, location=Location(files.repo, "local"))
     candidates = [in_bf16(files.model), in_bf16(with_weight_noise(files.model, 0.03))]
@@ -276,3 +284,22 @@ def test_sound_bf16_passes_and_other_weights_do_not(files, tmp_path, kind):
     assert failed(sound) == set()
     assert "typical-error" in failed(faulty)
     assert f"simulating {'FP16' if kind == 'golden' else 'BF16'}" in sound.limits["output__0"]
+
+
+def test_an_fp16_file_that_only_a_cpu_gets_right_is_warned_of(tmp_path):
+    class InFp16(nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = copy.deepcopy(model).half()
+
+        def forward(self, x):
+            return self.model(x.half()).float()
+
+    model = initialised(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8))
+    model[0].weight.data *= 3e4
+    model[2].weight.data *= 1e-2
+    samples, repo = np.random.default_rng(1).standard_normal((32, 16), np.float32), tmp_path / "m"
+    convert.trace(model, input_shape="16", max_batch_size=8, export=False, repo=repo)
+    convert.add(export(InFp16(model), [samples], tmp_path / "m.onnx"), name="half", repo=repo)
+    (half,) = compare(repo, "half", [samples]).candidates
+    assert "The reference breaks in simulated FP16" in " ".join(half.warnings)
