@@ -20,7 +20,7 @@ def unguarded_shapes(program: Any, signature: Signature) -> list[Shapes]:
     """Return, for each guard that a declared size breaks, the inputs' shapes with such a size."""
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     shapes = [nodes[name].meta["val"].shape for name in program.graph_signature.user_inputs]
-    variable = [
+    variable: list[tuple[Any, range]] = [
         (size.node, sizes)
         for spec, shape in zip(signature.inputs, shapes, strict=True)
         for size, sizes in zip(shape, shape_profile.allowed_sizes(spec, signature), strict=True)
@@ -49,7 +49,7 @@ def _breaking_points(
     condition: Any, allowed: dict[Any, range], example: dict[Any, int]
 ) -> Iterator[dict[Any, int]]:
     """Move one size of the example at a time, and yield the first point that fails for each."""
-    import sympy
+    import sympy  # type: ignore[import-untyped]
 
     named = [abs(int(n)) + step for n in condition.atoms(sympy.Integer) for step in (-1, 0, 1)]
     for symbol in sorted(condition.free_symbols, key=str):
