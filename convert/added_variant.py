@@ -186,7 +186,10 @@ def _report_differences(parent: Artifact, theirs: Signature, own: Signature) -> 
         )
     called = added_file.as_called(own, inputs, outputs)
     if problems := match_tensors.differences(theirs, called):
-        log.warning("It will fail `validate compare`: %s.", "; ".join(problems))
+        fix = ""
+        if len(outputs) < len(theirs.outputs):
+            fix = " To compare only its outputs, choose them with `convert trace --output`."
+        log.warning("It will fail `validate compare`: %s.%s", "; ".join(problems), fix)
         return
     if retyped := [
         f"{ours.name} is {ours.dtype}" for spec, ours in pairs if ours.dtype != spec.dtype

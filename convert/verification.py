@@ -15,8 +15,8 @@ from triton_parity.core.repository import store
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
 from triton_parity.runtime import formats
-from triton_parity.runtime.runner import Runner
 from triton_parity.validate import DataOptions, Location, compare
+from triton_parity.validate.keep_fp32_search import open_unsaved
 from triton_parity.validate.reports.report import Check
 
 log = logging.getLogger(__name__)
@@ -47,16 +47,16 @@ def verify(
     is saved, so the variant still has to pass `validate compare` to be promoted. `simulate_fp16`
     also judges the simulated FP16 model, for a file whose FP16 arithmetic a CPU does not carry out.
     """
-    reference = _open(parent)
+    reference = open_unsaved(parent)
     try:
-        candidates = [_open(_unpublished(parent, file, manifest))]
+        candidates = [open_unsaved(_unpublished(parent, file, manifest))]
     except InputError as error:
         reason = error.message.partition("does not load: ")[2] or error.message
         raise RefusedError(
             f"Nothing was published: the converted model does not load. {reason}", error.hint
         ) from None
     if simulate_fp16:
-        candidates.append(_open(_simulated(parent, file.parent, manifest)))
+        candidates.append(open_unsaved(_simulated(parent, file.parent, manifest)))
     options = data_options or DataOptions()
     if options.limit is None:
         options = replace(options, limit=_RANDOM_SAMPLES if data is None else _DATA_SAMPLES)
@@ -107,15 +107,6 @@ def _simulated(parent: Artifact, folder: Path, manifest: Manifest) -> Artifact:
     file = folder / simulated.file
     script_io.save(simulate.build(parent.path, manifest.keep_fp32), file)
     return _unpublished(parent, file, simulated)
-
-
-def _open(artifact: Artifact) -> Runner:
-    from triton_parity.runtime.local import open_runner
-
-    runner = open_runner(artifact, "cpu", optimize=False)
-    # Without the file's hash, `compare` saves no verdict. Nor is there a speed-up to measure.
-    runner.identity = replace(runner.identity, sha256=None, timed=False)
-    return runner
 
 
 def _lines(checks: Sequence[Check]) -> str:

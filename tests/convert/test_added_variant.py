@@ -202,6 +202,14 @@ def test_another_layout_is_announced_and_fails(parents, repo, export, caplog):
     assert "It will fail `validate compare`: input image FP32 [8, 8, 3]" in caplog.text
 
 
+def test_fewer_outputs_are_announced(parents, repo, export, caplog):
+    one = Calls(parents.text, lambda model, ids, mask: model(ids, mask)["embedding"])
+    file = export(one, {"ids": TOKENS, "mask": MASK}, ("pooled",), axes=(0, 1))
+    convert.add(file, name="theirs", parent="text", repo=repo)
+    assert "1 outputs against the reference's 2" in caplog.text
+    assert "convert trace --output" in caplog.text
+
+
 def test_an_opset_that_is_too_new(repo, export, monkeypatch, caplog):
     proto, file = onnx.load(export()), repo.parent / "new.onnx"
     proto.opset_import[0].version = 23
