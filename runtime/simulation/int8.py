@@ -117,7 +117,7 @@ def _weights(node: Node) -> dict[int, Tensor]:
 
 
 def _sites(graph: Graph) -> list[_Site]:
-    sites = []
+    sites: list[_Site] = []
     for node in _layers(graph):
         weights = _weights(node)
         operands = (at for at in _OPERANDS[graphs.operator(node)] if at not in weights)
