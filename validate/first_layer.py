@@ -1,13 +1,14 @@
 """Naming the first layer at which an ONNX file parts from its reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from triton_parity.core import files
 from triton_parity.core.datasets.batches import Batch, rebatch
 from triton_parity.core.precision import FP32, INT8, Precision
 from triton_parity.core.repository.store import Artifact
-from triton_parity.core.signature import Array, Arrays
+from triton_parity.core.signature import Array, Arrays, Signature
 from triton_parity.runtime.local import FileRunner, as_served, open_runner
 from triton_parity.runtime.onnx import editing, feeds, graph, layers, simulate, sketches
 from triton_parity.runtime.onnx.editing import Value
@@ -28,20 +29,27 @@ _FP32_LIMIT = 1e-4
 
 
 def find(
-    reference: Artifact, candidate: Artifact, worst: Sequence[Batch], ordinary: Sequence[Batch]
+    reference: Artifact,
+    candidate: Artifact,
+    worst: Sequence[Batch],
+    ordinary: Sequence[Batch],
+    named_as: Signature | None = None,
 ) -> Parting | None:
     """Run both files on the first few `worst` samples, and return where they part, if they do.
 
     The candidate is an ONNX file. The reference may also be TorchScript. `ordinary` samples give
-    the ranges of an INT8 simulation. Raises ParityError if either cannot run here as a graph.
+    the ranges of an INT8 simulation. `named_as` is the samples' signature, if not the reference's.
+    Raises ParityError if either cannot run here as a graph.
     """
     original, variant = (
         open_runner(each, "cpu", optimize=False) for each in (reference, candidate)
     )
+    own = match_tensors.match(named_as or original.signature, original)
     recorder = _Recorder(as_served(candidate), variant)
     matched = match_tensors.match(original.signature, recorder)
-    if not matched.runnable:
+    if not (own.runnable and matched.runnable):
         return None
+    worst, ordinary = (_renamed(each, own.input_names) for each in (worst, ordinary))
     limit = min(original.signature.batch_limit, matched.signature.batch_limit)
     batch = next(rebatch(worst, min(limit, _SAMPLES)))
     matched.run(batch.inputs)
@@ -76,6 +84,10 @@ class _Recorder:
     def run(self, inputs: Arrays) -> dict[str, Array]:
         self.feed = feeds.of(self._artifact, inputs)
         return {}
+
+
+def _renamed(batches: Sequence[Batch], names: Mapping[str, str]) -> list[Batch]:
+    return [replace(x, inputs={new: x.inputs[old] for old, new in names.items()}) for x in batches]
 
 
 def _size(batch: Batch) -> int:

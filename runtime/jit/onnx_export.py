@@ -5,7 +5,10 @@ It takes loops, branches and LSTMs, and is quick. It has no cast plan, so the gr
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 
@@ -35,7 +38,12 @@ def translate(
         batch = [-1 if signature.max_batch_size else 1] if spec.batch_axis else []
         varying = [axis for axis, size in enumerate([*batch, *spec.shape]) if size == -1]
         axes[f"input_{number}"] = {axis: f"size_{number}_{axis}" for axis in varying}
-    with files.temporary_folder() as folder:
+    # On an error, the exporter prints its whole graph from C++.
+    with (
+        files.temporary_folder() as folder,
+        mock.patch.object(torch._C, "_jit_onnx_log"),
+        _ranked_unflatten(opset),
+    ):
         file = folder / "model.onnx"
         torch.onnx.export(
             module,
@@ -57,6 +65,28 @@ def translate(
         model.graph.inputs.append(kept.get(name, unused))
     _note_modules(model, [name for name, _ in module.named_modules()])
     return model
+
+
+@contextmanager
+def _ranked_unflatten(opset: int) -> Iterator[None]:
+    """Tell the exporter the rank of what `unflatten` gives. nn.MultiheadAttention fails without."""
+    from torch.onnx._internal.torchscript_exporter.symbolic_opset13 import unflatten
+
+    def ranked(graph: Any, tensor: Any, dim: Any, sizes: Any) -> Any:
+        result, rank = unflatten(graph, tensor, dim, sizes), tensor.type().dim()
+        if sizes.node().kind() == "prim::ListConstruct":
+            count = sizes.node().inputsSize()
+        else:
+            (count,) = sizes.type().sizes() or [None]
+        if rank is None or count is None:
+            return result
+        return result.setType(tensor.type().with_sizes([None] * (rank + count - 1)))
+
+    torch.onnx.register_custom_op_symbolic("aten::unflatten", ranked, opset)
+    try:
+        yield
+    finally:
+        torch.onnx.unregister_custom_op_symbolic("aten::unflatten", opset)
 
 
 def _note_modules(model: Model, known: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 import shlex
 import shutil
 
@@ -70,15 +71,25 @@ def test_a_noisy_layer_of_resnet_20_is_named(resnet, own, tmp_path, recipe):
 
 
 def test_distilbert_breaks_until_diagnose_has_found_its_layers(tmp_path, cli):
-    subjects = ("The film", "Her second novel", "Dinner", "This phone", "The ending", "Our trip")
-    verbs = ("was", "never felt", "turned out, to my surprise, to be", "is hardly", "seems")
-    words = ("good", "dull", "a mess", "fine, I suppose", "wonderful", "too long", "worth it")
+    subjects = (
+        *("The film", "Her second novel", "Dinner", "This phone", "The ending"),
+        *("Our trip to the coast", "The acting", "His latest album", "The hotel", "That lecture"),
+    )
+    verbs = (
+        *("was", "never felt", "turned out, to my surprise, to be", "is hardly", "seems"),
+        "is, for all its flaws,",
+    )
+    words = (
+        *("good", "dull", "a mess", "fine, I suppose", "wonderful", "too long", "cheap"),
+        "worth it",
+    )
     texts = [f"{' '.join(each)}." for each in itertools.product(subjects, verbs, words)]
+    random.Random(0).shuffle(texts)
     tokenizer = transformers.AutoTokenizer.from_pretrained(BERT)
     tokens = tokenizer(texts, padding=True, return_tensors="np")
     seen, unseen, repo = tmp_path / "seen.npz", tmp_path / "unseen.npz", tmp_path / "m"
-    for start, file in enumerate((seen, unseen)):
-        np.savez(file, **{name: tokens[name][start::2] for name in ("input_ids", "attention_mask")})
+    for rows, file in ((slice(128), seen), (slice(128, 256), unseen)):
+        np.savez(file, **{name: tokens[name][rows] for name in ("input_ids", "attention_mask")})
     convert.trace(f"hf:{BERT}", max_batch_size=8, repo=repo)
     convert.int8(data=seen, repo=repo)
 

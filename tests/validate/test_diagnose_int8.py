@@ -5,6 +5,7 @@ import int8_recipes
 import networks
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 from triton_parity import convert, validate
@@ -102,3 +103,29 @@ def test_layers_in_module_lists_get_their_whole_paths(tmp_path):
         *("early.0.stem", "early.0.reader", "early.0.head", "middle.0", "late.0")
     ]
     assert found.keep_fp32 == ("early.0.reader",)
+
+
+def test_it_reads_torchs_own_attention_at_any_length(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True))
+    convert.trace(model, input_shape="2..6,8", max_batch_size=4, repo=tmp_path)
+    data = [int8_models.vectors(192).reshape(48, 4, 8)]
+    found = validate.diagnose(precision="int8", data=data, repo=tmp_path)
+    assert [each.module for each in found.layers] == ["0.self_attn", "0.linear1", "0.linear2"]
+
+
+class Hyperbolic(int8_models.Outlier):
+    """Only torch's newer exporter has `asinh`."""
+
+    def forward(self, x):
+        return super().forward(x.asinh())
+
+
+def test_a_trace_that_the_older_exporter_refuses_is_read_through_its_onnx_variant(tmp_path, cli):
+    np.save(tmp_path / "x.npy", int8_models.vectors(100))
+    convert.trace(Hyperbolic(), input_shape="8", max_batch_size=8, repo=tmp_path / "m")
+    words = ("--precision", "int8", "--data", tmp_path / "x.npy", "--repo", tmp_path / "m")
+    refused = cli("validate", "diagnose", *words)
+    assert (refused.code, refused.out) == (2, "") and "convert onnx --from pt" in refused.err
+    convert.onnx(repo=tmp_path / "m")
+    assert "--keep-fp32 reader" in cli("validate", "diagnose", *words).out

@@ -132,6 +132,14 @@ def test_compare_and_diagnose_name_the_layer_of_an_added_file(shapes, repo, cli,
     assert json.loads(words[-1].read_text())["compared"]["parting"]["module"] == "5.first.0"
 
 
+def test_with_a_module_as_reference_the_parents_file_shows_the_layer(shapes, repo, tmp_path):
+    x, noisy = pixels(shapes, slice(16)), with_noise(shapes.model, "3.0", 0.1)
+    file = int8_recipes.export(noisy, [x], tmp_path / "m.onnx", inputs=["x"])
+    convert.add(file, name="theirs", repo=repo)
+    report = validate.compare(shapes.model, "theirs", data=[x], location=Location(repo, "local"))
+    assert "(Conv in 3.0)" in report.candidates[0].hops[1].detail
+
+
 def test_diagnose_says_that_two_sound_files_match_and_saves_no_verdict(shapes, repo, make, cli):
     names = make("a"), make("b", recipe="fp16")
     np.save(repo.parent / "x.npy", pixels(shapes, slice(16)))

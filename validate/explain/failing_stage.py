@@ -66,7 +66,7 @@ def locate(
             detail = f"the files of {variant_file} and {traced_file} give different answers"
             found = stage(_VARIANT, traced, variant, detail)
             if found.status == "broken" and traced_file and variant_file:
-                where = _first_layer(traced_file, variant_file, seen, samples)
+                where = _first_layer(traced_file, variant_file, reference_signature, seen, samples)
                 found = replace(found, detail=f"{detail}{where}")
             stages.append(found)
 
@@ -79,16 +79,20 @@ def locate(
 
 
 def _first_layer(
-    reference: Artifact, variant: Artifact, seen: Observations, samples: Sequence[SampleResult]
+    reference: Artifact,
+    variant: Artifact,
+    signature: Signature,
+    seen: Observations,
+    samples: Sequence[SampleResult],
 ) -> str:
     """Return words on the layer at which an ONNX file first goes wrong, if one can be found."""
     identity = seen.candidate.identity
     # With no hash it is a trial file of `convert` or `diagnose`, whose stages nobody is shown.
     if not onnx_graph.is_onnx(variant) or not (identity.sha256 or identity.is_served):
         return ""
-    worst = [each.sample for each in samples]
+    worst, ordinary = [each.sample for each in samples], seen.reference.first_batches
     try:
-        parting = first_layer.find(reference, variant, worst, seen.reference.first_batches)
+        parting = first_layer.find(reference, variant, worst, ordinary, signature)
     except ParityError as error:
         log.debug("Could not compare the layers: %s", error.message)
         return ""
