@@ -173,9 +173,8 @@ def _input(spec: TensorSpec, own: GraphTensor, *, is_batched: bool) -> TensorSpe
     still_varies = [
         size == -1 for size, theirs in zip(shape, spec.shape, strict=True) if theirs == -1
     ]
-    bounds, steps = (
-        tuple(itertools.compress(each, still_varies)) for each in (spec.bounds, spec.steps)
-    )
+    bounds = tuple(itertools.compress(spec.bounds, still_varies))
+    steps = tuple(itertools.compress(spec.steps, still_varies))
     values = spec.values if spec.is_float == _is_float(own) else None
     batch_axis = has_batch and (is_batched or own.shape[0] in (1, -1))
     if has_batch and not batch_axis:

@@ -188,7 +188,7 @@ def _report_differences(parent: Artifact, theirs: Signature, own: Signature) -> 
     if problems := match_tensors.differences(theirs, called):
         fix = ""
         if len(outputs) < len(theirs.outputs):
-            fix = " To compare only its outputs, choose them with `convert trace --output`."
+            fix = " To compare only its outputs, trace a parent that returns just those."
         log.warning("It will fail `validate compare`: %s.%s", "; ".join(problems), fix)
         return
     if retyped := [

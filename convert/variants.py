@@ -41,7 +41,7 @@ def checked_parent(
     if is_cpu_only(parent) and not allow_cpu_only:
         raise RefusedError(
             f"{parent} has operators that PyTorch runs on the CPU only, such as quantized ones, "
-            "so it cannot become a simulated FP16 model or a TensorRT engine.",
+            "so it cannot be converted to another precision or format.",
             "Run `convert trace` on the model as it was before quantization, and convert that.",
         )
     return parent
