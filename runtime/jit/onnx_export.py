@@ -82,11 +82,11 @@ def _ranked_unflatten(opset: int) -> Iterator[None]:
             return result
         return result.setType(tensor.type().with_sizes([None] * (rank + count - 1)))
 
-    torch.onnx.register_custom_op_symbolic("aten::unflatten", ranked, opset)
+    torch.onnx.utils.register_custom_op_symbolic("aten::unflatten", ranked, opset)
     try:
         yield
     finally:
-        torch.onnx.unregister_custom_op_symbolic("aten::unflatten", opset)
+        torch.onnx.utils.unregister_custom_op_symbolic("aten::unflatten", opset)
 
 
 def _note_modules(model: Model, known: Sequence[str]) -> None:
