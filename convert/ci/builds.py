@@ -149,7 +149,7 @@ def _model_settings(model: ModelSpec, options: Mapping[str, Any]) -> dict[str, s
 
 
 def _variant_settings(model: ModelSpec, variant: VariantSpec, parent: Artifact) -> dict[str, str]:
-    values = {
+    values: dict[str, object] = {
         parent.name: [parent.version, build_records.hash_published(parent)],
         "kind": variant.kind,
         "precision": variant.precision,
