@@ -231,9 +231,10 @@ def test_it_is_noted_how_many_of_the_samples_it_was_calibrated_on(files):
     assert "calibrated on 9 of these 169 samples" in " ".join(own.notes)
 
 
-def test_where_honest_int8_breaks_the_model_it_fails_and_points_to_diagnose(tmp_path):
+@pytest.mark.parametrize("outlier", [500, 50_000])  # The second leaves nothing of the outputs.
+def test_where_honest_int8_breaks_the_model_it_fails_and_points_to_diagnose(tmp_path, outlier):
     model = initialised(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8))
-    model[0].bias.data[0], model[2].weight.data[:, 0] = 500, 0  # As a transformer's outliers.
+    model[0].bias.data[0], model[2].weight.data[:, 0] = outlier, 0  # As in a transformer.
     samples = np.random.default_rng(1).standard_normal((256, 16), np.float32)
     repo = tmp_path / "models"
     convert.trace(model, input_shape="16", max_batch_size=8, export=False, repo=repo)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -44,6 +45,8 @@ def recognise(
         check.failed and (check.output or check.name in int8.CHECKS) for check in checks
     ):
         of_all_outputs = int8_causes.of_serving(seen.int8, failed, server_differs=server_differs)
+        if server_differs and failed.isdisjoint(int8.CHECKS):
+            seen = replace(seen, int8=None)  # The file does not explain what a server changed.
         if of_all_outputs := of_all_outputs or int8_causes.of_calibration(seen, failed):
             yield of_all_outputs
             return
@@ -68,6 +71,9 @@ def _by_output(
         samples = _samples_of_one_shape(candidate, name)
         cause = _from_failed_checks(stats, failed, diagnose)
         cause = cause or _from_simulation(noise, seen.tolerances, diagnose)
+        # An output that rounding has wiped out would look scaled, or shifted.
+        if cause is None and int8_causes.is_sound_in_floats(seen, name):
+            cause = of_int8(name)
         if cause is None and samples:
             cause = _from_values(samples, name, stats, seen.classes, noise.factor)
             cause = cause or _reversed_channels(reference, samples[:4], name)

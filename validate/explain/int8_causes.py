@@ -107,6 +107,12 @@ def of_serving(found: Int8Findings, failed: set[str], *, server_differs: bool) -
     return None
 
 
+def is_sound_in_floats(seen: Observations, output: str) -> bool:
+    """Return whether most of an output's error goes when no activation is rounded."""
+    errors = seen.int8.held.errors.get(output) if seen.int8 and seen.int8.held else None
+    return errors is not None and errors.share_left < _IN_WEIGHTS
+
+
 def of_rounding(
     seen: Observations, output: str, checks: Sequence[Check], diagnose: str
 ) -> str | None:
@@ -125,7 +131,7 @@ def of_rounding(
         )
     if errors is None or "typical-error" not in failed:
         return None
-    if errors.share_left < _IN_WEIGHTS:
+    if is_sound_in_floats(seen, output):
         return (
             "It rounds more than this model can bear: its ranges fit the data, and most of the "
             f"error goes when its activations are not rounded. Run: {diagnose}"
