@@ -18,7 +18,6 @@ from triton_parity.cli import (
     convert,
     defaults,
     deploy,
-    int8,
     repository,
     validate,
     variants,
@@ -31,7 +30,6 @@ from triton_parity.core import UnavailableError, any_error, process_setup
 
 app = commands.group("Convert a PyTorch model for Triton, and prove that its outputs still match.")
 variants.register(convert.app)
-int8.register(convert.app)
 repository.register(convert.app)
 app.add_typer(convert.app, name="convert")
 app.add_typer(validate.app, name="validate")

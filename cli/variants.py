@@ -12,6 +12,7 @@ from triton_parity.cli import commands, console, options, show
 from triton_parity.cli.options import DataFlags, PublishFlags
 from triton_parity.convert import Artifact, aoti_variant, onnx_variant
 from triton_parity.core.precision import STORED_PRECISIONS, Precision
+from triton_parity.runtime.onnx.int8_plan import TARGETS
 
 _PRECISION_HELP = "The precision inside the model. Inputs and outputs keep their types."
 
@@ -72,6 +73,34 @@ def onnx(
         precision=precision,
         keep_fp32=keep_fp32 or (),
         data=data.data,
+        data_options=data.options(),
+        **publish.arguments(),
+    )
+    show.published(artifact)
+    suggest_compare(artifact, parent, publish.repo)
+
+
+def int8(
+    publish: PublishFlags,
+    data: DataFlags,
+    parent: options.Parent = "pt",
+    name: options.Name = "int8",
+    target: Annotated[
+        str,
+        Option(
+            metavar="|".join(TARGETS),
+            help="What will run it: ONNX Runtime on a CPU, or an engine from `convert trt`.",
+        ),
+    ] = "cpu",
+    keep_fp32: options.KeepFp32 = None,
+) -> None:
+    """Calibrate a model on --data, and publish it as INT8 ONNX. Uses 256 samples, or --limit."""
+    artifact = convert.int8(
+        parent,
+        name=name,
+        data=data.data,
+        target=target,
+        keep_fp32=keep_fp32 or (),
         data_options=data.options(),
         **publish.arguments(),
     )
@@ -144,5 +173,5 @@ def add(
 
 
 def register(app: typer.Typer) -> None:
-    for function in (fp16, freeze, onnx, aoti, add):
+    for function in (fp16, freeze, onnx, int8, aoti, add):
         commands.command(app)(function)

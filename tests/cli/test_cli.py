@@ -1,8 +1,10 @@
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from helpers import NETWORKS, ROOT
@@ -142,6 +144,18 @@ def test_results_of_format_2_still_open():
     assert recorded.overrides[0].failures == (failure.id,)
     assert list(map(str, recorded.rolled_back)) == ["pt:2"]
     assert recorded.origins == ("/srv/staging",)
+
+
+def test_a_stored_export_and_onnx_variants_still_work(tmp_path):
+    repo = shutil.copytree(STORED / "variants-1", tmp_path / "models")
+    assert convert.onnx(name="again", repo=repo).manifest.options["route"] == "export"
+    # The first 64 of these are the INT8 variant's calibration samples.
+    samples = np.random.default_rng(0).normal(size=(256, 8)).astype("f4")
+    location = validate.Location(repo, "local")
+    report = validate.compare("pt", ["onnx", "added", "int8"], data=[samples], location=location)
+    assert report.passed, str(report)
+    assert [each.precision for each in report.candidates] == ["fp32", "fp32", "int8"]
+    assert any("64" in note and "calibrat" in note for note in report.candidates[2].notes)
 
 
 def test_what_format_1_stored_still_opens(tmp_path):
