@@ -61,16 +61,30 @@ def inspect(
         signature = manifest.signature
         libraries = listing(f"{name} {version}" for name, version in manifest.libraries.items())
         rows += [
-            ("kind", f"{manifest.description}, {manifest.precision.upper()}"),
+            ("kind", _kind(manifest)),
             ("signature", f"{signature}, max_batch_size {signature.max_batch_size}"),
             ("made from", _origin(manifest)),
             ("kept in FP32", listing(manifest.keep_fp32)),
+            ("calibrated", _calibration(manifest)),
             ("made with", libraries),
             ("GPU", manifest.gpu),
         ]
     for name, value in rows:
         if value:
-            console.say(f"  {name:<13}{value}")
+            console.say(f"  {name:<12} {value}")
+
+
+def _kind(manifest: Manifest) -> str:
+    target = manifest.options.get("target")  # An INT8 file's form.
+    detail = f"made with --target {target}" if target else manifest.precision.upper()
+    return f"{manifest.description}, {detail}"
+
+
+def _calibration(manifest: Manifest) -> str | None:
+    recorded = manifest.options.get("calibration")
+    if not recorded:
+        return None
+    return f"on {recorded['count']:,} samples of {recorded['data'] or 'data given in Python'}"
 
 
 def _origin(manifest: Manifest) -> str | None:

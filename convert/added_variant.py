@@ -67,6 +67,12 @@ def add(
     path = model_files.main_file(files.as_path(file, "model file"))
     file_format = _format_of(path)
     target = Target.checked(repo, name, serving, edited_config)
+    if file_format is ONNX and not target.repo.names():
+        raise InputError(
+            f"{target.repo.path} has no model for {path.name} to be a variant of.",
+            "Publish the PyTorch model first, with: convert trace SOURCE\n"
+            f"If there is none, copy the file to {target.folder / '1' / ONNX.filename}.",
+        )
     original = variants.checked_parent(target, parent, allow_cpu_only=True, allow_onnx=True)
     original = local.as_served(original)
     theirs, tensors = variants.call_signature(original), dict(tensors or {})

@@ -6,6 +6,7 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from triton_parity.convert import onnx_variant, publishing, variants
@@ -77,6 +78,8 @@ def int8(
     reference = open_runner(original, "cpu", optimize=False)
     _require_fp32(original, reference)
     samples = _Samples(reference, data, data_options or DataOptions())
+    batches = samples.read()
+    first = next(batches)  # Data that do not fit fail here, before the slow export.
     manifest = variants.derive_manifest(
         original,
         "int8",
@@ -96,7 +99,7 @@ def int8(
         config = publishing.build_config(name, manifest, 1, None, original)
         unpublished = Artifact(name, 1, folder, config, manifest)
         log.info("Calibrating on %s.", samples.dataset.description)
-        calibration = (feeds.of(unpublished, each) for each in samples.read())
+        calibration = (feeds.of(unpublished, each) for each in chain([first], batches))
         quantizer = quantize.Quantizer(model, form, calibration)
         _report_layers(quantizer, original, keep_fp32)
         quantizer.write(unpublished.path, keep_fp32)

@@ -125,7 +125,7 @@ def _advice_on_rounding(parent: Artifact, data: Data | None) -> str:
         words += ["--data", os.fspath(data)]
     if parent.repo.path != Path(store.DEFAULT):
         words += ["--repo", os.fspath(parent.repo.path)]
-    advice = f"To find the modules for --keep-fp32, run: {shlex.join(words)}"
+    advice = f"To find the modules for this command's --keep-fp32, run: {shlex.join(words)}"
     if data is None:
         advice += "\nIf random inputs mean nothing to this model, pass --data."
     return advice

@@ -204,9 +204,16 @@ def _make_variant(
     if variant.kind == "freeze":
         return freeze(model.name, **shared)
     if variant.kind == "int8":
+        calibration = _calibration_data(model, variant)
+        if calibration == model.data:
+            log.warning(
+                "%s is calibrated on some of the samples that it is judged on. Give the variant "
+                "'data' of its own.",
+                name,
+            )
         return int8(
             model.name,
-            data=_calibration_data(model, variant),
+            data=calibration,
             data_options=_reading(model),
             target=variant.target,
             keep_fp32=variant.keep_fp32,

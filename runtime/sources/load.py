@@ -223,6 +223,11 @@ def _from_file(path: Path, trusted: bool) -> LoadedModel:
     hint = _FORMS
     if kind in ("checkpoint", "safetensors"):
         hint = f"Name the network too: convert trace file.py:Model --weights {path}"
+    if kind == "onnx":
+        hint = (
+            f"To judge it against a traced model, run: convert add {path} --name NAME\n"
+            "To use it with no PyTorch model, copy it to NAME/1/model.onnx in the repository."
+        )
     raise InputError(f"{path} is no model by itself: it is {detect.description(kind)}.", hint)
 
 

@@ -158,6 +158,21 @@ def test_a_stored_export_and_onnx_variants_still_work(tmp_path):
     assert any("64" in note and "calibrat" in note for note in report.candidates[2].notes)
 
 
+def test_inspect_says_how_an_int8_file_was_calibrated(cli):
+    done = cli("convert", "inspect", "int8", "--repo", STORED / "variants-1")
+    assert "INT8 ONNX, made with --target cpu" in done.out
+    assert "on 64 samples of calibration.npy" in done.out
+
+
+@pytest.mark.parametrize("command", ["trace", "add"])
+def test_someone_with_only_an_onnx_file_is_told_where_to_put_it(cli, tmp_path, command):
+    file = STORED / "variants-1" / "onnx" / "1" / "model.onnx"
+    done = cli("convert", command, file, "--name", "theirs", "--repo", tmp_path / "models")
+    assert done.code == 2
+    assert "copy" in done.err
+    assert "/1/model.onnx" in done.err.partition("copy")[2]
+
+
 def test_what_format_1_stored_still_opens(tmp_path):
     store = Repository(STORED / "format-1")
     variant = store.get("fp16")
