@@ -73,7 +73,13 @@ def standing(artifact: Artifact, recorded: Results, *, lineage: bool = True) -> 
         return _failed("it was made from", own, inherited)
 
     passes, through_failed = [], []
+    waiting: Standing | None = None
     for verdict, other in _passes(model, recorded):
+        if ancestors and verdict.subject != model.id:
+            continue  # What was made from a variant shares its faults, and cannot vouch for it.
+        if unproven := _through_unproven_parent(artifact, verdict, recorded):
+            waiting = unproven
+            continue
         found = [each for each in against(other) if _discredits(each, model)] if other else []
         if not found:
             passes.append(verdict)
@@ -86,8 +92,27 @@ def standing(artifact: Artifact, recorded: Results, *, lineage: bool = True) -> 
         reason = f"it was promoted with --force on {when}, although {forced[-1].reason}"
         return Standing("forced", reason, passes=tuple(passes))
     if not passes:
-        return _without_pass(artifact, model, recorded)
+        return waiting or _without_pass(artifact, model, recorded)
     return Standing("pass", caveats=_caveats(model, passes, recorded), passes=tuple(passes))
+
+
+def _through_unproven_parent(
+    artifact: Artifact, verdict: Verdict, recorded: Results
+) -> Standing | None:
+    """Return the standing of a pass against a parent that is a variant, and has not passed."""
+    parent = artifact.manifest.parent if artifact.manifest else None
+    if not (parent and verdict.reference and verdict.reference.sha256 == parent.sha256):
+        return None
+    found = _find_parent(parent, artifact.repo)
+    if not (found and found.manifest and found.manifest.parent):
+        return None
+    if str(artifact) in {str(each.id) for each in _ancestors(found)}:  # Each is the other's parent.
+        return None
+    of_parent = standing(found, recorded, lineage=False)
+    if of_parent.status in ("pass", "forced"):
+        return None
+    reason = f"it passed only against the variant {found}, which has no pass of its own"
+    return Standing("unjudged", reason, of_parent.hint)
 
 
 def _discredits(failure: Verdict, model: Model) -> bool:

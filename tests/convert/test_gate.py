@@ -555,3 +555,22 @@ def test_results_of_format_1_keep_counting(project):
     assert project.promote("fp16") == ["fp16:1"]
     assert project.passes("pt", "clipped")
     assert project.promote("clipped") == ["clipped:1"]
+
+
+def test_a_chain_of_variants_has_to_reach_the_original(project):
+    """An added file with other weights agrees with what is made from it."""
+    project.trace(constant_model(2), "old")
+    stale = convert.onnx("old", name="old_onnx", repo=project.repo).path
+    sound = convert.onnx(repo=project.repo).path
+    for name, file in (("stale", stale), ("sound", sound)):
+        convert.add(file, name=name, repo=project.repo)
+        convert.add(file, name=f"{name}_child", parent=name, repo=project.repo)
+        assert project.passes(name, f"{name}_child")
+        project.refuses(name, "has not passed")
+        project.refuses(f"{name}_child", f"only against the variant {name}:1")
+
+    assert not project.passes("pt", "stale")
+    project.refuses("stale_child", "made from stale:1, which failed")
+    assert project.passes("pt", "sound")
+    assert project.promote("sound_child") == ["sound_child:1"]
+    assert convert.promote(project.folder / "next", ["sound_child"], repo=project.live)
