@@ -1,6 +1,7 @@
 """The `convert` commands that create a model version."""
 
 import ast
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -109,6 +110,8 @@ def trace(
     for stale in convert.stale_variants(artifact):
         assert stale.manifest is not None
         command = stale.manifest.rebuild_command(stale.name)
+        if publish.repo != options.DEFAULT_REPO:
+            command += f" --repo {shlex.quote(str(publish.repo))}"
         console.say(f"{stale} is now stale. Rebuild it: {command}")
 
 

@@ -1,5 +1,6 @@
 """The `convert` commands that make a variant without TensorRT."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -24,7 +25,7 @@ def _names(precisions: Sequence[Precision]) -> str:
 def suggest_compare(artifact: Artifact, parent: str, repo: Path) -> None:
     command = f"validate compare {parent} {artifact.name} --data DATA --start-server"
     if repo != options.DEFAULT_REPO:
-        command += f" --repo {repo}"
+        command += f" --repo {shlex.quote(str(repo))}"
     console.say(f"Next: {command}", to=console.err)
 
 

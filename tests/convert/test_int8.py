@@ -194,3 +194,14 @@ def test_other_shapes_of_network_are_only_rounded(tmp_path, cli, layers, share, 
     actual = runner.run({"input__0": x[:4].numpy()})["output__0"]
     expected = model(x[:4]).detach().numpy()
     assert np.linalg.norm(actual - expected) < 0.04 * np.linalg.norm(expected)
+
+
+def test_a_file_with_no_config_is_a_parent_and_a_simulated_reference(exported, shapes, tmp_path):
+    (tmp_path / "bare" / "1").mkdir(parents=True)
+    shutil.copy(exported, tmp_path / "bare" / "1")
+    convert.int8("bare", data=[pixels(shapes, slice(128))], repo=tmp_path)
+    data = [pixels(shapes, slice(800, 900))]
+    report = validate.compare("bare", "int8", data=data, location=Location(tmp_path, "local"))
+    assert report.passed, str(report)
+    (source,) = report.candidates[0].limits.values()
+    assert source.startswith("simulating INT8")

@@ -12,7 +12,7 @@ from triton_parity.core.precision import INT8
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.runtime import formats
-from triton_parity.runtime.local import open_runner
+from triton_parity.runtime.local import as_served, open_runner
 from triton_parity.runtime.runner import (
     Runner,
     SimulatedErrors,
@@ -45,6 +45,7 @@ def build_simulation(
     INT8 takes its ranges from `calibration`. `loaded` is the artifact's file, if it is already
     open. Using it saves a copy of the weights.
     """
+    artifact = as_served(artifact)
     file_format = formats.for_file(artifact.config, artifact.path)
     is_torchscript = file_format is formats.torchscript.TORCHSCRIPT
     if not is_torchscript and file_format is not formats.onnx.ONNX:

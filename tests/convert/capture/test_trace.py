@@ -143,7 +143,7 @@ def test_new_weights_keep_the_settings_and_make_variants_stale(repo, shapes, cli
     assert "Published pt:2" in same.out
     assert "stale" not in same.out
     done = cli("convert", "trace", source, "--repo", repo)
-    assert "fp16:1 is now stale. Rebuild it: convert fp16 --from pt --name fp16" in done.out
+    assert "fp16:1 is now stale. Rebuild it: convert fp16 --from pt --name fp16 --repo " in done.out
     assert "RANDOM WEIGHTS" in done.err
     new = convert.list_versions("pt", repo=repo)[-1].artifact
     assert new.version == 3
