@@ -65,6 +65,7 @@ def _options(recipe):
         "entropy": tensorrt | {"calibrate_method": methods.Entropy},
         "per-tensor": tensorrt | {"per_channel": False},
         "uint8": uint8,
+        "uint8-products": uint8 | {"op_types_to_quantize": products},
         "7-bit": uint8 | {"reduce_range": True},
         "qoperator": uint8 | {"quant_format": tools.QuantFormat.QOperator},
         "defaults": {},

@@ -228,7 +228,7 @@ def _run_steps(
         ),
         progress=progress,
         on_first_batches=simulator.start,
-        on_answer=lambda index, batch, *_answers: inspections[index].see(batch),
+        on_answer=lambda index, batch, expected, _actual: inspections[index].see(batch, expected),
     )
     varies = constant_reference.reference_varies(reference, reference_run)
     if policy.min_top1 is not None and reference_run.accuracy.top1 is None:
@@ -240,6 +240,9 @@ def _run_steps(
     each_candidate = zip(candidates, candidate_runs, candidates_stated, inspections, strict=True)
     for candidate, run, own, inspection in each_candidate:
         # 2. Calibrate.
+        int8 = inspection.findings(reference.signature, run)
+        if int8 and int8.held and int8.held.widening:
+            simulator.widen(run.identity, int8.held.widening)
         tolerances = calibrate(reference, simulator, reference_run, run, policy)
         # 3. Resend: in other batches, and at the sizes that the data lack.
         measured = Measured(reference_run, run, tolerances)
@@ -258,7 +261,7 @@ def _run_steps(
             edges=edges,
             classes=data_spec.classes,
             statements=(stated, own),
-            int8=inspection.findings(reference.signature, run),
+            int8=int8,
         )
         checks = judge(seen, policy)
         # 5. Explain.

@@ -52,6 +52,8 @@ class Commands:
         siblings = sorted(original.repo.variants_of(original.name), key=lambda x: x.name != verb)
         if original.name == "pt":  # Its other variants were made with other options.
             siblings = [each for each in siblings if each.name == verb]
+        if any(each.manifest and each.manifest.kind == "added" for each in self.diagnosed):
+            siblings = []  # The user's own variants have nothing to do with a file from elsewhere.
         for variant in (*self.diagnosed, *siblings):
             if _verb_of(variant) == verb:
                 return variant.name

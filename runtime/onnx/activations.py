@@ -26,23 +26,27 @@ class Activations:
 
     @property
     def peaks(self) -> Array:
-        return np.asarray(np.maximum(self.highest, -self.lowest))
+        return np.asarray(np.maximum(self.highest, -self.lowest).clip(min=0))
 
     @property
-    def is_finite(self) -> bool:
-        return bool(np.isfinite(self.squares).all())
+    def is_finite(self) -> Array:
+        """For each tensor, whether it always was."""
+        return np.asarray(np.isfinite(self.squares).all(0))
+
+    def of(self, tensors: Array) -> "Activations":
+        return Activations(*(figures[:, tensors] for figures in vars(self).values()))
 
 
 class Dequantised(Executor):
     """Computes in floats, with the file's rounded weights. Raises InputError for a bad file."""
 
-    def __init__(self, config: Config, path: Path) -> None:
+    def __init__(self, config: Config, path: Path, *, relus_at_the_end: bool = True) -> None:
         super().__init__(config, "cpu")
         self._calls: list[Array] = []
         self._outputs = [each.name for each in config.output]
         with editing.reporting_failures(f"Cannot take the quantisers out of {path.name}"):
             proto = graph.load(path, with_data=True)
-            self.ranges = dequantise.remove_quantisers(proto)
+            self.ranges = dequantise.remove_quantisers(proto, relus_at_the_end=relus_at_the_end)
             model = library.load("onnx_ir").from_proto(proto)
             values = {value.name: value for node in model.graph for value in node.outputs}
             pending = iter(self.ranges)  # The outputs follow these.
@@ -80,15 +84,15 @@ def _figures(value: Value, within: dequantise.Range) -> list[Node]:
         return nodes[-1].outputs[0]
 
     nodes += probe.flattened(nodes[0].outputs[0])
-    row = nodes[-1].outputs[0]
+    bare, row = (node.outputs[0] for node in nodes[-2:])  # The second ends in a zero.
     # Up to half a step beyond its ends, a range only rounds.
     margin = (within.high - within.low) / 255 / 2
     kept = add("Min", add("Max", row, number(within.low - margin)), number(within.high + margin))
     cut = add("Sub", row, kept)
     add(
         "Concat",
-        add("ReduceMin", row),
-        add("ReduceMax", row),
+        add("ReduceMin", add("Concat", bare, number(np.inf), axis=0)),
+        add("ReduceMax", add("Concat", bare, number(-np.inf), axis=0)),
         add("ReduceSumSquare", row),
         add("ReduceSumSquare", cut),
         add("ReduceL1", add("Sign", cut)),

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from triton_parity.core import masked_outputs
 from triton_parity.core.signature import Array
 from triton_parity.runtime.onnx import library
 from triton_parity.runtime.onnx.int8_plan import LAYERS
@@ -45,12 +46,19 @@ _BEFORE_ACTIVATIONS = {
 
 @dataclass(frozen=True)
 class Range:
-    """The values that the integers can stand for, in a layer's input or a model's output."""
+    """The values that the integers of one activation can stand for."""
 
     tensor: str
     title: str  # Such as "the input of 'conv1'".
     low: float
     high: float
+    is_main: bool = True  # Whether a convolution or a product reads it, or the model returns it.
+
+    @property
+    def holds_mask(self) -> bool:
+        """Whether it stretches down to a mask's value, which leaves no steps for the others."""
+        is_finite = math.isfinite(self.high - self.low)
+        return not is_finite or self.low <= min(masked_outputs.THRESHOLD, -100 * self.high)
 
 
 class Constants:
@@ -82,25 +90,44 @@ def result_scale_position(operator: str) -> int | None:
     return _INTEGER_OPERATORS[operator][2] if operator in _INTEGER_OPERATORS else None
 
 
-def remove_quantisers(model: Any) -> list[Range]:
-    """Rewrite a ModelProto in place, and return the ranges in the order of the graph.
+def remove_quantisers(model: Any, *, relus_at_the_end: bool = True) -> list[Range]:
+    """Rewrite a ModelProto in place. Return the main ranges in the graph's order, then the others.
 
     A quantiser stays if it is inside a branch or a loop, or finds its range while the model runs.
+    A range that starts at 0 is taken to stand for a ReLU. Behind the last layers it may as well
+    be a wrong one, and without `relus_at_the_end` it is taken for that.
     """
-    rewriter = _Rewriter(model.graph)
+    rewriter = _Rewriter(model.graph, None if relus_at_the_end else _before_layers(model.graph))
     for node in model.graph.node:
         rewriter.add(node)
     for output in model.graph.output:
         rewriter.note_ranges(f"the output '{output.name}'", [output.name])
     del model.graph.node[:], model.graph.value_info[:]
     model.graph.node.extend(rewriter.nodes)
-    return list(rewriter.ranges.values())
+    others = (each for name, each in rewriter.unclamped.items() if name not in rewriter.ranges)
+    return [*rewriter.ranges.values(), *others]
+
+
+def _before_layers(graph: Any) -> set[str]:
+    """Return the tensors that a convolution or a product depends on."""
+    found: set[str] = set()
+    for node in reversed(graph.node):
+        if _float_operator(node) in LAYERS or not found.isdisjoint(node.output):
+            found.update(node.input)
+    return found
+
+
+def _float_operator(node: Any) -> str:
+    return str(_INTEGER_OPERATORS.get(node.op_type, [node.op_type])[0])
 
 
 class _Rewriter:
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: Any, may_be_relus: set[str] | None) -> None:
         self.nodes: list[Any] = []
-        self.ranges: dict[str, Range] = {}  # By the quantiser's output.
+        # By the quantiser's output: the main ranges, and all but those that a ReLU or Clip reads.
+        self.ranges: dict[str, Range] = {}
+        self.unclamped: dict[str, Range] = {}
+        self._may_be_relus = may_be_relus  # None for any tensor.
         self._constants = Constants(graph)
         # The tensors that depend on an input, those behind a quantiser, and former integers.
         self._activations = {each.name for each in graph.input}
@@ -119,6 +146,8 @@ class _Rewriter:
 
         if node.op_type in LAYERS:
             self.note_ranges(_input_of(node), node.input[:2])
+        elif node.op_type in ("Relu", "Clip") and node.input[0] in self._sources:
+            self.unclamped.pop(self._sources[node.input[0]][0], None)  # It may clip what they drop.
         elif node.op_type in _PASSES_ON and node.input[0] in self._sources:
             self._sources[node.output[0]] = self._sources[node.input[0]]
 
@@ -182,17 +211,21 @@ class _Rewriter:
             return False
         low, high = ends
         producer = self._constants.producers.get(tensor, node)
-        operator = _INTEGER_OPERATORS.get(producer.op_type, [producer.op_type])[0]
+        operator = _float_operator(producer)
         is_first = node.output[0] not in self._behind
+        may_be_relu = self._may_be_relus is None or node.output[0] in self._may_be_relus
+        is_input = producer.op_type == "QuantizeLinear"
+        title = f"'{tensor}'" if is_input else f"the result of '{producer.name or tensor}'"
         if operator in _BEFORE_ACTIVATIONS and _is_written_bound(high - low):
             scale, arrays = self._constants.get(scaling[0]), library.load("onnx").numpy_helper
             values = (arrays.from_array(np.full_like(scale, end, shape=())) for end in ends)
             bounds = [self._emit("Constant", [], value=each) for each in values]
             tensor = self._emit("Clip", [tensor, *bounds])
-        elif operator in _BEFORE_ACTIVATIONS and low == 0 and not is_first:
+        elif operator in _BEFORE_ACTIVATIONS and low == 0 and may_be_relu and not is_first:
             tensor = self._emit("Relu", [tensor])
         output = self._emit("Identity", [tensor], node.output[0])
         self._sources[output] = output, low, high
+        self.unclamped[output] = Range(output, title, low, high, is_main=False)
         self._floated.add(output)
         self._behind.add(output)
         return True

@@ -27,6 +27,8 @@ class Twin:
     precision: Precision = FP16  # FP16, BF16 or INT8.
     keep: tuple[str, ...] = ()  # The modules that stay in FP32.
     weights: IntegerWeights = IntegerWeights()  # Only for INT8.
+    # For INT8, the names of the samples that it is calibrated on besides the data's first.
+    also_seen: tuple[str, ...] = ()
 
 
 def samples_left_out(count: int) -> int:

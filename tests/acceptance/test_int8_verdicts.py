@@ -20,7 +20,7 @@ HONEST = ("tensorrt", "percentile", "uint8", "per-tensor")
 CAUSES = {
     "noise": "Calibrated on noise",
     "noise-uint8": "Calibrated on noise",
-    "unit": "Calibrated on pixels in 0..1",
+    "unit": "Calibrated on pixels in 0..1 or -1..1",
     "bytes": "Calibrated on pixels in 0..255",
     "weights": "Other weights or operations",
 }

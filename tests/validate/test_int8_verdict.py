@@ -71,6 +71,7 @@ def files(tmp_path_factory):
         "noise": ("tensorrt", noise_like(real), 0),
         "unit": ("tensorrt", raw, 0),
         "unit-uint8": ("qoperator", raw, 0),
+        "signed": ("uint8", 2 * raw - 1, 0),
         "bytes": ("tensorrt", 255 * raw, 0),
         "scaled": ("uint8", 40 * real, 0),
         "dull": ("uint8", real[:2] * 0.7, 0),
@@ -93,11 +94,12 @@ def result(report, name):
 def test_honest_recipes_pass_and_the_others_fail_with_their_cause(report):
     assert headlines(report) == dict.fromkeys(HONEST, "pass") | {
         "noise": "Calibrated on noise",
-        "unit": "Calibrated on pixels in 0..1",
+        "unit": "Calibrated on pixels in 0..1 or -1..1",
         "unit-uint8": "Calibrated on pixels in 0..1",
+        "signed": "Calibrated on pixels in -1..1",
         "bytes": "Calibrated on pixels in 0..255",
         "scaled": "Calibrated on other data, or with other preprocessing",
-        "dull": "Calibrated on too few samples, on unlike ones, or with a low percentile",
+        "dull": "Calibrated on other data, or with other preprocessing",
         "weights": "Other weights or operations",
     }
     assert all("simulating INT8" in each.limits["output__0"] for each in report.candidates)
@@ -160,7 +162,7 @@ def test_other_kinds_of_reference(files, tmp_path, kind):
     assert headlines(report) == {
         "uint8": "pass",
         "noise": "Calibrated on noise",
-        "unit": "Calibrated on pixels in 0..1",
+        "unit": "Calibrated on pixels in 0..1 or -1..1",
     }
     honest = report.candidates[0]
     source = "holds no simulated INT8" if kind == "golden" else "simulating INT8"
@@ -191,7 +193,7 @@ def test_a_file_with_no_manifest_and_no_tensors_in_its_config(files):
     shutil.copy(Repository(files.repo).get("unit").path, folder / "model.onnx")
     (folder.parent / "config.pbtxt").write_text('backend: "onnxruntime"', encoding="utf-8")
     report = compare(files.repo, "bare", files.data)
-    assert headlines(report) == {"bare": "Calibrated on pixels in 0..1"}
+    assert headlines(report) == {"bare": "Calibrated on pixels in 0..1 or -1..1"}
 
 
 def test_with_no_file_the_answers_are_judged_and_the_report_says_so(files):
@@ -304,3 +306,96 @@ def test_an_fp16_file_that_only_a_cpu_gets_right_is_warned_of(tmp_path):
     convert.add(export(InFp16(model), [samples], tmp_path / "m.onnx"), name="half", repo=repo)
     (half,) = compare(repo, "half", [samples]).candidates
     assert "The reference breaks in simulated FP16" in " ".join(half.warnings)
+
+
+class Priced(nn.Module):
+    """Scales its features and its result itself, outside any layer."""
+
+    def __init__(self, sign=1):
+        super().__init__()
+        self.layers = initialised(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 1))
+        self.layers[2].weight.data *= sign
+
+    def forward(self, x):
+        return self.layers(x / torch.tensor([1000.0, 1, 1, 1, 1, 1])) * 50 + 300
+
+
+def table(count, seed):
+    rows = np.random.default_rng(seed).standard_normal((count, 6), np.float32)
+    return rows * np.float32([1000, 1, 1, 1, 1, 1])
+
+
+def test_ranges_may_be_as_wide_as_the_rare_samples_of_the_data_need(tmp_path):
+    model = initialised(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4))
+    calibration, data = np.random.default_rng(1).standard_normal((2, 400, 6), np.float32)
+    calibration[5, 2], data[300, 2] = 18, 17
+    repo = tmp_path / "models"
+    convert.trace(model, input_shape="6", max_batch_size=8, export=False, repo=repo)
+    add_all(model, repo, tmp_path, data, {"wide": ("tensorrt", calibration, 0)})
+
+    def limit(report):
+        return next(k.limit for k in report.candidates[0].checks if k.name == "typical-error")
+
+    with_outlier, without = (compare(repo, "wide", [rows]) for rows in (data, data[:300]))
+    assert with_outlier.passed
+    assert limit(with_outlier) > limit(without)
+    assert "Calibrated on" not in " ".join(without.candidates[0].causes)
+
+
+@pytest.mark.parametrize("sign", [1, -1])  # A range that starts at 0 looks like a ReLU.
+def test_a_range_that_no_layer_reads_is_checked_too(tmp_path, sign):
+    model, repo, rows = Priced(sign).eval(), tmp_path / "models", table(1024, seed=1)
+    convert.trace(model, input_shape="6", max_batch_size=8, export=False, repo=repo)
+    prices = model(torch.from_numpy(rows)).detach().numpy()[:, 0]
+    model.layers[2].bias.data -= float(np.median(prices) - 300) / 50
+    convert.trace(model, input_shape="6", max_batch_size=8, export=False, repo=repo)
+    one_side = rows[sign * (prices - np.median(prices)) > 0]
+    cases = {"all": ("uint8-products", rows, 0), "half": ("uint8-products", one_side, 0)}
+    add_all(model, repo, tmp_path, rows, cases)
+    sound, faulty = compare(repo, list(cases), [table(128, seed=2)]).candidates
+    assert failed(sound) == set()
+    assert "range-clipping" in failed(faulty)
+    assert faulty.causes[0].startswith("Calibrated on too few samples, on unlike ones")
+    assert "the result of '/layers/layers.2/Gemm'" in faulty.causes[0]
+    assert int8_form.read(Repository(repo).get("all").path).weights.per_channel
+
+
+def test_no_tolerance_is_offered_for_other_weights(files, tmp_path):
+    add_all(files.model, files.repo, tmp_path, files.real, {"near": ("uint8", files.real, 0.02)})
+    (near,) = compare(files.repo, "near", files.data).candidates
+    (check,) = [each for each in near.failed_checks if each.name == "weight-error"]
+    assert check.value < 2 * check.limit
+    assert not near.would_pass
+
+
+def test_swapped_outputs_in_fp32_are_not_blamed_on_fp16():
+    class Heads(nn.Module):
+        def __init__(self, step):
+            super().__init__()
+            self.layer, self.step = initialised(nn.Linear(6, 2)), step
+
+        def forward(self, x):
+            return self.layer(x * 1e5 / 1e5).split(1, 1)[:: self.step]
+
+    data, policy = [table(64, seed=1)], Policy(precision="fp32")
+    (swapped,) = validate.compare(Heads(1), Heads(-1), data=data, policy=policy).candidates
+    assert [cause.split(": ")[1] for cause in swapped.causes] == ["Outputs swapped"] * 2
+
+
+@pytest.mark.parametrize("mask_value", [-1e4, -torch.inf])
+def test_a_quantised_mask_is_named(tmp_path, mask_value):
+    class Attends(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scores, self.head = initialised(nn.Linear(6, 6)), initialised(nn.Linear(6, 3))
+            self.register_buffer("mask", torch.tensor([0, 0, 0, 0, mask_value, mask_value]))
+
+        def forward(self, x):
+            return self.head((self.scores(x) + self.mask * x.sigmoid().ceil()).softmax(1))
+
+    model, repo = Attends().eval(), tmp_path / "models"
+    rows = np.random.default_rng(1).standard_normal((256, 6), np.float32)
+    convert.trace(model, input_shape="6", max_batch_size=8, export=False, repo=repo)
+    with np.errstate(all="ignore"):
+        add_all(model, repo, tmp_path, rows, {"all": ("uint8", rows[128:], 0)})
+    assert headlines(compare(repo, "all", [rows[:128]])) == {"all": "The mask is quantised"}

@@ -30,7 +30,7 @@ def output_checks(
             output, group, noise.groups[number], noise.typical_multiple, policy, classes
         ):
             if number != stats.ordinary_group:
-                among = f"among the {group.count} sample(s) that are far larger than most"
+                among = f"among the {group.count} sample(s) with larger inputs or outputs"
                 check = replace(check, detail=", ".join(filter(None, (check.detail, among))))
             by_name.setdefault(check.name, []).append(check)
     for name, checks in by_name.items():

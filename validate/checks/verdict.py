@@ -69,7 +69,8 @@ def judge(seen: Observations, policy: Policy) -> tuple[Check, ...]:
     checks += accuracy.candidate_checks(candidate.accuracy, policy)
     if seen.resent:
         checks += batch_invariance.checks(seen.resent, seen.tolerances, policy)
-    checks += (edge_check(edge, policy, seen.classes) for edge in seen.edges)
+    told = {(check.name, check.output) for check in checks if check.failed}
+    checks += [edge_check(edge, policy, seen.classes, told) for edge in seen.edges]
     checks += meaning.checks(*seen.statements)
     checks.append(
         preconditions.lineage(reference.identity, seen.reference_weights, candidate.identity)
@@ -104,8 +105,16 @@ def output_checks(measured: Measured, policy: Policy, classes: Sequence[str]) ->
             )
 
 
-def edge_check(edge: EdgeRun, policy: Policy, classes: Sequence[str]) -> Check:
-    """Sum up an edge's checks in one, which names the most telling failure."""
+def edge_check(
+    edge: EdgeRun,
+    policy: Policy,
+    classes: Sequence[str],
+    told: set[tuple[str, str | None]] | None = None,
+) -> Check:
+    """Sum up an edge's checks in one, which names the most telling failure.
+
+    `told` has the checks and outputs whose failure was spelt out before. This one is added to it.
+    """
     if edge.measured is None:
         return Check(SIZES, "not applicable", detail=f"{edge.title}, was not tried: {edge.skipped}")
     failed = [check for check in output_checks(edge.measured, policy, classes) if check.failed]
@@ -114,5 +123,10 @@ def edge_check(edge: EdgeRun, policy: Policy, classes: Sequence[str]) -> Check:
     first = min(failed, key=lambda check: explanations.rank(check.name))
     figures = f"{first.value_text}, tolerance {first.limit_text}" if first.limit_text else ""
     what = f"{first.name} of {first.output}" if first.output else first.name
-    detail = f"at {edge.title}, {what} fails: {'; '.join(filter(None, (figures, first.detail)))}"
+    failure = "the candidate returns an error" if first.name == "answers" else f"{what} fails"
+    if told is not None and (first.name, first.output) in told:
+        return Check(SIZES, "fail", detail=f"at {edge.title}, {failure} too")
+    if told is not None:
+        told.add((first.name, first.output))
+    detail = f"at {edge.title}, {failure}: {'; '.join(filter(None, (figures, first.detail)))}"
     return Check(SIZES, "fail", detail=detail, worst=first.worst)

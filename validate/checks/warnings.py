@@ -11,6 +11,7 @@ from triton_parity.validate.checks import accuracy, int8
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.measure.data_pass import CandidateRun, ReferenceRun
 from triton_parity.validate.measure.int8_findings import Int8Findings
+from triton_parity.validate.measure.int8_ranges import clipped
 from triton_parity.validate.measure.resend import Resent
 from triton_parity.validate.reports.report import Check
 from triton_parity.validate.tolerance.limits import Tolerances
@@ -91,7 +92,7 @@ def about_int8(found: Int8Findings | None, checks: Sequence[Check]) -> Iterator[
     index = int8.often_clipped(held) if held else None
     if held and index is not None and not any(check.failed for check in checks):
         yield (
-            f"A range clips many samples, by {held.clipped[index]:.1%} of the rms in all: "
+            f"A range clips many samples, by {clipped(held.on_data)[index]:.1%} of the rms in all: "
             f"{held.describe(index)}. Unless a percentile was meant, calibrate on more samples."
         )
 

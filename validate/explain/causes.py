@@ -9,7 +9,7 @@ import numpy as np
 from triton_parity.core import output_diff
 from triton_parity.core.datasets import batches, preprocessing
 from triton_parity.core.errors import ParityError, listing
-from triton_parity.core.precision import FLOAT_PRECISIONS, FP16, INT8, Precision
+from triton_parity.core.precision import BF16, FLOAT_PRECISIONS, FP16, INT8, Precision
 from triton_parity.core.signature import Array
 from triton_parity.runtime.runner import Runner, run_all
 from triton_parity.validate.checks import int8
@@ -70,6 +70,7 @@ def _by_output(
         noise = seen.tolerances.values[name]
         samples = _samples_of_one_shape(candidate, name)
         cause = _from_failed_checks(stats, failed, diagnose)
+        cause = cause or _other_output(samples, name)
         cause = cause or _from_simulation(noise, seen.tolerances, diagnose)
         # An output that rounding has wiped out would look scaled, or shifted.
         if cause is None and int8_causes.is_sound_in_floats(seen, name):
@@ -137,9 +138,27 @@ def _from_failed_checks(stats: ValueStats, failed: set[str], diagnose: str) -> s
     return None
 
 
+def _other_output(samples: Sequence[SampleResult], name: str) -> str | None:
+    for other in samples[0].expected.keys() - {name} if samples else ():
+        if all(each.expected[other].shape == each.actual[name].shape for each in samples):
+            expected, actual = _stacked(samples, name)
+            theirs = np.concatenate([each.expected[other] for each in samples])
+            # It must follow the other's variation, and not only be nearer to it in size.
+            is_float = theirs.dtype.kind == "f"
+            if is_float and all(
+                _explains(each, actual - theirs)
+                for each in (actual - expected, theirs - theirs.mean())
+            ):
+                return (
+                    f"Outputs swapped: it holds the reference's '{other}'. Pair them with --tensor "
+                    "in `convert add`, or return them in the reference's order."
+                )
+    return None
+
+
 def _from_simulation(noise: ValueNoise, tolerances: Tolerances, diagnose: str) -> str | None:
     broke = any(each.simulation_broke for each in noise.groups.values())
-    if broke and tolerances.precision is not INT8:
+    if broke and tolerances.precision in (FP16, BF16):
         return (
             "Overflow, underflow or amplified rounding: the reference also breaks on these data "
             f"in simulated {tolerances.simulated}. Run: {diagnose}"
@@ -219,6 +238,8 @@ def _reordered(expected: Array, actual: Array) -> str | None:
 
 
 def _scaled(expected: Array, actual: Array) -> str | None:
+    if not np.ptp(actual, axis=0).any() and np.ptp(expected, axis=0).any():
+        return "Constant outputs: the candidate gives every sample the same answer."
     factor = float((expected * actual).sum() / max((expected**2).sum(), metrics.TINY))
     if _explains(actual - expected, actual - factor * expected):
         return f"Outputs scaled by {factor:.4g}."

@@ -54,8 +54,8 @@ def _is_near_miss(check: Check) -> bool:
         return False
     if check.name == "ranking-shift":
         return False  # An item that is lost altogether moves only to the end of the list.
-    if check.name in int8.CHECKS:
-        return False  # The remedy is another calibration.
+    if check.name in (*int8.CHECKS, int8.WEIGHTS):
+        return False  # These show a wrong calibration or other weights, however narrowly.
     if check.name in _FRACTIONS and check.value > MAX_RATE:
         return False
     if check.at_least:

@@ -8,12 +8,13 @@ from triton_parity.core.datasets import sample_hashes
 from triton_parity.core.datasets.batches import Batch, Dataset
 from triton_parity.core.errors import InputError, ParityError
 from triton_parity.core.precision import INT8
-from triton_parity.core.signature import Signature
+from triton_parity.core.signature import Arrays, Signature
 from triton_parity.runtime.onnx import saturation
 from triton_parity.runtime.onnx.int8_form import Int8Form
 from triton_parity.runtime.runner import Identity
 from triton_parity.validate.measure import int8_file, int8_ranges
 from triton_parity.validate.measure.data_pass import CandidateRun
+from triton_parity.validate.measure.extreme_samples import ExtremeSamples
 from triton_parity.validate.measure.int8_ranges import HeldRanges, NotHeldError
 
 
@@ -40,6 +41,7 @@ class Int8Inspection:
         is_known = isinstance(calibration, dict) and isinstance(calibration.get("samples"), list)
         self._hashes = set(map(str, calibration["samples"])) if calibration and is_known else set()
         self._seen_before = 0
+        self._extremes = ExtremeSamples()
 
     def require_real(self, dataset: Dataset) -> None:
         """On noise the verdict would be upside down: honest ranges clip it, and its own do not."""
@@ -51,7 +53,9 @@ class Int8Inspection:
                 "Pass --data, with other samples than those of the calibration.",
             )
 
-    def see(self, batch: Batch) -> None:
+    def see(self, batch: Batch, answer: Arrays) -> None:
+        if self._file and self._file.form.has_ranges:
+            self._extremes.add(batch, answer)
         if self._hashes:
             hashes: Sequence[str] = sample_hashes.of(batch.inputs)
             self._seen_before += sum(each in self._hashes for each in hashes)
@@ -72,6 +76,7 @@ class Int8Inspection:
         if not file.form.has_ranges:
             return replace(found, not_held="it has no ranges from a calibration")
         try:
-            return replace(found, held=int8_ranges.hold(file, reference, run))
+            held = int8_ranges.hold(file, reference, run, self._extremes.samples)
+            return replace(found, held=held)
         except NotHeldError as reason:
             return replace(found, not_held=str(reason))

@@ -333,4 +333,6 @@ def summary(name: str, output: str | None, cause: str | None, *, retrained: bool
     advice = f"run `{command}`" if command else explanation.advice
     if headline.startswith("calibrated on"):
         advice = _CALIBRATE_AGAIN
+    elif "mask is quantised" in headline:
+        advice = "quantise only its convolutions and matrix products"
     return f"{failure} (apparently, {headline}); {advice}."

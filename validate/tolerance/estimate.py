@@ -135,7 +135,10 @@ def _trial_noise(
     weighted = measured.scaled(trial.weight)
     # The largest error varies too much from one run to the next to be given a smaller multiple.
     weighted = replace(weighted, worst=max(weighted.worst, measured.worst))
-    noise = weighted.at_least(_one_rounding(group.scale, precision))
+    # An integer's step follows from the whole output's range, however small these values are.
+    noise = weighted.at_least(
+        _one_rounding(group.scale if precision.is_float else scale, precision)
+    )
     if math.isnan(drift) or math.sqrt(drift) > _MAX_DRIFT * noise.typical:
         raise NoSimulationError(STALE)
     return noise

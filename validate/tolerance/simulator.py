@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.errors import ParityError
@@ -62,6 +63,8 @@ class Simulator:
         self._pool = ThreadPoolExecutor(1)
         self._first: dict[Twin, Future[list[SimulatedErrors]]] = {}
         self._started_on: Sequence[Batch] = ()
+        self._wider: dict[int, Twin] = {}  # By the candidate's id.
+        self._also_seen: dict[Twin, Sequence[Batch]] = {}
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -77,6 +80,15 @@ class Simulator:
         if precision is BF16 and reference.provenance.precision != BF16.name:
             return Twin(BF16, keep)
         return Twin(FP16, keep)
+
+    def widen(self, candidate: Identity, samples: Sequence[Batch]) -> None:
+        """Give a candidate one more INT8 simulation, whose ranges hold these samples too."""
+        names = tuple(each.names[0] for each in samples)
+        twin = self._wider[id(candidate)] = replace(self.twin_for(candidate), also_seen=names)
+        self._also_seen[twin] = samples
+
+    def wider_twin_for(self, candidate: Identity) -> Twin | None:
+        return self._wider.get(id(candidate))
 
     def start(self, first_batches: Sequence[Batch]) -> None:
         """Begin on the data's first samples, in the background. INT8 is calibrated on these."""
@@ -94,7 +106,8 @@ class Simulator:
         """Simulate these batches now. Raises NoSimulationError."""
         try:
             if twin not in self._simulations:
-                samples = [each.inputs for each in self._started_on if twin.precision is INT8]
+                seen = (*self._started_on, *self._also_seen.get(twin, ()))
+                samples = [each.inputs for each in seen if twin.precision is INT8]
                 self._simulations[twin] = simulation_of(self._reference, twin, samples)
             return [self._simulations[twin](batch.inputs) for batch in batches]
         except ParityError as error:

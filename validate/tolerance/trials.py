@@ -77,7 +77,11 @@ def run_trials(
 
     twin = simulator.twin_for(candidate.identity)
     try:
-        return simulated(twin)
+        found = simulated(twin)
+        # A calibration that met one of the data's rare, large samples has coarser steps.
+        if twin.precision is INT8 and (wider := simulator.wider_twin_for(candidate.identity)):
+            found = replace(found, trials=found.trials + simulated(wider).trials[:1])
+        return found
     except NoSimulationError as error:
         reason = error.reason
     if twin.precision is INT8:  # Its errors do not follow from those of a float's rounding.
