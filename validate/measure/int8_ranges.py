@@ -190,7 +190,7 @@ def _widening(seen: Activations, rare: Sequence[Batch]) -> list[Batch]:
     if not rare:
         return []
     first = len(seen.peaks) - len(rare)
-    is_held = (seen.cut_squares <= CLIPPED_RMS**2 * seen.squares).all(1)[first:]
+    is_held = np.asarray((seen.cut_squares <= CLIPPED_RMS**2 * seen.squares).all(1))[first:]
     peaks = seen.peaks[first:] * is_held[:, None]
     is_wider = peaks.max(0) > OTHER * seen.peaks[:first].max(0)
     return [rare[index] for index in np.unique(peaks.argmax(0)[is_wider])]
