@@ -80,7 +80,8 @@ def _figures(value: Value, within: dequantise.Range) -> list[Node]:
         return nodes[-1].outputs[0]
 
     def number(of: float) -> Value:
-        nodes.append(probe.constant(np.array([of], np.float32)))
+        with np.errstate(over="ignore"):  # A mask's range may end just beyond FP32's.
+            nodes.append(probe.constant(np.array([of], np.float32)))
         return nodes[-1].outputs[0]
 
     nodes += probe.flattened(nodes[0].outputs[0])

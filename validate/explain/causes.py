@@ -47,7 +47,7 @@ def recognise(
         of_all_outputs = int8_causes.of_serving(seen.int8, failed, server_differs=server_differs)
         if server_differs and failed.isdisjoint(int8.CHECKS):
             seen = replace(seen, int8=None)  # The file does not explain what a server changed.
-        if of_all_outputs := of_all_outputs or int8_causes.of_calibration(seen, failed):
+        if of_all_outputs := of_all_outputs or int8_causes.of_calibration(seen, failed, diagnose):
             yield of_all_outputs
             return
     for name, cause in _by_output(reference, seen, checks, diagnose):

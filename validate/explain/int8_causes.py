@@ -23,15 +23,17 @@ _ADVICE = "Calibrate it again on 100 or more real samples, preprocessed as the m
 _NEAR = 0.1  # A range ends at a number if it is within this fraction of it.
 
 
-def of_calibration(seen: Observations, failed: set[str]) -> str | None:
+def of_calibration(seen: Observations, failed: set[str], diagnose: str) -> str | None:
     """Return what the file was calibrated on, if its ranges explain the failed checks."""
     masks = seen.int8.form.masks if seen.int8 and seen.int8.form else ()
     if masks and int8.WEIGHTS not in failed:
+        broke = any(each.simulation_broke for each in seen.tolerances.noises.values())
+        also = f" Simulated INT8 breaks the model even so. Run: {diagnose}" if broke else ""
         return (
             f"The mask is quantised: {len(masks)} range(s) reach down to its value, which "
             f"leaves no steps for the other numbers. The first is {masks[0]}. "
             "Quantise only the convolutions and products, as `convert int8` does, or ONNX "
-            "Runtime's op_types_to_quantize."
+            f"Runtime's op_types_to_quantize.{also}"
         )
     held = seen.int8.held if seen.int8 else None
     if held is None:
