@@ -333,6 +333,6 @@ def summary(name: str, output: str | None, cause: str | None, *, retrained: bool
     advice = f"run `{command}`" if command else explanation.advice
     if headline.startswith("calibrated on"):
         advice = _CALIBRATE_AGAIN
-    elif "mask is quantised" in headline:
+    elif "mask is quantised" in headline and not command:
         advice = "quantise only its convolutions and matrix products"
     return f"{failure} (apparently, {headline}); {advice}."
