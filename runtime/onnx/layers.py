@@ -84,7 +84,10 @@ def first_parting(
     # An early tensor that is barely off does not explain a later one that is far off.
     peak = max((nearest[value] for value in landmarks if value in nearest), default=0)
     threshold = min(max(1, peak / 2), _CLEARLY_OFF)
-    off = _leading_to(candidate, landmarks, lambda v: nearest.get(v, math.inf) > threshold)
+    far_off = {value for value in wrong if nearest.get(value, math.inf) > threshold}
+    # On its way to a landmark, an error may shrink for a while, though not to within the limit.
+    beyond = _leading_to(candidate, landmarks & far_off, lambda v: nearest.get(v, math.inf) > 1)
+    off = beyond & far_off
 
     tainted: set[Value] = set()
     after_layer: set[Value] = set()
