@@ -54,8 +54,11 @@ def wrong_on_a_batch_of_one_token(model):
     return lambda ids: model(ids) + 0.05 * (ids.shape[1] == 1 and len(ids) > 1)
 
 
-def test_sound_models_pass(tmp_path):
-    failures = [failed(judge(tmp_path / str(seed), 1, seed, in_half)) for seed in range(60)]
+@pytest.mark.parametrize(
+    "seeds", [range(10), pytest.param(range(10, 60), marks=pytest.mark.acceptance)]
+)
+def test_sound_models_pass(tmp_path, seeds):
+    failures = [failed(judge(tmp_path / str(seed), 1, seed, in_half)) for seed in seeds]
     assert not any(failures)
 
 
