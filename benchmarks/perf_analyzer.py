@@ -56,9 +56,9 @@ def main() -> None:
                 if not ratios:
                     sys.exit(f"perf_analyzer gave no result for {model} at batch {size}.")
                 for what in ("throughput", "p50"):
-                    title = f"{model} at batch {size}, {what}, gap in % over {len(ratios)} runs"
-                    gap = 100 * abs(statistics.median(each[what] for each in ratios) - 1)
-                    met.append(common.verdict(title, gap, most=10))
+                    ratio = statistics.median(each[what] for each in ratios)
+                    title = f"{model} at batch {size}, {what} {ratio:.2f} times theirs, gap in %"
+                    met.append(common.verdict(title, 100 * abs(ratio - 1), most=10))
     sys.exit(not all(met))
 
 
