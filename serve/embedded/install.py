@@ -2,7 +2,7 @@
 
 import filecmp
 import hashlib
-import importlib.util
+import importlib.machinery
 import logging
 import os
 import platform
@@ -134,11 +134,17 @@ def _ensure_packages(installation: Installation) -> None:
         marker.touch()
 
 
+def _has_pip() -> bool:
+    # importlib.util.find_spec("pip") would run a hook of setuptools, after which setuptools, and
+    # so AOTInductor, cannot be imported in this process.
+    return importlib.machinery.PathFinder.find_spec("pip") is not None
+
+
 def _download(folder: Path) -> None:
     log.info("Installing NVIDIA's tritonserver into %s (once, about 75 MB to download).", folder)
     with tempfile.TemporaryDirectory() as scratch:
         python = sys.executable
-        if importlib.util.find_spec("pip") is None:
+        if not _has_pip():
             subprocess.run([python, "-m", "venv", scratch], capture_output=True, check=False)
             python = str(Path(scratch, "bin", "python"))
         command = [python, "-m", "pip", "install", "--no-deps", "--only-binary=:all:"]

@@ -145,3 +145,13 @@ def test_a_cache_of_the_first_release_serves_offline_and_is_repaired_online(
         with pytest.raises(UnavailableError, match="pip could not install"):
             install.ensure_installed()
     assert_serves(tmp_path / "after")
+
+
+def test_looking_for_pip_leaves_setuptools_importable():
+    """AOTInductor imports setuptools, perhaps after this process has installed the server."""
+    code = (
+        "from triton_parity.serve.embedded import install\n"
+        "assert install._has_pip()\n"
+        "import setuptools"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
