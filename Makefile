@@ -58,7 +58,7 @@ $(VENV)/demo.stamp: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/test.stamp: $(VENV)/demo.stamp
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,timm,hf,sagemaker,pack,$(TRT_CHECK)]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,timm,hf,audio,parquet,sagemaker,pack,$(TRT_CHECK)]'
 	touch $@
 
 $(VENV)/tools/bin/actionlint: | $(BIN)/python

@@ -37,6 +37,17 @@ Labels = Annotated[
     str | None,
     Option("--labels", metavar="FILE", help="Class names: a text, CSV or JSON file, or 'cifar10'."),
 ]
+Columns = Annotated[
+    list[str] | None,
+    Option(
+        "--column",
+        metavar="HEADING",
+        help="A column of --data to read: a text, a clip's path or a number. Repeatable.",
+    ),
+]
+LabelColumn = Annotated[
+    str | None, Option(metavar="HEADING", help="The column of --data with the labels, or 'none'.")
+]
 KeepFp32 = Annotated[
     list[str] | None,
     Option(metavar="MODULE", help="Keep this module and its submodules in FP32. Repeatable."),
@@ -125,9 +136,18 @@ class DataFlags(PreprocessingFlags):
     preprocessed: Annotated[
         bool, Option("--preprocessed", help="Send arrays unchanged, even if they look like pixels.")
     ] = False
+    column: Columns = None
+    label_column: LabelColumn = None
 
     def options(self) -> DataOptions:
-        return DataOptions(self.limit, self.preprocessing(), self.labels, self.preprocessed)
+        return DataOptions(
+            self.limit,
+            self.preprocessing(),
+            self.labels,
+            self.preprocessed,
+            tuple(self.column or ()),
+            self.label_column,
+        )
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from triton_parity.core import files
+from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.errors import InputError, RefusedError, UnavailableError, suggest
 from triton_parity.core.repository import atomic_write, model_files, store
 from triton_parity.core.repository import manifest as manifests
@@ -92,15 +93,18 @@ def publish(
     parent: Artifact | None = None,
     *,
     beside: Sequence[Path] = (),
+    processor: Processor | None = None,
 ) -> Artifact:
     """Publish `file` as a new version, with its external data and the files in `beside` next to it.
 
-    A variant's first config is based on its `parent`'s.
+    A variant's first config is based on its `parent`'s, and it gets a copy of its processor.
     """
     content = _data_files(file, manifest)
     manifest = replace(manifest, sha256=model_files.sha256(file))
     content |= {manifest.file: file, manifests.FILE: file.with_name(manifests.FILE)}
     content |= {each.name: each for each in beside}
+    if stored := processor or (parent.processor if parent else None):
+        content |= stored.files
     files.write_text(content[manifests.FILE], manifest.render())
     if manifest.labels:
         content[store.LABELS] = file.with_name(store.LABELS)

@@ -127,6 +127,8 @@ def derive_manifest(parent: Artifact, kind: str, signature: Signature, **fields:
         parent=Parent(parent.name, parent.version, parent_sha256(parent)),
         preprocessing=inherited.preprocessing if inherited else None,
         labels=parent.labels,
+        task=inherited.task if inherited else None,
+        output_kinds=inherited.output_kinds if inherited else {},
         **fields,
     )
 

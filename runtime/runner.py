@@ -10,6 +10,7 @@ import numpy as np
 
 from triton_parity.core.datasets.batches import Batch, Dataset, join_arrays
 from triton_parity.core.datasets.preprocessing import Preprocessing
+from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.errors import InputError, ParityError
 from triton_parity.core.precision import FP16, STORED_PRECISIONS, coarsest
 from triton_parity.core.repository.manifest import Manifest, Parent
@@ -36,12 +37,16 @@ class Provenance:
     parent: Parent | None = None
     libraries: Mapping[str, str] = field(default_factory=dict)
     gpu: str | None = None  # The GPU that an engine was built on.
+    task: str | None = None
+    output_kinds: Mapping[str, str] = field(default_factory=dict)
+    processor: Processor | None = None
 
     @classmethod
     def of(cls, artifact: Artifact) -> "Provenance":
         manifest = artifact.manifest
         if manifest is None:
-            return cls(precision=_precision_of_graph(artifact), labels=artifact.labels)
+            precision = _precision_of_graph(artifact)
+            return cls(precision=precision, labels=artifact.labels, processor=artifact.processor)
         return cls(
             description=manifest.description,
             precision=manifest.precision,
@@ -53,6 +58,9 @@ class Provenance:
             parent=manifest.parent,
             libraries=manifest.libraries,
             gpu=manifest.gpu,
+            task=manifest.task,
+            output_kinds=manifest.output_kinds,
+            processor=artifact.processor,
         )
 
 

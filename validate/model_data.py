@@ -22,12 +22,17 @@ class DataOptions:
         preprocessing: Steps to use in place of those in the model's manifest, field by field.
         labels: Class names, or a file of them, to use in place of the manifest's.
         preprocessed: Send arrays as they are, even if they look like pixels.
+        columns: The headings of the columns to read from a file of rows. The default is to find
+            them by their headings.
+        label_column: The heading of the column with the labels, or "none".
     """
 
     limit: int | None = None
     preprocessing: Preprocessing | None = None
     labels: files.StrPath | Sequence[str] | None = None
     preprocessed: bool = False
+    columns: Sequence[str] = ()
+    label_column: str | None = None
 
 
 def data_spec_for(models: Sequence[Runner], options: DataOptions) -> DataSpec:
@@ -44,7 +49,17 @@ def data_spec_for(models: Sequence[Runner], options: DataOptions) -> DataSpec:
             message = f"There are {len(classes)} labels, and the model returns {outputs}."
             raise InputError(message, "Give one name for each class.")
     steps = (options.preprocessing or Preprocessing()).over(steps)
-    return DataSpec(signature, steps, classes, options.limit, options.preprocessed)
+    return DataSpec(
+        signature,
+        steps,
+        classes,
+        options.limit,
+        options.preprocessed,
+        processor=next((each.processor for each in stated if each.processor), None),
+        task=next((each.task for each in stated if each.task), None),
+        columns=tuple(options.columns),
+        label_column=options.label_column,
+    )
 
 
 def open_for_reference(reference: Runner, data: Data | None, data_spec: DataSpec) -> Dataset:

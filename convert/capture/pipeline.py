@@ -14,8 +14,10 @@ from triton_parity.convert.capture.settings import GivenOptions, TraceSettings
 from triton_parity.convert.exporting import stored
 from triton_parity.convert.publishing import EditedConfig, Target
 from triton_parity.core import files
+from triton_parity.core.datasets import processor as processors
 from triton_parity.core.datasets.labels import resolve as resolve_labels
 from triton_parity.core.datasets.preprocessing import Preprocessing
+from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.datasets.readers import Data
 from triton_parity.core.errors import InputError, UnavailableError, first_line, listing
 from triton_parity.core.repository import store
@@ -23,6 +25,7 @@ from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.triton.serving_options import ServingOptions
 from triton_parity.runtime.formats.torchscript import weights_digest
+from triton_parity.runtime.sources.hubs import LoadedModel
 
 if TYPE_CHECKING:
     from torch import nn
@@ -111,11 +114,12 @@ def trace(
     )
     with load.open_model(origin) as loaded, publishing.workspace() as folder:
         initial_state = restore_model.Snapshot(loaded.model)
+        processor = _saved_processor(loaded, folder)
         settings = TraceSettings.resolve(given, previous, origin, loaded)
         call, limit = settings.call, settings.batch_limit
 
         model = audit.EagerModel(loaded.model, call)
-        dataset = settings.open_data(data, audit_inputs.DATA_SAMPLES)
+        dataset = settings.open_data(data, audit_inputs.DATA_SAMPLES, processor)
         tests = list(audit_inputs.for_model(loaded.model, call.served, limit, dataset))
         signature, expected = audit.check_model(model, tests, settings.max_batch_size)
         fused_attention.require_same_answers(model, expected)
@@ -140,13 +144,21 @@ def trace(
             source=origin.describe(),
             preprocessing=settings.preprocessing,
             labels=classes,
+            task=loaded.task,
+            output_kinds=dict(loaded.output_kinds),
             options=call.to_options() | {"probes": len(expected), "cpu_only": bool(cpu_only)},
         )
         del saved  # Its copy of the weights makes room for the export's.
         has_source = method is not Method.IMPORTED
         if export and has_source and not cpu_only:
-            return _publish_with_export(target, file, manifest, model, expected)
-        return publishing.publish(target, file, manifest)
+            return _publish_with_export(target, file, manifest, model, expected, processor)
+        return publishing.publish(target, file, manifest, processor=processor)
+
+
+def _saved_processor(loaded: LoadedModel, workspace: Path) -> Processor | None:
+    for each in loaded.processors:
+        each.save_pretrained(workspace / processors.FOLDER)
+    return Processor.of_version(workspace)
 
 
 def _publish_with_export(
@@ -155,6 +167,7 @@ def _publish_with_export(
     manifest: Manifest,
     model: "EagerModel",
     expected: "list[Expectation]",
+    processor: Processor | None,
 ) -> Artifact:
     """Publish the trace, with an export if one passes the audit and there is room for it."""
     from triton_parity.convert.capture import audited_export
@@ -164,12 +177,16 @@ def _publish_with_export(
         options = manifest.options | {stored.SHA256: files.sha256(exported)}
         try:
             return publishing.publish(
-                target, file, replace(manifest, options=options), beside=[exported]
+                target,
+                file,
+                replace(manifest, options=options),
+                beside=[exported],
+                processor=processor,
             )
         except UnavailableError as error:
             log.info("Publishing again without the export. %s", error.message)
             exported.unlink()
-    return publishing.publish(target, file, manifest)
+    return publishing.publish(target, file, manifest, processor=processor)
 
 
 def _previous_version(target: Target) -> Artifact | None:

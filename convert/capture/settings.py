@@ -10,6 +10,7 @@ from triton_parity.convert.capture.input_shapes import DeclaredInput
 from triton_parity.core.datasets import readers
 from triton_parity.core.datasets.batches import Dataset, DataSpec
 from triton_parity.core.datasets.preprocessing import Preprocessing, geometry, layout
+from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.errors import InputError, listing
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
@@ -87,7 +88,9 @@ class TraceSettings:
             source_labels=loaded.labels,
         )
 
-    def open_data(self, data: readers.Data | None, samples: int) -> Dataset | None:
+    def open_data(
+        self, data: readers.Data | None, samples: int, processor: Processor | None
+    ) -> Dataset | None:
         if data is None:
             return None
         data_spec = DataSpec(
@@ -96,6 +99,7 @@ class TraceSettings:
             classes=self.given_labels or (),
             limit=samples,
             labelled=False,
+            processor=processor,
         )
         return readers.open_data(data, data_spec, allow_non_finite=True)
 

@@ -7,6 +7,7 @@ from itertools import repeat
 import numpy as np
 
 from triton_parity.core.datasets.preprocessing import Preprocessing
+from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.signature import Array, Arrays, Signature
 
 NO_LABEL = -1
@@ -101,6 +102,10 @@ class DataSpec:
     limit: int | None = None
     preprocessed: bool = False
     labelled: bool = True
+    processor: Processor | None = None
+    task: str | None = None
+    columns: tuple[str, ...] = ()
+    label_column: str | None = None
 
     @property
     def class_count(self) -> int | None:
@@ -111,13 +116,17 @@ class DataSpec:
 
 @dataclass(frozen=True)
 class Dataset:
-    """A stream of batches of model inputs. Reading it adds each unreadable file to `skipped`."""
+    """A stream of batches of model inputs. Reading it adds each unreadable file to `skipped`.
+
+    Reading it also sets `notes`: by topic, a sentence on what was done to the samples.
+    """
 
     description: str
     size: int | None
     read: Callable[[], Iterator[Batch]]
     generated: bool = False
     skipped: list[str] = field(default_factory=list)
+    notes: dict[str, str] = field(default_factory=dict)
 
     def batches(self, sizes: int | Iterator[int]) -> Iterator[Batch]:
         return rebatch(self.read(), sizes)

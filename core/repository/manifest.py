@@ -86,6 +86,8 @@ class Manifest:
     libraries: dict[str, str] = field(default_factory=library_versions)
     gpu: str | None = None  # The GPU that the file was built on, where that matters.
     created: str = field(default_factory=now)
+    task: str | None = None  # What the source says that the model is for: see core.tasks.
+    output_kinds: dict[str, str] = field(default_factory=dict)  # Those that the task settles.
 
     @property
     def description(self) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from triton_parity.core import files
+from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.errors import InputError, listing, suggest
 from triton_parity.core.files import StrPath
 from triton_parity.core.repository import manifest as manifests
@@ -160,6 +161,11 @@ class Artifact:
             if output.label_filename and path.is_file():  # `validate lint` reports a missing file.
                 return tuple(files.read_text(path, "label file", MAX_LABEL_BYTES).splitlines())
         return ()
+
+    @property
+    def processor(self) -> Processor | None:
+        """The tokenizer, feature extractor or image processor that is stored with it, if any."""
+        return Processor.of_version(self.folder)
 
     def __str__(self) -> str:
         return f"{self.name}:{self.version}"

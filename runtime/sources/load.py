@@ -25,10 +25,11 @@ from triton_parity.runtime.formats import detect
 from triton_parity.runtime.jit import graphs, script_io
 from triton_parity.runtime.sources import hubs, pt2, restore_model, weights
 from triton_parity.runtime.sources.hubs import LoadedModel
+from triton_parity.runtime.sources.hugging_face.load import from_hugging_face
 
 log = logging.getLogger(__name__)
 
-_HUBS = {"torchvision": hubs.from_torchvision, "timm": hubs.from_timm, "hf": hubs.from_hugging_face}
+_HUBS = {"torchvision": hubs.from_torchvision, "timm": hubs.from_timm, "hf": from_hugging_face}
 _FORMS = (
     "SOURCE is file.py:name, package.module:name, torchvision:name, timm:name, hf:id, "
     "or a TorchScript or .pt2 file."

@@ -195,7 +195,7 @@ def test_reading_a_released_manifest_changes_no_field(model):
     for place in list(places(again)):
         if place[-1] == "steps":
             again = changed(again, place, REMOVED)
-    assert again == json.loads(path.read_text())
+    assert again == {"task": None, "output_kinds": {}} | json.loads(path.read_text())
 
 
 def test_steps_bf16_and_the_options_of_a_trace_are_stored():

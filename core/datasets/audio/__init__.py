@@ -1,0 +1,1 @@
+"""Audio clips, as the inputs of a speech model."""

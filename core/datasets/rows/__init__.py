@@ -1,0 +1,1 @@
+"""Files of rows, read as a stream: CSV, TSV, JSON Lines and Parquet."""

@@ -1,0 +1,10 @@
+"""What a model is for, as a manifest stores it. The names are those of Hugging Face's pipelines."""
+
+TEXT_CLASSIFICATION = "text-classification"
+TOKEN_CLASSIFICATION = "token-classification"
+TEXT_RANKING = "text-ranking"
+SENTENCE_SIMILARITY = "sentence-similarity"
+SPEECH_RECOGNITION = "automatic-speech-recognition"
+AUDIO_CLASSIFICATION = "audio-classification"
+IMAGE_CLASSIFICATION = "image-classification"
+OBJECT_DETECTION = "object-detection"
