@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from triton_parity.cli import console, sagemaker
-from triton_parity.cli.options import DEFAULT_REPO, ReplicaFlags
+from triton_parity.cli.options import ReplicaFlags
+from triton_parity.core.repository import store
 from triton_parity.serve import Endpoint
 from triton_parity.serve.clients.addresses import without_credentials
 from triton_parity.validate import Policy, Report, places, stale_replicas
@@ -36,8 +37,7 @@ def _urls(models: Sequence[str], where: ReplicaFlags) -> list[str]:
 def _command(models: Sequence[str], samples: Path, where: ReplicaFlags, policy: Policy) -> str:
     shown = [str(places.parse(name)) if places.has_place(name) else name for name in models]
     words = ["validate", "compare", str(samples), *dict.fromkeys(shown)]
-    if where.repo != DEFAULT_REPO:
-        words += ["--repo", str(where.repo)]
+    words += store.repo_flag(where.repo)
     if where.local:
         words.append("--local")
     elif where.start_server:

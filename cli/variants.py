@@ -13,6 +13,7 @@ from triton_parity.cli import commands, console, options, show
 from triton_parity.cli.options import DataFlags, PublishFlags
 from triton_parity.convert import Artifact, aoti_variant, onnx_variant
 from triton_parity.core.precision import STORED_PRECISIONS, Precision
+from triton_parity.core.repository import store
 from triton_parity.runtime.onnx.int8_plan import TARGETS
 
 _PRECISION_HELP = "The precision inside the model. Inputs and outputs keep their types."
@@ -23,10 +24,8 @@ def _names(precisions: Sequence[Precision]) -> str:
 
 
 def suggest_compare(artifact: Artifact, parent: str, repo: Path) -> None:
-    command = f"validate compare {parent} {artifact.name} --data DATA --start-server"
-    if repo != options.DEFAULT_REPO:
-        command += f" --repo {shlex.quote(str(repo))}"
-    console.say(f"Next: {command}", to=console.err)
+    words = ["validate", "compare", str(parent), artifact.name, "--data", "DATA", "--start-server"]
+    console.say(f"Next: {shlex.join([*words, *store.repo_flag(repo)])}", to=console.err)
 
 
 def fp16(

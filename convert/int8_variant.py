@@ -2,12 +2,10 @@
 
 import logging
 import math
-import os
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 
 from triton_parity.convert import onnx_variant, publishing, variants
 from triton_parity.convert.publishing import EditedConfig, Target
@@ -195,10 +193,8 @@ def _report_error(reference: Runner, variant: Artifact, samples: _Samples, diagn
 
 
 def _diagnose_command(variant: Target, data_words: Sequence[str]) -> str:
-    words = ["validate", "diagnose", variant.name, *data_words]
-    if variant.repo.path != Path(store.DEFAULT):
-        words += ["--repo", os.fspath(variant.repo.path)]
-    return shlex.join(words)
+    flags = [*data_words, *store.repo_flag(variant.repo.path)]
+    return shlex.join(["validate", "diagnose", variant.name, *flags])
 
 
 def _options(target: str, samples: _Samples) -> dict[str, object]:

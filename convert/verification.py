@@ -1,7 +1,6 @@
 """Giving a variant the real verdict against its parent, before it is published."""
 
 import logging
-import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +14,7 @@ from triton_parity.core.repository import store
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
 from triton_parity.runtime import formats
-from triton_parity.validate import DataOptions, Location, compare
+from triton_parity.validate import DataOptions, Location, compare, data_flags
 from triton_parity.validate.keep_fp32_search import open_unsaved
 from triton_parity.validate.reports.report import Check
 
@@ -58,13 +57,14 @@ def verify(
     if simulate_fp16:
         candidates.append(open_unsaved(_simulated(parent, file.parent, manifest)))
     options = data_options or DataOptions()
+    advice = _advice_on_rounding(parent, data, options)
     if options.limit is None:
         options = replace(options, limit=_RANDOM_SAMPLES if data is None else _DATA_SAMPLES)
     log.info("Checking it against %s.", parent)
     location = Location(parent.repo.path, "local")
     report = compare(reference, candidates, data=data, data_options=options, location=location)
 
-    on_data, advice = f"on {report.data.description}", _advice_on_rounding(parent, data)
+    on_data = f"on {report.data.description}"
     failed, *of_simulation = (
         [check for check in each.failed_checks if check.name != _OF_THE_REFERENCE]
         for each in report.candidates
@@ -119,12 +119,11 @@ def _describe(check: Check) -> str:
     return f"{what}: {'; '.join(filter(None, (figures, check.detail)))}"
 
 
-def _advice_on_rounding(parent: Artifact, data: Data | None) -> str:
+def _advice_on_rounding(parent: Artifact, data: Data | None, options: DataOptions) -> str:
     words = ["validate", "diagnose", parent.name]
-    if isinstance(data, str | os.PathLike):
-        words += ["--data", os.fspath(data)]
-    if parent.repo.path != Path(store.DEFAULT):
-        words += ["--repo", os.fspath(parent.repo.path)]
+    if data_flags.path_of(data):
+        words += data_flags.words(data, options)
+    words += store.repo_flag(parent.repo.path)
     advice = f"To find the modules for this command's --keep-fp32, run: {shlex.join(words)}"
     if data is None:
         advice += "\nIf random inputs mean nothing to this model, pass --data."

@@ -70,10 +70,8 @@ def _precision_of_graph(artifact: Artifact) -> str | None:
     from triton_parity.runtime.onnx import graph
 
     config = artifact.config
-    is_onnx = formats.for_file(config, artifact.path) is formats.onnx.ONNX
-    path = (
-        artifact.path if is_onnx else artifact.folder / WRAPPED_GRAPH / formats.onnx.ONNX.filename
-    )
+    wrapped = artifact.folder / WRAPPED_GRAPH / formats.onnx.ONNX.filename
+    path = artifact.path if formats.is_onnx(artifact) else wrapped
     if not path.is_file():
         return None
     with suppress(ParityError, OSError):

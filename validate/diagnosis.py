@@ -14,6 +14,7 @@ from triton_parity.core.errors import InputError, ParityError, listing
 from triton_parity.core.precision import FP16, FP32, INT8
 from triton_parity.core.repository import store
 from triton_parity.core.repository.store import Artifact, Repository
+from triton_parity.runtime import formats
 from triton_parity.runtime.onnx import int8_plan, quantize
 from triton_parity.runtime.onnx.layers import Parting
 from triton_parity.runtime.runner import Provenance
@@ -23,7 +24,6 @@ from triton_parity.validate import (
     int8_search,
     keep_fp32_search,
     next_commands,
-    onnx_graph,
 )
 from triton_parity.validate.int8_search import LayerReading
 from triton_parity.validate.model_data import DataOptions, data_spec_for
@@ -169,7 +169,7 @@ def diagnose(
     result = Diagnosis(
         str(original), sum(map(len, batches)), dataset.generated, (), (), None, (), precision
     )
-    if len(lineage) > 1 and onnx_graph.is_onnx(lineage[0]):
+    if len(lineage) > 1 and formats.is_onnx(lineage[0]):
         result = replace(result, compared=_compare_files(lineage[1], lineage[0], batches))
     commands = next_commands.Commands(original, lineage, str(repo))
     if precision == FP16.name:
@@ -194,7 +194,10 @@ def diagnose(
 def _lineage(artifact: Artifact) -> list[Artifact]:
     found = [artifact]
     while (manifest := found[-1].manifest) and (parent := manifest.parent):
-        found.append(artifact.repo.get(f"{parent.name}:{parent.version}"))
+        made_from = artifact.repo.get(f"{parent.name}:{parent.version}")
+        if made_from in found:
+            raise InputError(f"The manifests say that {made_from} was made from itself.")
+        found.append(made_from)
     return found
 
 
@@ -207,7 +210,7 @@ def _searched_precision(given: str | None, lineage: Sequence[Artifact]) -> str |
     variant, root = lineage[0], lineage[-1]
     if given is not None and given not in PRECISIONS:
         raise InputError(f"--precision must be one of {listing(PRECISIONS)}, not '{given}'.")
-    if given == FP16.name and onnx_graph.is_onnx(root):
+    if given == FP16.name and formats.is_onnx(root):
         raise InputError(
             f"{root} is an ONNX file, and the search for FP16 needs the PyTorch model.",
             "Publish that model with `convert trace`, and diagnose it.",
@@ -215,13 +218,13 @@ def _searched_precision(given: str | None, lineage: Sequence[Artifact]) -> str |
     if given:
         return given
     if len(lineage) == 1:
-        return INT8.name if onnx_graph.is_onnx(root) else FP16.name
+        return INT8.name if formats.is_onnx(root) else FP16.name
     own = _precision_of(variant)
     if own == INT8.name and _precision_of(root) in (FP32.name, None):
         return own
-    if not onnx_graph.is_onnx(root):
-        return FP16.name if own == FP16.name or not onnx_graph.is_onnx(variant) else None
-    if not onnx_graph.is_onnx(variant):
+    if not formats.is_onnx(root):
+        return FP16.name if own == FP16.name or not formats.is_onnx(variant) else None
+    if not formats.is_onnx(variant):
         raise InputError(
             f"{variant} is not an ONNX file, so its layers cannot be held against those of {root}.",
             f"Run: validate compare {root.name} {variant.name}",
@@ -246,7 +249,7 @@ def _original(lineage: Sequence[Artifact], precision: str | None) -> Artifact:
         return lineage[1]
     if precision == INT8.name:
         for each in lineage:
-            if onnx_graph.is_onnx(each) and _precision_of(each) == FP32.name:
+            if formats.is_onnx(each) and _precision_of(each) == FP32.name:
                 return each
         if (own := _precision_of(lineage[-1])) not in (FP32.name, None):
             raise InputError(

@@ -40,8 +40,7 @@ class Commands:
         words += [word for module in keep for word in ("--keep-fp32", module)]
         if self.original.name != "pt":
             words += ["--from", self.original.name]
-        if self.repo != store.DEFAULT:
-            words += ["--repo", self.repo]
+        words += store.repo_flag(self.repo)
         name = self._name(verb)
         is_default = name == verb and self.original.name == "pt"
         return shlex.join(words if is_default else [*words, "--name", name])

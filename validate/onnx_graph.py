@@ -21,17 +21,13 @@ from triton_parity.runtime.onnx import editing, feeds, library
 _OPSET = 20
 
 
-def is_onnx(artifact: Artifact) -> bool:
-    return formats.for_file(artifact.config, artifact.path) is ONNX
-
-
 def of(artifact: Artifact, inputs: Arrays, folder: Path, besides: Path | None = None) -> Artifact:
     """Return an ONNX model as it is, and export a TorchScript one into `folder`.
 
     `inputs` are an example. If the export fails, a variant from `convert onnx` stands in, other
     than the one in the folder `besides`. Raises InputError if there is none.
     """
-    if is_onnx(artifact):
+    if formats.is_onnx(artifact):
         return artifact
     detect.require_torchscript(artifact.path)
     exported = replace(artifact, folder=folder, config=config_for(artifact), manifest=None)

@@ -192,9 +192,7 @@ def _make_job(parent: Artifact, name: str, options: EngineOptions) -> Job:
             _bounds_hint(parent, unbounded),
         )
     _warn_of_unlimited_batch(parent, signature)
-    words = ["convert", "trt"]
-    if str(parent.repo.path) != store.DEFAULT:
-        words += ["--repo", str(parent.repo.path)]
+    words = ["convert", "trt", *store.repo_flag(parent.repo.path)]
     if parent.name != "pt":
         words += ["--from", parent.name]
     if name != "trt":

@@ -100,8 +100,7 @@ def _tensorrt_form_hint(parent: Artifact) -> str:
     make += flags if "--data" in flags else ["--data", "DATA"]
     for module in manifest.keep_fp32 if manifest else ():
         make += ["--keep-fp32", module]
-    repo = str(parent.repo.path)
-    where = [] if repo == store.DEFAULT else ["--repo", repo]
+    where = store.repo_flag(parent.repo.path)
     return (
         f"Make the form for TensorRT: {shlex.join([*make, *where])}\n"
         f"Then run: {shlex.join(['convert', 'trt', '--from', name, *where])}"

@@ -47,6 +47,11 @@ def check_name(name: str) -> str:
     return name
 
 
+def repo_flag(repo: StrPath) -> list[str]:
+    """Return the words that name a repository in a suggested command. The default needs none."""
+    return [] if Path(repo) == Path(DEFAULT) else ["--repo", os.fspath(repo)]
+
+
 def split_reference(reference: str) -> tuple[str, int | None]:
     """Split `NAME` or `NAME:VERSION` into the name and the version, if there is one."""
     name, colon, version = reference.partition(":")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from triton_parity.core.repository.store import Artifact
 from triton_parity.core.triton import config as configs
 from triton_parity.core.triton.config import Config
 from triton_parity.runtime.formats import aoti, onnx, tensorrt_plan, torchscript
@@ -19,6 +20,11 @@ def for_config(config: Config, backend: str) -> Format | None:
 def for_file(config: Config, path: Path | None) -> Format:
     """Return the format that a config calls for, or else the name of its file."""
     return for_config(config, configs.backend(config)) or for_filename(path.name if path else "")
+
+
+def is_onnx(artifact: Artifact) -> bool:
+    """Return whether a version is served as an ONNX file."""
+    return for_file(artifact.config, artifact.path) is onnx.ONNX
 
 
 def for_filename(name: str) -> Format:

@@ -134,7 +134,7 @@ def _sound_only_in_fp32(candidate: CandidateRun, tolerances: Tolerances) -> Iter
     artifact = identity.artifact
     if precision not in (FP16, BF16) or identity.provenance.precision != precision.name:
         return
-    is_onnx = artifact and formats.for_file(artifact.config, artifact.path) is formats.onnx.ONNX
+    is_onnx = artifact and formats.is_onnx(artifact)
     broke = any(noise.simulation_broke for noise in tolerances.noises.values())
     if is_onnx and broke and identity.device != "gpu":
         yield (

@@ -1,7 +1,6 @@
 """Adding to a result what helps to understand it. None of this can change or cost the verdict."""
 
 import logging
-import os
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,9 +9,11 @@ from typing import TypeVar
 from triton_parity.core.datasets.readers import Data
 from triton_parity.core.errors import first_line
 from triton_parity.core.precision import INT8
+from triton_parity.core.repository import store
 from triton_parity.core.repository.store import Repository
+from triton_parity.runtime import formats
 from triton_parity.runtime.runner import Runner
-from triton_parity.validate import data_flags, onnx_graph
+from triton_parity.validate import data_flags
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.checks.verdict import Observations, edge_check
 from triton_parity.validate.explain import causes, evidence, failing_stage, would_pass
@@ -81,12 +82,10 @@ def _diagnose_command(seen: Observations, context: Context) -> str:
     parent = seen.candidate.identity.provenance.parent
     words = ["validate", "diagnose", parent.name if parent else seen.reference.identity.name]
     candidate = seen.candidate.identity
-    if candidate.artifact and onnx_graph.is_onnx(candidate.artifact):
+    if candidate.artifact and formats.is_onnx(candidate.artifact):
         words.append(candidate.name)
     elif seen.tolerances.precision is INT8:
         words += ["--precision", INT8.name]
     if data_flags.path_of(context.data) or seen.tolerances.precision is INT8:
         words += data_flags.words(context.data, context.data_options)
-    if context.repo.path != Repository().path:
-        words += ["--repo", os.fspath(context.repo.path)]
-    return shlex.join(words)
+    return shlex.join([*words, *store.repo_flag(context.repo.path)])

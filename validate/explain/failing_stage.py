@@ -9,8 +9,9 @@ from triton_parity.core import files
 from triton_parity.core.errors import ParityError
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.signature import Array, Arrays, Signature
+from triton_parity.runtime import formats
 from triton_parity.runtime.runner import Identity
-from triton_parity.validate import first_layer, onnx_graph
+from triton_parity.validate import first_layer
 from triton_parity.validate.checks.verdict import Observations
 from triton_parity.validate.measure import match_tensors
 from triton_parity.validate.measure.resend import Pattern
@@ -88,7 +89,7 @@ def _first_layer(
     """Return words on the layer at which an ONNX file first goes wrong, if one can be found."""
     identity = seen.candidate.identity
     # With no hash it is a trial file of `convert` or `diagnose`, whose stages nobody is shown.
-    if not onnx_graph.is_onnx(variant) or not (identity.sha256 or identity.is_served):
+    if not formats.is_onnx(variant) or not (identity.sha256 or identity.is_served):
         return ""
     worst, ordinary = [each.sample for each in samples], seen.reference.first_batches
     try:

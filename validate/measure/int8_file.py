@@ -24,15 +24,11 @@ def find(candidate: Identity) -> Int8File | None:
     if artifact is None or candidate.provenance.precision != INT8.name:
         return None
     with suppress(ParityError, OSError):
-        if not _is_onnx(artifact):
+        if not formats.is_onnx(artifact):
             artifact = _built_from(artifact)
-        if artifact and _is_onnx(artifact):
+        if artifact and formats.is_onnx(artifact):
             return Int8File(artifact, int8_form.read(artifact.path))
     return None
-
-
-def _is_onnx(artifact: Artifact) -> bool:
-    return formats.for_file(artifact.config, artifact.path) is formats.onnx.ONNX
 
 
 def _built_from(plan: Artifact) -> Artifact | None:
