@@ -45,7 +45,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     used = [index for index in range(len(headings)) if any(row[index] for row in cells)]
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for index in used:
-        width = max(len(row[index]) for row in cells)
+        width = max(row[index].cell_len for row in cells)
         grid.add_column(headings[index], overflow="fold", no_wrap=width < _MIN_WRAPPED_WIDTH)
     for row in cells:
         grid.add_row(*(row[index] for index in used))

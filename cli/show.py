@@ -11,6 +11,7 @@ from triton_parity.core.precision import FP16
 from triton_parity.validate import Diagnosis, Finding, Report
 from triton_parity.validate.diagnosis import CAVEAT
 from triton_parity.validate.profiling import ModelProfile
+from triton_parity.validate.reports import sample_names
 from triton_parity.validate.reports.render import percent
 from triton_parity.validate.reports.report import CandidateResult, Check
 from triton_parity.validate.reports.retrain_result import RetrainResult
@@ -93,6 +94,8 @@ def report(result: Report, *, all_checks: bool = False) -> None:
     console.say()
     for warning in result.warnings:
         console.say("Warning:", warning)
+    for note in result.data.notes:
+        console.say("Note:", note)
     samples = "samples" if result.samples > 1 else "sample"
     console.say(
         result.verdict.upper(),
@@ -117,6 +120,11 @@ def _candidate(candidate: CandidateResult, result: Report, all_checks: bool) -> 
     shown = candidate.failed_checks + (candidate.other_checks if all_checks else ())
     if shown:
         _checks(shown, several_outputs)
+    if candidate.quoted_samples:
+        console.say("The worst samples:")
+        for name in candidate.quoted_samples:
+            console.say(f"  {name}")
+        console.say()
     if candidate.retrain and candidate.retrain.samples:
         _retrain(candidate.retrain)
     if candidate.other_checks and not all_checks:
@@ -146,9 +154,10 @@ def _retrain(retrain: RetrainResult) -> None:
         console.table(("Classes that lost most", "Samples", "Old top-1", "New top-1"), rows)
     if shown := retrain.regressions[:_SHOWN_OF_RETRAIN]:
         console.say()
+        named = [(sample_names.split(each.sample), each) for each in shown]
         console.table(
-            ("From right to wrong", "Label", "Now"),
-            [(each.sample, each.label, each.predicted) for each in shown],
+            ("From right to wrong", "Label", "Now", "Sample"),
+            [(place, each.label, each.predicted, content) for (place, content), each in named],
         )
         if retrain.lost > len(shown):
             console.say(f"These are {len(shown)} of {retrain.lost:,}; --json lists them all.")

@@ -279,6 +279,7 @@ def _run_steps(
             generated=dataset.generated,
             skipped=tuple(dataset.skipped),
             labels_sha256=reference_run.labels_sha256,
+            notes=tuple(dataset.notes.values()),
         ),
         warnings=tuple(warnings.about_run(reference_run, dataset)),
         tolerances=dict(policy.tolerances),

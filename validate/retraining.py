@@ -108,6 +108,7 @@ def compare(
             generated=False,
             skipped=tuple(dataset.skipped),
             labels_sha256=run.labels_sha256,
+            notes=tuple(dataset.notes.values()),
         ),
         warnings=tuple(warnings.about_retrain_run(run, dataset)),
         tolerances=dict(policy.tolerances),

@@ -45,7 +45,7 @@ def about_retrain_run(reference: ReferenceRun, dataset: Dataset) -> Iterator[str
 def _about_data(reference: ReferenceRun, dataset: Dataset) -> Iterator[str]:
     if dataset.skipped:
         names = listing(dataset.skipped)
-        yield f"{len(dataset.skipped)} unreadable image(s) were left out: {names}."
+        yield f"{len(dataset.skipped)} unreadable file(s) were left out: {names}."
     yield from accuracy.reference_warnings(reference)
 
 

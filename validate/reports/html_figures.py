@@ -3,6 +3,7 @@
 import base64
 import io
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,13 +17,14 @@ from triton_parity.core.datasets import preprocessing
 from triton_parity.core.errors import first_line
 from triton_parity.core.signature import Array
 from triton_parity.validate.measure import metrics, output_kinds
-from triton_parity.validate.reports import overlays, plots
+from triton_parity.validate.reports import overlays, plots, sample_names
 from triton_parity.validate.reports.report import CandidateResult, Check, Report, SampleResult
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _THUMBNAIL = (224, 224)
+_CLIP = re.compile(r"\.(wave?|flac|mp3|ogg|opus|aiff?)( |$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ def _probability_plot(report: Report, candidate: CandidateResult) -> tuple[str, 
     _, name, expected, actual = max(classified, key=lambda item: item[0])
     titles = (report.reference.title, candidate.title)
     png = plots.softmaxes(expected, actual, report.classes, titles)
-    return f"Both models' probabilities for {name}", _png_url(png)
+    return f"Both models' probabilities for {sample_names.place(name)}", _png_url(png)
 
 
 def _picture(report: Report, candidate: CandidateResult, result: SampleResult) -> Picture:
@@ -139,6 +141,10 @@ def _guess(probabilities: Array, classes: Sequence[str]) -> str:
 
 def _image(report: Report, result: SampleResult) -> Image.Image | None:
     """Return the first of the sample's inputs that is an image."""
+    name = result.sample.names[0]
+    # A spectrogram of one channel, or a row's numbers, can have an image's shape.
+    if sample_names.place(name) != name or _CLIP.search(name):
+        return None
     inputs = (array[0] for array in result.sample.inputs.values() if array.ndim > 1)
     images = (preprocessing.restore(each, report.preprocessing) for each in inputs)
     return next(filter(None, images), None)

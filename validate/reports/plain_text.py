@@ -60,5 +60,6 @@ def in_full(report: "Report") -> str:
             name = f"{check.name} of {check.output}" if check.output else check.name
             figures = f"{check.value_text}, needs {check.limit_text}" if check.limit_text else ""
             lines.append(f"  {name}: {'; '.join(filter(None, (figures, check.remark)))}")
+        lines += (f"  Among the worst: {name}" for name in candidate.quoted_samples)
         lines += (f"  Likely cause: {cause}" for cause in candidate.causes)
     return "\n".join(lines)

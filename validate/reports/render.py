@@ -7,11 +7,18 @@ from importlib import resources
 from typing import Any, Literal
 
 from triton_parity.core.errors import InputError
-from triton_parity.validate.reports import html_figures
+from triton_parity.validate.reports import html_figures, sample_names
 from triton_parity.validate.reports.report import CandidateResult, Check, ModelInfo, Report
 
 ReportFormat = Literal["json", "junit", "markdown", "html"]
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+# From U+2028 on: line separators, and the marks that reverse the text that follows them.
+_CONTROL = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u2028-\u202e\u2066-\u2069]"
+)
+# Markdown's own syntax, and the character without which `http://` and `www.` make no link.
+_MARKDOWN = re.compile(r"[\\`*_\[\]<>|~&$!#@]|:(?=//)|(?<=www)\.", re.IGNORECASE)
+# GitHub finds @user and #12 after it has removed the backslashes. A word joiner stops it.
+_MENTION = re.compile(r"(?<!\w)\\@(?=\w)|\\#(?=[0-9])")
 
 
 def render(report: Report, format: ReportFormat) -> str:
@@ -33,7 +40,7 @@ def render(report: Report, format: ReportFormat) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape control characters, which file names can hold and XML or a terminal cannot take."""
+    """Escape control characters, which names and texts can hold and XML or a terminal cannot take."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -66,6 +73,7 @@ def _fill_report(name: str, report: Report) -> str:
         figures=html_figures.figures,
         pictures=html_figures.pictures,
         data_url=html_figures.data_url,
+        split_name=sample_names.split,
     )
 
 
@@ -76,7 +84,7 @@ def _printable_if_text(value: object) -> object:
 
 def _escape_markdown(value: object) -> str:
     one_line = " ".join(printable(str(value)).split())
-    return re.sub(r"([\\`*_\[\]<>|~&$!#@])", r"\\\1", one_line)
+    return _MENTION.sub(r"\g<0>&#8288;", _MARKDOWN.sub(r"\\\g<0>", one_line))
 
 
 def _provenance(report: Report) -> dict[str, str]:
@@ -116,7 +124,7 @@ def junit_suites(report: Report) -> list[Any]:
             suite.add_property(printable(name), printable(value))
         for warning in (*report.warnings, *candidate.warnings):
             suite.add_property("warning", printable(warning))
-        for note in candidate.notes:
+        for note in (*report.data.notes, *candidate.notes):
             suite.add_property("note", printable(note))
         for check in candidate.checks:
             suite.add_testcase(_junit_case(candidate, check))
@@ -145,7 +153,8 @@ def _junit_case(candidate: CandidateResult, check: Check) -> Any:
     if check.failed:
         failure = junit.Failure(summary)
         stages = (f"{stage.step}: {stage.status}. {stage.detail}" for stage in candidate.hops)
-        lines = [check.explanation, candidate.summary, *candidate.causes, *stages]
+        lines = [check.explanation, *check.quoted_samples, candidate.summary]
+        lines += [*candidate.causes, *stages]
         failure.text = printable("\n".join(filter(None, lines)))
         case.result = [failure]
     elif check.status != "pass":

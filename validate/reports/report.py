@@ -3,18 +3,21 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import zip_longest
 from typing import Any, Literal
 
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.repository.manifest import library_versions, now
 from triton_parity.core.signature import Array
-from triton_parity.validate.reports import explanations, plain_text
+from triton_parity.validate.reports import explanations, plain_text, sample_names
 from triton_parity.validate.reports.retrain_result import RetrainResult
 
 FORMAT_VERSION = 1
 Status = Literal["pass", "fail", "not applicable"]
 _SHOWN_AS_PERCENT = ("accuracy-drop", "class-drop", "range-clipping")  # And each with `at_least`.
+_NAMED_IN_REMARK = 3
+_MAX_QUOTED = 6
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,15 @@ class Check:
 
     @property
     def remark(self) -> str:
-        worst = f"worst: {', '.join(self.worst[:3])}" if self.worst and self.failed else ""
+        places = ", ".join(map(sample_names.place, self.worst[:_NAMED_IN_REMARK]))
+        worst = f"worst: {places}" if places and self.failed else ""
         return "; ".join(filter(None, (self.detail, worst)))
+
+    @property
+    def quoted_samples(self) -> tuple[str, ...]:
+        """The whole names of the texts and rows whose places `remark` gives."""
+        named = self.worst[:_NAMED_IN_REMARK] if self.failed else ()
+        return tuple(name for name in named if sample_names.place(name) != name)
 
 
 def bounded_check(
@@ -182,6 +192,12 @@ class CandidateResult(ModelInfo):
         return tuple(sorted(failed, key=lambda check: explanations.rank(check.name)))
 
     @property
+    def quoted_samples(self) -> tuple[str, ...]:
+        """The texts and rows that the failed checks name, beginning with each check's worst."""
+        ranks = zip_longest(*(check.quoted_samples for check in self.failed_checks))
+        return tuple(dict.fromkeys(name for rank in ranks for name in rank if name))[:_MAX_QUOTED]
+
+    @property
     def other_checks(self) -> tuple[Check, ...]:
         """The checks that passed or did not apply."""
         return tuple(check for check in self.checks if not check.failed)
@@ -226,6 +242,7 @@ class DataInfo:
     generated: bool
     skipped: tuple[str, ...]
     labels_sha256: str = ""  # Empty if no accuracy was measured.
+    notes: tuple[str, ...] = ()  # What was done to the samples, such as cutting texts to fit.
 
 
 @dataclass(frozen=True)
