@@ -122,7 +122,7 @@ class _Samples:
 
     def read(self) -> Iterator[Arrays]:
         for batch in self.dataset.batches(self._batch_size):
-            self.hashes += sample_hashes.of(batch.inputs)
+            self.hashes += sample_hashes.of(batch.inputs, batch.padding)
             if len(self.first) < _CHECKED_BATCHES:
                 self.first.append(batch.inputs)
             yield batch.inputs

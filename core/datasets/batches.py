@@ -1,11 +1,12 @@
 """Batches of samples, data sets as streams of batches, and what a model needs of its data."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 
 import numpy as np
 
+from triton_parity.core.datasets.padding import Padding
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.signature import Array, Arrays, Signature
@@ -17,11 +18,16 @@ _MAX_CHUNK_ROWS = 256
 
 @dataclass(frozen=True)
 class Batch:
-    """Arrays whose first dimension counts samples, with a name and a class index for each."""
+    """Arrays whose first dimension counts samples, with a name and a class index for each.
+
+    A reader of samples that differ in length yields each alone, with a `padding`. Joining them
+    pads them to the longest. Padding is never taken off, so rows still line up with their answers.
+    """
 
     inputs: dict[str, Array]
     names: tuple[str, ...]
     labels: Array
+    padding: Padding | None = None
 
     @classmethod
     def unlabelled(cls, inputs: dict[str, Array], names: Iterable[str]) -> "Batch":
@@ -33,7 +39,7 @@ class Batch:
 
     @property
     def form(self) -> tuple[tuple[int, ...], ...]:
-        """The shape of one sample of each input. Batches can be joined if this is equal."""
+        """The shape of one sample of each input."""
         return tuple(array.shape[1:] for array in self.inputs.values())
 
     @property
@@ -44,7 +50,17 @@ class Batch:
         """Return a copy of these rows, which holds no reference to the rest of the batch."""
         indexes = list(rows)
         inputs = {name: array[indexes] for name, array in self.inputs.items()}
-        return Batch(inputs, tuple(self.names[row] for row in indexes), self.labels[indexes])
+        names = tuple(self.names[row] for row in indexes)
+        return Batch(inputs, names, self.labels[indexes], self.padding)
+
+    def renamed(self, names: Mapping[str, str]) -> "Batch":
+        """Return the samples for a model whose inputs have other names."""
+        inputs = {own: self.inputs[name] for name, own in names.items()}
+        return replace(self, inputs=inputs, padding=self.padding and self.padding.renamed(names))
+
+    def can_join(self, other: "Batch") -> bool:
+        can_pad = self.padding is not None and self.padding == other.padding
+        return can_pad or self.form == other.form
 
     def cycled(self, size: int) -> "Batch":
         """Return `size` samples, repeating this batch if it has fewer."""
@@ -58,20 +74,25 @@ def join_arrays(parts: Sequence[Arrays]) -> dict[str, Array]:
 def join(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
+    padding, parts = batches[0].padding, [batch.inputs for batch in batches]
     return Batch(
-        join_arrays([batch.inputs for batch in batches]),
+        join_arrays(padding.to_longest(parts) if padding else parts),
         tuple(name for batch in batches for name in batch.names),
         np.concatenate([batch.labels for batch in batches]),
+        padding,
     )
 
 
 def rebatch(batches: Iterable[Batch], sizes: int | Iterator[int]) -> Iterator[Batch]:
-    """Regroup the samples, in order, into batches of `sizes`. A change of shape ends a batch."""
+    """Regroup the samples, in order, into batches of `sizes`.
+
+    A change of shape ends a batch, unless the samples can be padded.
+    """
     sizes = repeat(sizes) if isinstance(sizes, int) else sizes
     waiting: list[Batch] = []
     count, size = 0, next(sizes)
     for batch in batches:
-        if waiting and waiting[0].form != batch.form:
+        if waiting and not waiting[0].can_join(batch):
             yield join(waiting)
             waiting, count, size = [], 0, next(sizes)
         start = 0
@@ -106,6 +127,17 @@ class DataSpec:
     task: str | None = None
     columns: tuple[str, ...] = ()
     label_column: str | None = None
+
+    def sample(self, inputs: Arrays, name: str, label: int, padding: Padding) -> Batch:
+        """Return one sample of its own length as a batch, which can be joined with others.
+
+        `inputs` lack the dimension that counts samples, and are padded only as far as the model's
+        sizes demand. A model that takes one sample at a time gets no more padding than that.
+        """
+        stacked = {key: array[None] for key, array in inputs.items()}
+        fitted = padding.to_fit(stacked, self.signature.inputs)
+        is_batched = self.signature.batch_limit > 1
+        return Batch(fitted, (name,), np.array([label]), padding if is_batched else None)
 
     @property
     def class_count(self) -> int | None:

@@ -4,14 +4,19 @@ import hashlib
 
 import numpy as np
 
+from triton_parity.core.datasets.padding import Padding
 from triton_parity.core.signature import Array, Arrays
 
 _DIGITS = 12
 
 
-def of(inputs: Arrays) -> list[str]:
-    """Return a hash for each sample. The inputs' names and order do not change it."""
-    samples = zip(*inputs.values(), strict=True)
+def of(inputs: Arrays, padding: Padding | None = None) -> list[str]:
+    """Return a hash for each sample. The inputs' names, order and `padding` do not change it."""
+    columns = [
+        [padding.strip(name, row) if padding else row for row in array]
+        for name, array in inputs.items()
+    ]
+    samples = zip(*columns, strict=True)
     return [
         hashlib.sha256(b"".join(sorted(map(_digest, sample)))).hexdigest()[:_DIGITS]
         for sample in samples

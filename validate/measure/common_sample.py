@@ -47,12 +47,7 @@ class CommonSample:
 
     def renamed(self, model: MatchedRunner) -> "CommonSample":
         """Return the sample under a candidate's names. It is empty if the inputs do not fit."""
-        names = model.input_names.items()
-        batches = tuple(
-            replace(batch, inputs={own: batch.inputs[name] for name, own in names})
-            for batch in self.batches
-            if model.runnable
-        )
+        batches = tuple(each.renamed(model.input_names) for each in self.batches if model.runnable)
         given = self.policy.output_kinds
         kinds = {own.name: given[name] for name, own in model.outputs.items() if name in given}
         return replace(self, batches=batches, policy=replace(self.policy, output_kinds=kinds))

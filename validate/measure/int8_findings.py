@@ -57,7 +57,7 @@ class Int8Inspection:
         if self._file and self._file.form.has_ranges:
             self._extremes.add(batch, answer)
         if self._hashes:
-            hashes: Sequence[str] = sample_hashes.of(batch.inputs)
+            hashes: Sequence[str] = sample_hashes.of(batch.inputs, batch.padding)
             self._seen_before += sum(each in self._hashes for each in hashes)
 
     def findings(self, reference: Signature, run: CandidateRun) -> Int8Findings | None:
