@@ -39,7 +39,7 @@ def _from_count(samples: Sequence[Matched], lost: Array, added: Array) -> str:
     surplus = [each.lost if has_fewer else each.extra for each in samples]
     scores = lost if has_fewer else added
     lowest = min(each.other_lowest for each in surplus)
-    if not np.isfinite(lowest):
+    if not any(each.other_count for each in surplus):
         return f"No boxes at all from the {'candidate' if has_fewer else 'reference'}."
     if np.mean(scores < lowest) >= _MOSTLY:
         whose = "candidate" if has_fewer else "reference"

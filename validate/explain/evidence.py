@@ -73,7 +73,8 @@ def _boxes(
     found = layout.read(answer, 0)
     if not found.is_finite:
         return Drawing(boxes=np.zeros((0, 4)))
-    best = np.argsort(-found.scores, kind="stable")[:_MOST_BOXES]
+    found = found.best_first()
+    best = np.arange(len(found.scores))[:_MOST_BOXES]
     best = best[found.scores[best] >= _DRAWN_SCORE * found.scores.max(initial=0)]
     captions = []
     for label, score in zip(found.labels[best].astype(int), found.scores[best], strict=True):

@@ -21,7 +21,7 @@ def notes(seen: Observations, signature: Signature) -> Iterator[str]:
     judged = "; ".join(f"{listing(names)} as {kind}" for kind, names in by_kind.items())
     yield f"Judged {judged}. If that is wrong, pass --output-kind."
     if stats.layout.detections:
-        yield f"Boxes were read as {stats.layout.detections.box_format}."
+        yield stats.layout.detections.description
     yield from _stated_by_one_side(*seen.statements)
 
     for name, values in stats.values.items():

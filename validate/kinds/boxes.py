@@ -1,5 +1,6 @@
 """Recognising which outputs hold a detector's boxes, scores and classes, and reading them out."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,10 +27,11 @@ class Field:
 
     output: str
     columns: tuple[int, ...] | None = None
+    axis: int = 0  # The axis of one sample that counts detections.
 
     def read(self, answer: Arrays, row: int) -> Array:
         """Return one sample's values, as [detections, values]."""
-        values = metrics.flat(answer[self.output][row])
+        values = metrics.flat(np.moveaxis(answer[self.output][row], self.axis, 0))
         return values if self.columns is None else values[:, self.columns]
 
 
@@ -42,6 +44,24 @@ class Detected:
     scores: Array  # [N]
     labels: Array  # [N]
     attributes: dict[str, Array]  # By output, [N, values] of masks, keypoints and the like.
+    # A row that scores less is no detection, and is kept only to be matched with one.
+    threshold: float = -math.inf
+    floor: float | None = None  # The score below which no row is kept, if that is known.
+
+    def take(self, rows: Array) -> "Detected":
+        return replace(
+            self,
+            boxes=self.boxes[rows],
+            corners=self.corners[rows],
+            scores=self.scores[rows],
+            labels=self.labels[rows],
+            attributes={name: each[rows] for name, each in self.attributes.items()},
+        )
+
+    def best_first(self) -> "Detected":
+        """Return the rows that reach the threshold, in order of their scores."""
+        order = np.argsort(-self.scores, kind="stable")
+        return self.take(order[~(self.scores[order] < self.threshold)])
 
     @property
     def is_finite(self) -> bool:
@@ -67,15 +87,21 @@ class DetectionLayout:
     def outputs(self) -> tuple[str, ...]:
         return (*self.row_outputs, self.count) if self.count else self.row_outputs
 
+    @property
+    def description(self) -> str:
+        return f"Boxes were read as {self.box_format}."
+
     def can_read(self, answer: Arrays, like: Arrays) -> bool:
         """Return whether an answer has the shapes of `like`, apart from its number of rows."""
         for name in self.outputs:
             if name not in answer or answer[name].dtype.hasobject:
                 return False
             own, other = answer[name].shape, like[name].shape
-            if (len(own), own[2:]) != (len(other), other[2:]):
+            fixed = 1 if any(each.output == name and each.axis for each in self.attributes) else 2
+            if (len(own), own[fixed:]) != (len(other), other[fixed:]):
                 return False
-        return len({answer[name].shape[1] for name in self.row_outputs}) == 1
+        fields = filter(None, (self.boxes, self.scores, self.labels, *self.attributes))
+        return len({answer[each.output].shape[1 + each.axis] for each in fields}) == 1
 
     def read(self, answer: Arrays, row: int) -> Detected:
         scores = self.scores.read(answer, row)[:, 0].astype("f8")
@@ -86,7 +112,7 @@ class DetectionLayout:
         boxes = self.boxes.read(answer, row)[real].astype("f8")
         return Detected(
             boxes,
-            _corners(boxes, self.box_format),
+            corners(boxes, self.box_format),
             scores[real],
             labels[real].astype("f8"),
             {each.output: each.read(answer, row)[real] for each in self.attributes},
@@ -114,11 +140,11 @@ def recognise(
         is_stated = any(each in given for each in layout.outputs)
         if is_stated or name in rows_vary or _is_convincing(answers, layout):
             boxes = np.concatenate([each.boxes for each in _read_all(answers, layout)])
-            return replace(layout, box_format=_box_format(boxes))
+            return replace(layout, box_format=box_format(boxes))
     return None
 
 
-def _box_format(boxes: Array) -> str:
+def box_format(boxes: Array) -> str:
     positions, sizes = boxes[:, :2], boxes[:, 2:]
     if (sizes >= positions).all():
         return CORNERS
@@ -127,7 +153,7 @@ def _box_format(boxes: Array) -> str:
     return CORNER_AND_SIZE if is_outside.mean() > 0.1 else CENTRE_AND_SIZE
 
 
-def _corners(boxes: Array, box_format: str) -> Array:
+def corners(boxes: Array, box_format: str) -> Array:
     if box_format == CORNERS:
         return boxes
     positions, sizes = boxes[:, :2], boxes[:, 2:]

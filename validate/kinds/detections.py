@@ -28,7 +28,7 @@ class Unmatched:
     labels: Array
     overlaps: Array  # The largest IoU with any box of the other model.
     other_count: int  # The number of detections that the other model has.
-    other_lowest: float  # The lowest of their scores.
+    other_lowest: float  # The lowest of their scores, or the lowest that it could have.
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,7 @@ def match(name: str, expected: Detected, actual: Detected) -> Matched:
     gains = closeness**8 * np.where(same_class, 1, 0.5) * (1 - score_gaps / 2)
     before, after = linear_sum_assignment(np.where(allowed, gains, 0), maximize=True)
     is_pair = allowed[before, after]
+    is_pair &= np.maximum(expected.scores[before], actual.scores[after]) >= expected.threshold
     before, after = before[is_pair], after[is_pair]
 
     parts = {BOXES: (expected.boxes, actual.boxes), SCORES: (expected.scores, actual.scores)}
@@ -121,13 +122,13 @@ def differing(own: Detected, other: Detected) -> Array:
 
 
 def _unmatched(own: Detected, paired: Array, overlaps: Array, other: Detected) -> Unmatched:
-    left = np.setdiff1d(np.arange(len(own.scores)), paired)
+    left = np.setdiff1d(np.flatnonzero(own.scores >= own.threshold), paired)
     return Unmatched(
         own.scores[left],
         own.labels[left],
         overlaps[left].max(1, initial=0),
         other_count=len(other.scores),
-        other_lowest=float(other.scores.min(initial=np.inf)),
+        other_lowest=other.floor or float(other.scores.min(initial=np.inf)),
     )
 
 

@@ -8,8 +8,16 @@ import numpy as np
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.errors import InputError
 from triton_parity.core.signature import Array, Arrays, Signature, TensorSpec
-from triton_parity.validate.kinds import boxes, class_map, padding, ranking, sigmoid, values
-from triton_parity.validate.kinds.boxes import DetectionLayout
+from triton_parity.validate.kinds import (
+    boxes,
+    class_map,
+    padding,
+    queries,
+    ranking,
+    sigmoid,
+    values,
+)
+from triton_parity.validate.kinds.boxes import Detected, DetectionLayout
 from triton_parity.validate.kinds.padding import Padding
 from triton_parity.validate.kinds.values import ValueLayout
 from triton_parity.validate.measure import output_kinds
@@ -52,6 +60,8 @@ def recognise(
     rows_vary = frozenset(name for name in answers[0] if _rows_vary(name, batches, answers))
     ranks_agree = all(len({each[name].ndim for each in answers}) == 1 for name in answers[0])
     detections = boxes.recognise(answers, rows_vary, given) if ranks_agree else None
+    if detections is None and (by_query := queries.recognise(answers, class_count, given)):
+        detections = queries.with_stand_ins(by_query, answers)
     guessed = output_kinds.kinds_of(signature, answers[0], class_count, given)
     answered = [(batch.inputs, answer) for batch, answer in zip(batches, answers, strict=True)]
 
@@ -73,6 +83,19 @@ def recognise(
             layouts[name] = _value_layout(signature, spec, kinds[name], paddings[name], answered)
     deciding = _deciding_output(answers, kinds, guessed)
     return Layout(kinds, layouts, paddings, detections, rows_vary, deciding)
+
+
+def detected(
+    signature: Signature, answer: Arrays, class_count: int, given: Mapping[str, str]
+) -> tuple[DetectionLayout, list[Detected]] | None:
+    """Return where an answer has detections, and each sample's, best first. None if it has none."""
+    rows_vary = frozenset(spec.name for spec in signature.outputs if spec.shape[:1] == (-1,))
+    found = boxes.recognise([answer], rows_vary, given)
+    found = found or queries.recognise([answer], class_count, given)
+    if found is None:
+        return None
+    samples = range(len(answer[found.boxes.output]))
+    return found, [found.read(answer, row).best_first() for row in samples]
 
 
 def _rows_vary(name: str, batches: Sequence[Batch], answers: Sequence[Arrays]) -> bool:
@@ -97,7 +120,8 @@ def _given_kind(spec: TensorSpec, kind: str, guessed: str, array: Array) -> str:
     if kind == DETECTIONS:
         raise InputError(
             f"The output {spec} cannot be read as detections.",
-            "They need boxes of [N, 4] with scores of [N] beside them, or rows that hold both.",
+            "They need boxes of [N, 4] with scores of [N] or of [N, classes] beside them, or rows "
+            "that hold both.",
         )
     if kind == RANKING and (array.ndim < 2 or array.dtype.hasobject):
         raise InputError(f"The output {spec} is no list of indexes, so it cannot be a ranking.")
