@@ -40,7 +40,7 @@ def render(report: Report, format: ReportFormat) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape control characters, which names and texts can hold and XML or a terminal cannot take."""
+    """Escape control characters, which a sample can hold and XML or a terminal cannot take."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
