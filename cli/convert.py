@@ -86,6 +86,10 @@ def trace(
         bool,
         Option(help="Also store a torch.export program, for trt, onnx and aoti to start from."),
     ] = True,
+    submodule: Annotated[
+        str | None,
+        Option(metavar="PATH", help="Convert only this part of the model, such as model.encoder."),
+    ] = None,
 ) -> None:
     """Convert a PyTorch model to TorchScript. It is published only if its outputs match."""
     artifact = convert.trace(
@@ -104,6 +108,7 @@ def trace(
         pretrained=pretrained,
         trust_pickle=trust_pickle,
         export=export,
+        submodule=submodule,
         **publish.arguments(),
     )
     show.published(artifact)

@@ -225,6 +225,7 @@ def open_eager(artifact: Artifact, *, trust_pickle: bool) -> Iterator[Runner]:
         pretrained=stored["pretrained"],
         trusted=trust_pickle,
         ignore_weights=tuple(stored.get("ignore_weights", ())),
+        submodule=stored.get("submodule"),
     )
     with load.open_model(source) as loaded:
         module = flatten_io.adapt(loaded.model, flatten_io.recorded_call(loaded.model, manifest))

@@ -55,6 +55,7 @@ def trace(
     serving: ServingOptions | None = None,
     edited_config: EditedConfig = "refuse",
     repo: files.StrPath = store.DEFAULT,
+    submodule: str | None = None,
 ) -> Artifact:
     """Convert a model to TorchScript, check that its outputs are the same, and publish it.
 
@@ -83,6 +84,7 @@ def trace(
         serving: Instances, dynamic batching and other settings for the config.
         edited_config: Whether to "refuse", "keep" or "replace" a config that was edited by hand.
         repo: The model repository's folder.
+        submodule: The dotted path of the part to convert, such as `model.encoder`.
 
     Raises:
         RefusedError: The model is unsafe to serve, or no TorchScript file equals it.
@@ -111,6 +113,7 @@ def trace(
         pretrained=pretrained,
         trusted=trust_pickle,
         ignore_weights=tuple(patterns),
+        submodule=submodule,
     )
     with load.open_model(origin) as loaded, publishing.workspace() as folder:
         initial_state = restore_model.Snapshot(loaded.model)

@@ -20,6 +20,7 @@ class _Source(TypedDict, total=False):
     ignore_weights: list[str]
     arguments: dict[str, str]
     pretrained: bool
+    submodule: str
 
 
 class _Layer(TypedDict):
@@ -60,6 +61,8 @@ class _Options(TypedDict, total=False):
     batch_dims: dict[str, int]
     output_batch_dims: list[int]
     lists: bool
+    outputs: list[str]  # Those that --output picked, by the names that the model gives them.
+    tokenizer: str  # What --tokenizer named.
     cpu_only: bool
     export_sha256: str
     # Written for several kinds of variant.

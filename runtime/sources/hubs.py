@@ -32,6 +32,10 @@ class LoadedModel:
     output_kinds: Mapping[str, str] = field(default_factory=dict)
     # The tokenizer, feature extractor or image processor: objects with `save_pretrained`.
     processors: tuple[Any, ...] = ()
+    # The model that weights files and --submodule refer to, if `model` is a part or wraps it.
+    whole: Any = None
+    # The weights that nothing was loaded into, in a model that is otherwise trained.
+    random_tensors: Mapping[str, Any] = field(default_factory=dict)
 
 
 def hub_error(name: str, error: Exception) -> ParityError:

@@ -23,7 +23,7 @@ from triton_parity.core import files
 from triton_parity.core.errors import InputError, ParityError, first_line, suggest
 from triton_parity.runtime.formats import detect
 from triton_parity.runtime.jit import graphs, script_io
-from triton_parity.runtime.sources import hubs, pt2, restore_model, weights
+from triton_parity.runtime.sources import hubs, parts, pt2, restore_model, weights
 from triton_parity.runtime.sources.hubs import LoadedModel
 from triton_parity.runtime.sources.hugging_face.load import from_hugging_face
 
@@ -47,6 +47,7 @@ class Source:
     pretrained: bool = True
     trusted: bool = False
     ignore_weights: tuple[str, ...] = ()
+    submodule: str | None = None
 
     @property
     def from_hub(self) -> bool:
@@ -62,6 +63,7 @@ class Source:
             "ignore_weights": list(self.ignore_weights),
             "arguments": {key: repr(value) for key, value in self.arguments.items()},
             "pretrained": self.pretrained,
+            **({"submodule": self.submodule} if self.submodule else {}),
         }
 
 
@@ -135,7 +137,7 @@ def _was_imported_from(name: str, folders: Sequence[str]) -> bool:
 
 
 def _prepare(loaded: LoadedModel, source: Source) -> LoadedModel:
-    model = loaded.model
+    model = loaded.model if loaded.whole is None else loaded.whole
     if source.weights:
         key, ignore = source.weights_key, source.ignore_weights
         weights.load_into(model, source.weights, key=key, trusted=source.trusted, ignore=ignore)
@@ -147,7 +149,8 @@ def _prepare(loaded: LoadedModel, source: Source) -> LoadedModel:
     # An exported program replaces train() and eval() with functions that raise.
     if not (isinstance(model, torch.fx.GraphModule) and "train" in vars(model)):
         model.eval()
-    return replace(loaded, model=model.cpu())
+    loaded = replace(loaded, model=loaded.model.cpu())
+    return parts.take(loaded, parts.find(model, source.submodule)) if source.submodule else loaded
 
 
 def running_means(model: nn.Module) -> list[torch.Tensor]:
@@ -169,7 +172,10 @@ def _build(source: Source) -> LoadedModel:
     where, _, name = source.name.rpartition(":")
     hub, _, identifier = source.name.partition(":")
     if hub in _HUBS and identifier:
-        return _HUBS[hub](identifier, source.arguments, source.pretrained and not source.weights)
+        pretrained = source.pretrained and not source.weights
+        if hub == "hf":
+            return from_hugging_face(identifier, source.arguments, pretrained, source.submodule)
+        return _HUBS[hub](identifier, source.arguments, pretrained)
     if not where or "/" in name or "\\" in name:
         return _from_file(Path(source.name).expanduser(), source.trusted)
     definition = find(where, name)
