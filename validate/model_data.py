@@ -44,7 +44,9 @@ def data_spec_for(models: Sequence[Runner], options: DataOptions) -> DataSpec:
     if options.labels is not None:
         classes = label_files.resolve(options.labels)
         sizes = {size for spec in signature.outputs if spec.is_float for size in spec.shape}
-        if sizes and not sizes & {len(classes), -1, 1}:
+        # A detector returns class numbers, or has one more class that stands for no object.
+        has_boxes = any(spec.shape[1:] == (4,) for spec in signature.outputs)
+        if sizes and not sizes & {len(classes), -1, 1} and not has_boxes:
             outputs = ", ".join(map(str, signature.outputs))
             message = f"There are {len(classes)} labels, and the model returns {outputs}."
             raise InputError(message, "Give one name for each class.")

@@ -109,6 +109,8 @@ class TraceSettings:
         labels = given if given is not None else (self.previous_labels or self.source_labels)
         if not labels or publishing.labelled_output(signature, len(labels)):
             return labels
+        if _could_name_detections(signature, len(labels)):
+            return labels
         problem = f"There are {len(labels)} labels, and the model returns {listing(outputs)}."
         if given is None:
             if self.previous_labels:
@@ -123,6 +125,14 @@ class TraceSettings:
             log.warning("%s They are kept, as the classes of a detector's boxes.", problem)
             return labels
         raise InputError(problem, "Give one name for each class, and no heading in a text file.")
+
+
+def _could_name_detections(signature: Signature, count: int) -> bool:
+    """Return whether boxes have class numbers beside them, or one score more than `count`."""
+    shapes = {spec.shape for spec in signature.outputs}
+    numbered = {spec.shape for spec in signature.outputs if "INT" in spec.dtype}
+    rows = [shape[0] for shape in shapes if shape[1:] == (4,)]
+    return any((each,) in numbered or (each, count + 1) in shapes for each in rows)
 
 
 def _stored_inputs(manifest: Manifest | None) -> tuple[TensorSpec, ...]:

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
-from triton_parity.core.datasets import non_finite, preprocessing
+from triton_parity.core.datasets import image_processor, non_finite, preprocessing
 from triton_parity.core.datasets.batches import DataSpec
-from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import InputError, listing
 from triton_parity.core.signature import Array, Arrays, TensorSpec, fits
 
@@ -46,8 +46,11 @@ def is_one_sample(shape: tuple[int, ...], spec: TensorSpec) -> bool:
     return len(shape) == len(spec.shape)
 
 
-def _prepare_pixels(pixels: Array, spec: TensorSpec, steps: Preprocessing, where: object) -> Array:
+def _prepare_pixels(pixels: Array, spec: TensorSpec, data_spec: DataSpec, where: object) -> Array:
+    steps, stored = data_spec.preprocessing, data_spec.processor
     try:
+        if stored and (fitted := image_processor.fit(pixels, spec, steps, stored)) is not None:
+            pixels, steps = fitted, replace(steps, resize=None)
         with np.errstate(over="ignore"):
             array = preprocessing.prepare(pixels, spec, steps)
     except InputError as error:
@@ -61,7 +64,7 @@ def _prepare_pixels(pixels: Array, spec: TensorSpec, steps: Preprocessing, where
 def prepare_image(pixels: Array, data_spec: DataSpec, where: object) -> dict[str, Array]:
     """Return one image, [H, W, C], as a batch of one for the model's only input."""
     spec = data_spec.signature.inputs[0]
-    array = _prepare_pixels(pixels[None], spec, data_spec.preprocessing, where)
+    array = _prepare_pixels(pixels[None], spec, data_spec, where)
     converter = InputConverter(DataSpec(data_spec.signature, preprocessed=True), where)
     return converter({spec.name: array})
 
@@ -94,7 +97,7 @@ class InputConverter:
         sample_shape = array.shape[1:]
         pixels = None if self._data_spec.preprocessed else self._as_pixels(array, spec)
         if pixels is not None:
-            array = _prepare_pixels(pixels, spec, self._data_spec.preprocessing, self._where)
+            array = _prepare_pixels(pixels, spec, self._data_spec, self._where)
         elif len(sample_shape) == 3 and not fits(sample_shape, spec.shape):
             model_is_chw = preprocessing.layout(spec.shape) == "CHW"
             array = np.moveaxis(array, 3, 1) if model_is_chw else np.moveaxis(array, 1, 3)

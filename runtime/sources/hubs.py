@@ -69,7 +69,8 @@ def from_torchvision(name: str, arguments: Mapping[str, Any], pretrained: bool) 
         raise hub_error(f"torchvision:{name}", error) from None
     transform, classes = weights.transforms(), labels.clean(weights.meta.get("categories", ()))
     crop, resize = getattr(transform, "crop_size", None), getattr(transform, "resize_size", None)
-    if not resize:
+    if not resize:  # A detector, whose outputs do not show how many classes it has.
+        classes = classes if arguments.get("num_classes", len(classes)) == len(classes) else ()
         return LoadedModel(model, labels=classes, random_weights=not pretrained)
     size = crop or resize
     inputs = (TensorSpec("", "FP32", (3, size[0], size[-1])),)

@@ -23,7 +23,14 @@ from triton_parity.core import files
 from triton_parity.core.errors import InputError, ParityError, first_line, suggest
 from triton_parity.runtime.formats import detect
 from triton_parity.runtime.jit import graphs, script_io
-from triton_parity.runtime.sources import hubs, parts, pt2, restore_model, weights
+from triton_parity.runtime.sources import (
+    hubs,
+    parts,
+    pt2,
+    restore_model,
+    torchvision_detectors,
+    weights,
+)
 from triton_parity.runtime.sources.hubs import LoadedModel
 from triton_parity.runtime.sources.hugging_face.load import from_hugging_face
 
@@ -150,7 +157,11 @@ def _prepare(loaded: LoadedModel, source: Source) -> LoadedModel:
     if not (isinstance(model, torch.fx.GraphModule) and "train" in vars(model)):
         model.eval()
     loaded = replace(loaded, model=loaded.model.cpu())
-    return parts.take(loaded, parts.find(model, source.submodule)) if source.submodule else loaded
+    if source.submodule:
+        loaded = parts.take(loaded, parts.find(model, source.submodule))
+    if torchvision_detectors.is_detector(loaded.model):
+        return torchvision_detectors.adapt(loaded)
+    return loaded
 
 
 def running_means(model: nn.Module) -> list[torch.Tensor]:

@@ -67,5 +67,5 @@ def _describe(name: str, model: Any, location: Mapping[str, Any]) -> LoadedModel
     if model.main_input_name in speech.INPUT_NAMES:
         return speech.describe(name, model)
     if model.main_input_name == "pixel_values":
-        return vision.describe(name, model)
+        return vision.describe(name, model, location)
     return LoadedModel(model)
