@@ -128,6 +128,7 @@ class _Samples:
             yield batch.inputs
         if not self.hashes:
             raise InputError("The data hold no samples.")
+        self.dataset.log_notes()
         if skipped := self.dataset.skipped:
             log.warning("Skipped %d unreadable file(s). The first: %s", len(skipped), skipped[0])
         if (count := len(set(self.hashes))) < _FEW_SAMPLES:

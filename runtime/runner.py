@@ -11,6 +11,7 @@ import numpy as np
 from triton_parity.core.datasets.batches import Batch, Dataset, join_arrays
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.processor import Processor
+from triton_parity.core.datasets.processor_traits import Traits
 from triton_parity.core.errors import InputError, ParityError
 from triton_parity.core.precision import FP16, STORED_PRECISIONS, coarsest
 from triton_parity.core.repository.manifest import Manifest, Parent
@@ -90,6 +91,7 @@ class Meaning:
 
     labels: tuple[str, ...] = ()
     preprocessing: Preprocessing | None = None
+    traits: Traits | None = None  # Of its processor, where the folder itself is not at hand.
 
 
 @dataclass(frozen=True)

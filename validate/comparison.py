@@ -115,6 +115,8 @@ def compare(
         data_spec = model_data.data_spec_for(models, data_options or DataOptions())
         dataset = model_data.open_for_reference(models[0], data, data_spec)
         _require_usable(models, dataset, policy)
+        kinds = {**model_data.stated_output_kinds(models), **policy.output_kinds}
+        policy = replace(policy, output_kinds=kinds)
         sample = None
         if stale_replicas.has_replicas(models):
             first_batches, dataset = common_sample.take(dataset)

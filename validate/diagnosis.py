@@ -165,6 +165,7 @@ def diagnose(
     batch_size = min(reference.signature.batch_limit, _MAX_BATCH_SIZE)
     max_bytes = _DEFAULT_BYTES if data_spec.limit is None else math.inf
     batches = _read_batches(dataset, batch_size, max_bytes)
+    dataset.log_notes()
 
     result = Diagnosis(
         str(original), sum(map(len, batches)), dataset.generated, (), (), None, (), precision

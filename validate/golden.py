@@ -47,6 +47,9 @@ class Header:
     meaning: Meaning | None = None  # The model's own. Options can change the two fields above.
     data: str = "recorded data"
     generated: bool
+    task: str | None = None
+    output_kinds: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)  # The data's, complete once they are read.
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,8 @@ class Recording:
                 labels=header.classes,
                 weights_sha256=header.weights_sha256,
                 libraries=contents.libraries,
+                task=header.task,
+                output_kinds=header.output_kinds,
             ),
             stated_meaning=header.meaning,
             fixed_data=self.dataset,
@@ -114,7 +116,9 @@ class Recording:
                 if left <= 0:
                     return
 
-        return Dataset(f"{self.header.data}, from {self._path}", size, read, self.header.generated)
+        header = self.header
+        description, notes = f"{header.data}, from {self._path}", dict(header.notes)
+        return Dataset(description, size, read, header.generated, notes=notes)
 
     def edges(self) -> dict[str, Batch]:
         numbered = enumerate(self._contents.edges, len(self._contents.batches))

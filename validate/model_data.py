@@ -11,6 +11,7 @@ from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.readers import Data, open_data
 from triton_parity.core.errors import InputError
 from triton_parity.runtime.runner import Runner
+from triton_parity.validate.measure.output_kinds import KINDS
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,17 @@ def data_spec_for(models: Sequence[Runner], options: DataOptions) -> DataSpec:
         columns=tuple(options.columns),
         label_column=options.label_column,
     )
+
+
+def stated_output_kinds(models: Sequence[Runner]) -> dict[str, str]:
+    """Return the kinds that the models' manifests give the first model's outputs."""
+    names = {spec.name for spec in models[0].signature.outputs}
+    return {
+        name: kind
+        for model in reversed(models)
+        for name, kind in model.identity.provenance.output_kinds.items()
+        if name in names and kind in KINDS
+    }
 
 
 def open_for_reference(reference: Runner, data: Data | None, data_spec: DataSpec) -> Dataset:

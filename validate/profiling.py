@@ -82,6 +82,7 @@ def profile(
             data_spec = data_spec_for([model], data_options or DataOptions())
             dataset = open_data(data, replace(data_spec, labelled=False), allow_non_finite=True)
             samples = next(dataset.batches(min(model.signature.batch_limit, _MAX_SAMPLES)))
+            dataset.log_notes()
             points = _measure_model(model, samples, batch_sizes, concurrency, window_seconds)
             version = runners.version_id(identity, location)
             if version and identity.artifact:

@@ -8,14 +8,15 @@ from itertools import chain, islice
 from triton_parity.core import files, output_diff
 from triton_parity.core.datasets import batches
 from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
+from triton_parity.core.datasets.processor_traits import Traits
 from triton_parity.core.datasets.readers import Data, require_data
-from triton_parity.core.errors import ModelError, RequestTooLargeError
+from triton_parity.core.errors import ModelError, RequestTooLargeError, UnavailableError
 from triton_parity.core.signature import Array, Arrays
-from triton_parity.runtime.runner import Runner, rows
+from triton_parity.runtime.runner import Identity, Runner, rows
 from triton_parity.runtime.simulation.twin import Twin
 from triton_parity.validate import golden, model_data, runners
 from triton_parity.validate.checks.verdict import Observations
-from triton_parity.validate.measure import data_pass, edge_inputs, metrics, send_batches
+from triton_parity.validate.measure import data_pass, edge_inputs, metrics, send_batches, statements
 from triton_parity.validate.measure.data_pass import Progress
 from triton_parity.validate.model_data import DataOptions
 from triton_parity.validate.runners import Location, Model
@@ -59,7 +60,9 @@ def record(
         data_spec = model_data.data_spec_for([runner], data_options or DataOptions())
         dataset = model_data.open_for_reference(runner, data, data_spec)
         header = _header(runner, data_spec, dataset)
-        return golden.write(output, header, _run_and_record(runner, dataset, progress))
+        count = golden.write(output, header, _run_and_record(runner, dataset, progress))
+    dataset.log_notes()
+    return count
 
 
 def _run_and_record(
@@ -75,7 +78,8 @@ def _run_and_record(
                 if fault := data_pass.contract_fault(spec, answer.get(spec.name), len(batch)):
                     raise ModelError(f"{identity} cannot be recorded: {fault}.")
             yield _with_errors(batch, answer, simulator, twin)
-            if len(first) < _MOST_SHAPES:
+            # A later batch that is padded to an edge's size would keep that edge from the file.
+            if len(first) < (1 if batch.padding else _MOST_SHAPES):
                 known = first.get(batch.form)
                 if known is None or len(known) < edge_inputs.MAX_SAMPLES:
                     first[batch.form] = batches.join([known, batch]) if known else batch
@@ -119,7 +123,8 @@ def save_worst(
             if len(kept) < len(worst) + _ORDINARY_SAMPLES:
                 view = rows(answer, slice(row, row + 1))
                 kept.setdefault((batch.names[row],), (batch.take([row]), view))
-    header = _header(reference, data_spec, replace(dataset, description="the worst samples"))
+    subset = replace(dataset, description="the worst samples", notes={})
+    header = _header(reference, data_spec, subset)
     twin = Twin(keep=failed[0].candidate.identity.provenance.keep_fp32)
     recorded = (_with_errors(*each, simulator, twin) for each in kept.values())
     tried = {edge.title: edge.measured for seen in failed for edge in seen.edges}
@@ -143,10 +148,20 @@ def _header(reference: Runner, data_spec: DataSpec, dataset: Dataset) -> golden.
         signature=reference.signature,
         preprocessing=data_spec.preprocessing,
         classes=data_spec.classes,
-        meaning=identity.meaning,
+        meaning=replace(identity.meaning, traits=_traits(identity)),
         data=dataset.description,
         generated=dataset.generated,
+        task=data_spec.task,
+        output_kinds=model_data.stated_output_kinds([reference]),
+        notes=dataset.notes,
     )
+
+
+def _traits(identity: Identity) -> Traits | None:
+    try:
+        return statements.traits_of(identity)
+    except UnavailableError:  # Arrays can be recorded where transformers is not installed.
+        return None
 
 
 def _with_errors(

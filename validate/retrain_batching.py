@@ -72,5 +72,5 @@ def _with_own_names(candidate: MatchedRunner, policy: Policy) -> Policy:
     for key, value in policy.tolerances.items():
         output, dot, name = key.rpartition(".")
         tolerances[f"{own.get(output, output)}{dot}{name}"] = value
-    kinds = {own[output]: kind for output, kind in policy.output_kinds.items()}
+    kinds = {own[output]: kind for output, kind in policy.output_kinds.items() if output in own}
     return replace(policy, tolerances=tolerances, output_kinds=kinds)

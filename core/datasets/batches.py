@@ -1,8 +1,10 @@
 """Batches of samples, data sets as streams of batches, and what a model needs of its data."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from triton_parity.core.datasets.padding import Padding
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.signature import Array, Arrays, Signature
+
+log = logging.getLogger(__name__)
 
 NO_LABEL = -1
 _CHUNK_BYTES = 8 << 20
@@ -127,6 +131,7 @@ class DataSpec:
     task: str | None = None
     columns: tuple[str, ...] = ()
     label_column: str | None = None
+    tokenizer: Any = None  # One of transformers', to use in place of the processor's.
 
     def sample(self, inputs: Arrays, name: str, label: int, padding: Padding) -> Batch:
         """Return one sample of its own length as a batch, which can be joined with others.
@@ -162,3 +167,8 @@ class Dataset:
 
     def batches(self, sizes: int | Iterator[int]) -> Iterator[Batch]:
         return rebatch(self.read(), sizes)
+
+    def log_notes(self) -> None:
+        """Say what was done to the samples read so far. A command with a report puts it there."""
+        for note in self.notes.values():
+            log.info("%s", note)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from triton_parity.core.datasets import preprocessing
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.errors import InputError, listing
+from triton_parity.validate.checks import processors
 from triton_parity.validate.measure.statements import LabelList, Statements
 from triton_parity.validate.reports.report import Check
 
@@ -24,7 +25,9 @@ def checks(
     reference: Statements, candidate: Statements, *, retrained: bool = False
 ) -> Iterator[Check]:
     yield _labels(reference, candidate)
-    yield _preprocessing(reference, candidate, retrained=retrained)
+    of_images = _preprocessing(reference, candidate, retrained=retrained)
+    of_processors = processors.check(reference, candidate, retrained=retrained)
+    yield of_images if of_images.failed or of_processors is None else of_processors
 
 
 def _labels(reference: Statements, candidate: Statements) -> Check:
@@ -127,8 +130,10 @@ def _agreement(pairs: Sequence[tuple[LabelList, LabelList]]) -> str:
 def _preprocessing(reference: Statements, candidate: Statements, *, retrained: bool) -> Check:
     expected = reference.preprocessing or Preprocessing()
     actual = candidate.preprocessing or Preprocessing()
-    models = ((reference.model, expected), (candidate.model, actual))
-    if silent := [model for model, steps in models if steps == Preprocessing()]:
+    models = ((reference, expected), (candidate, actual))
+    if silent := [model.model for model, steps in models if steps == Preprocessing()]:
+        if bool(reference.traits) != bool(candidate.traits):
+            silent = [(candidate if reference.traits else reference).model]
         return Check("preprocessing", "not applicable", detail=_not_stated("preprocessing", silent))
 
     size, takes_pixels = (-1, -1), False

@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Literal
 
 from triton_parity.core import files
+from triton_parity.core.datasets import processor_traits
 from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.datasets.labels import clean
 from triton_parity.core.datasets.preprocessing import Preprocessing
+from triton_parity.core.datasets.processor import Processor
+from triton_parity.core.datasets.processor_traits import Traits
 from triton_parity.core.errors import ParityError
 from triton_parity.core.repository import store
 from triton_parity.core.signature import TensorSpec
@@ -37,12 +40,39 @@ class Statements:
     preprocessing: Preprocessing | None = None
     labels: tuple[LabelList, ...] = ()
     unread: tuple[str, ...] = ()  # The sources of labels that could not be read, and why.
+    traits: Traits | None = None  # Of its tokenizer or feature extractor.
 
 
 def collect(models: Sequence[Runner], batch: Batch) -> list[Statements]:
     """Return each model's statements. The first is the reference, and `batch` is of its inputs."""
     sample = batch.take([0])
-    return [_of(match_tensors.match(models[0].signature, model), sample) for model in models]
+    stated = [_of(match_tensors.match(models[0].signature, model), sample) for model in models]
+    identities = [model.identity for model in models]
+    hashes = [_processor_sha256(each) for each in identities]
+    if len(set(filter(None, hashes))) > 1:
+        traits = list(map(traits_of, identities))
+    else:  # Loading a processor takes seconds, and could show no difference.
+        traits = [Traits(each) if each else None for each in hashes]
+    return [replace(each, traits=own) for each, own in zip(stated, traits, strict=True)]
+
+
+def traits_of(identity: Identity) -> Traits | None:
+    """Return the traits of the model's tokenizer or feature extractor, if it has one."""
+    processor = _compared_processor(identity)
+    return processor_traits.of(processor) if processor else identity.meaning.traits
+
+
+def _processor_sha256(identity: Identity) -> str | None:
+    if processor := _compared_processor(identity):
+        return processor_traits.sha256(processor)
+    return identity.meaning.traits.sha256 if identity.meaning.traits else None
+
+
+def _compared_processor(identity: Identity) -> Processor | None:
+    """What an image processor does is stated in the model's `Preprocessing`."""
+    processor = identity.provenance.processor
+    is_compared = processor and (processor.has_tokenizer or processor.has_feature_extractor)
+    return processor if is_compared else None
 
 
 def _of(model: MatchedRunner, sample: Batch) -> Statements:
