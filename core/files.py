@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from triton_parity.core.errors import InputError, UnavailableError
 log = logging.getLogger(__name__)
 
 MIB = 1 << 20
+MAX_LINE_CHARACTERS = 16 * MIB
 StrPath = str | os.PathLike[str]
 
 # What chardet may choose from. Windows-1252 is the only Latin code page: a short list of names has
@@ -29,6 +30,10 @@ _ENCODINGS = (
     "utf-32-be", "cp1252", "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp932", "euc-jp",
     "gb18030", "big5", "cp949",
 )  # fmt: skip
+_ENCODING_BLOCK = 64 << 10
+# What "surrogateescape" puts in place of a byte that is not valid.
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_RESAVE = "Save it as UTF-8 text."
 # Old Windows programs end a text file with Ctrl-Z.
 _END_OF_FILE = "\x1a"
 _LFS_POINTER = b"version https://git-lfs"
@@ -87,44 +92,110 @@ def refuse_lfs_pointer(path: Path, what: str) -> None:
         raise LfsPointerError(message, "Run: git lfs pull")
 
 
-def read_bytes(path: StrPath, what: str, limit: int) -> bytes:
+def require_size(path: StrPath, what: str, limit: int) -> Path:
     file = require_file(path, what)
     size = file.stat().st_size
     if size > limit:
         message = f"The {what} {file} has {size:,} bytes; the limit is {limit // MIB} MiB."
         raise InputError(message, "Check that this is the file that you meant.")
+    return file
+
+
+@contextmanager
+def reporting_read_errors(path: Path, what: str) -> Iterator[None]:
     try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from error
+
+
+def read_bytes(path: StrPath, what: str, limit: int) -> bytes:
+    file = require_size(path, what, limit)
+    with reporting_read_errors(file, what):
         refuse_lfs_pointer(file, what)
         return file.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read the {what} {file}: {error.strerror}.") from error
 
 
 def read_text(path: StrPath, what: str, limit: int) -> str:
     """Read text in the encoding that chardet finds, with every line ending as a newline."""
-    import chardet
+    return "".join(TextFile(require_size(path, what, limit), what).lines())
 
-    raw = read_bytes(path, what, limit)
-    content = raw.removesuffix(_END_OF_FILE.encode())
-    encoding = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=limit)["encoding"]
-    resave = "Save it as UTF-8 text."
-    binary = InputError(f"The {what} {path} is a binary file, not text.", resave)
-    if encoding is None:
-        raise binary
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        message = f"The {what} {path} is not text: byte {error.start} is not valid {encoding}."
-        raise InputError(message, resave) from None
-    if "\0" in text:
-        raise binary
-    # chardet chooses any other encoding by statistics, which a short file can mislead.
-    is_certain = encoding.lower().startswith(("ascii", "utf"))
-    if not is_certain and (example := re.search(r".{0,20}[^\x00-\x7f][^\r\n]{0,20}", text)):
-        message = "%s is not UTF-8, and was read as %s. If %r is garbled, save the file as UTF-8."
-        log.warning(message, path, encoding, example[0])
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return text.replace("\ufeff", "").removesuffix(_END_OF_FILE)
+
+class TextFile:
+    """A text file that is read a line at a time, in the encoding that chardet finds."""
+
+    def __init__(self, path: Path, what: str) -> None:
+        import chardet
+
+        self.path, self.what = path, what
+        with reporting_read_errors(path, what):
+            refuse_lfs_pointer(path, what)
+            sample = _telling_part(path).removesuffix(_END_OF_FILE.encode())
+        guess = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample) + 1)
+        if (encoding := guess["encoding"]) is None:
+            raise self._binary_error()
+        self._encoding = encoding
+        # chardet chooses any other encoding by statistics, which a short file can mislead.
+        if not encoding.lower().startswith(("ascii", "utf")):
+            found = (re.search(r".{0,20}[^\x00-\x7f].{0,20}", line) for line in self.lines())
+            if example := next(filter(None, found), None):
+                text = (
+                    "%s is not UTF-8, and was read as %s. If %r is garbled, save the file as UTF-8."
+                )
+                log.warning(text, path, encoding, example[0])
+
+    def lines(self) -> Generator[str]:
+        """Yield the lines, each with its line ending as a newline."""
+        number, after_return = 0, False
+        with (
+            reporting_read_errors(self.path, self.what),
+            self.path.open(encoding=self._encoding, errors="surrogateescape", newline="") as file,
+        ):
+            try:
+                while line := file.readline(MAX_LINE_CHARACTERS + 1):
+                    # Python's csv module on Windows ends a line with \r\r\n.
+                    if not (after_return and line == "\r\n"):
+                        number += 1
+                        yield self._cleaned(line, number)
+                    after_return = line.endswith("\r")
+            except UnicodeError:
+                raise self._undecodable_error(f"after line {number}, it") from None
+
+    def _cleaned(self, line: str, number: int) -> str:
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise InputError(
+                f"Line {number} of {self.path} is longer than the limit of "
+                f"{MAX_LINE_CHARACTERS:,} characters.",
+                "Check that this is the file that you meant.",
+            )
+        if "\0" in line:
+            raise self._binary_error()
+        if not line.isascii() and _UNDECODED.search(line):
+            raise self._undecodable_error(f"line {number}")
+        text = line.rstrip("\r\n")
+        ended = text + "\n" if text != line else text.removesuffix(_END_OF_FILE)
+        return ended.replace("\ufeff", "")
+
+    def _binary_error(self) -> InputError:
+        return InputError(f"The {self.what} {self.path} is a binary file, not text.", _RESAVE)
+
+    def _undecodable_error(self, place: str) -> InputError:
+        message = f"The {self.what} {self.path} is not text: {place} is not valid {self._encoding}."
+        return InputError(message, _RESAVE)
+
+
+def _telling_part(path: Path) -> bytes:
+    """Return the bytes that show a file's encoding: of a long file, the lines that are not ASCII."""
+    with path.open("rb") as file:
+        start = file.read(_ENCODING_BLOCK)
+        if len(start) < _ENCODING_BLOCK or b"\0" in start:  # UTF-16 and UTF-32 have zeros.
+            return start
+        file.seek(0)
+        part = b""
+        while len(part) < _ENCODING_BLOCK and (line := file.readline(MAX_LINE_CHARACTERS)):
+            if not line.isascii():
+                part += line
+    return part or start
 
 
 def parse_versioned(raw: bytes, where: object, newest: int) -> dict[str, Any]:

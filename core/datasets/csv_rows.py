@@ -5,19 +5,22 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 
 from triton_parity.core import files
 from triton_parity.core.errors import InputError
 
 MAX_COLUMNS = 1000
+DELIMITERS = "\t;|,"
+# For a file of one column. No text file holds this character.
+NO_DELIMITER = "\0"
 # How much of a file's start decides its delimiter.
 _SNIFF_CHARACTERS = 200_000
 _SNIFF_LINES = 200
-_LINE = re.compile(r".*\n|.+")
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,54 +47,109 @@ class Table:
     """
 
     def __init__(
-        self, path: Path, what: str, limit: int, is_row: Callable[[Sequence[str]], bool]
+        self,
+        path: Path,
+        what: str,
+        limit: int | None,
+        is_row: Callable[[Sequence[str]], bool] = lambda _: False,
     ) -> None:
         self.path = path
-        self._what = what
         self._is_row = is_row
-        text = files.read_text(path, what, limit)
-        declared = re.match(r'"?sep=([^"\n])"?[ \t]*\n', text, re.IGNORECASE)
-        # The newline after the declaration stays, so that lines keep their numbers.
-        self.text = text[declared.end() - 1 :] if declared else text
-        self._delimiter = declared[1] if declared else _delimiter(text)
+        self._file = files.TextFile(files.require_size(path, what, limit) if limit else path, what)
+        self.head = _head(self._file)
+        first = self.head[0] if self.head else ""
+        self._declared = re.match(r'"?sep=([^"\n])"?[ \t]*\n', first, re.IGNORECASE)
+        self.delimiter = self._declared[1] if self._declared else _delimiter(self.head)
+
+    @property
+    def text(self) -> str:
+        return "".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        lines = self._file.lines()
+        # An empty line stands for the declaration, so that lines keep their numbers.
+        return chain(["\n"], islice(lines, 1, None)) if self._declared else lines
 
     def __iter__(self) -> Iterator[Row]:
         """Yield the rows that are not empty, comments or Markdown code fences."""
-        line_count = self.text.count("\n", 0, -1) + 1  # A final newline starts no line.
-        # Only a row whose quote is still open reads on into the extra line.
-        lines = chain((match[0] for match in _LINE.finditer(self.text)), ["\n"])
-        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
         used: set[int] = set()
-        first_line = 1
-        try:
-            for cells in reader:
-                row = Row(first_line, _trimmed(cells))
-                if reader.line_num > row.line:
-                    if reader.line_num > line_count:
-                        raise self.unclosed_quote_error(row.line)
-                    self._check_spanning_cells(row.line, cells)
-                first_line = reader.line_num + 1
-                if not _has_content(row.cells):
-                    continue
-                used.update(row.used_columns)
-                if len(used) > MAX_COLUMNS:
-                    raise InputError(
-                        f"The {self._what} {self.path} has {len(used):,} columns by line "
-                        f"{row.line}; the limit is {MAX_COLUMNS:,}."
-                    )
-                yield row
-        except csv.Error as error:
-            if reader.line_num > first_line:
-                raise self.unclosed_quote_error(first_line) from None
-            raise InputError(f"Cannot read line {first_line} of {self.path}: {error}.") from None
+        for row in self.records():
+            if not _has_content(row.cells):
+                continue
+            used.update(row.used_columns)
+            if len(used) > MAX_COLUMNS:
+                raise InputError(
+                    f"The {self._file.what} {self.path} has {len(used):,} columns by line "
+                    f"{row.line}; the limit is {MAX_COLUMNS:,}."
+                )
+            yield row
 
-    def _check_spanning_cells(self, line: int, cells: Sequence[str]) -> None:
+    def records(self) -> Iterator[Row]:
+        """Yield every row that is not empty."""
+        lines = enumerate(self._lines(), 1)
+        ahead = next(lines, None)
+        while ahead:
+            (number, line), ahead = ahead, next(lines, None)
+            if '"' not in line or self._has_bare_quotes(line, ahead[1] if ahead else ""):
+                cells = line.split(self.delimiter)
+            else:
+                below = (text for _, text in chain([ahead] if ahead else [], lines))
+                cells, line_count = self._parse(number, line, below)
+                if line_count > 1:
+                    ahead = next(lines, None)
+            if trimmed := _trimmed(cells):
+                yield Row(number, trimmed)
+
+    def _has_bare_quotes(self, line: str, following: str) -> bool:
+        """Return whether a line's quotes are part of its text, as in the TSV files of GLUE."""
+        if self.delimiter not in ("\t", NO_DELIMITER):
+            return False
+        cells = [cell.strip() for cell in line.split(self.delimiter)]
+        odd = [cell for cell in cells if cell.startswith('"') and not _QUOTED.fullmatch(cell)]
+        if not all(_QUOTED.fullmatch(cell + '"') for cell in odd):
+            return True  # Text goes on after the closing quote.
+        # A quote stays open. Its cell goes on, unless this line and the next are whole rows.
+        tabs = {text.count("\t") for text in (line, following) if text}
+        return bool(odd) and self.delimiter == "\t" and tabs == {self._usual_tabs}
+
+    @cached_property
+    def _usual_tabs(self) -> int:
+        counts = Counter(line.count("\t") for line in self.head if "\t" in line)
+        return max(counts, key=counts.__getitem__, default=-1)
+
+    def _parse(self, number: int, line: str, below: Iterator[str]) -> tuple[list[str], int]:
+        """Return the cells of the row that begins with `line`, and how many lines it has."""
+        taken = [line]
+
+        def lines() -> Iterator[str]:
+            yield line
+            for text in below:
+                taken.append(text)
+                yield text
+            raise self.unclosed_quote_error(number)
+
+        try:
+            cells = next(csv.reader(lines(), delimiter=self.delimiter, skipinitialspace=True))
+        except csv.Error:
+            raise InputError(
+                f"Line {number} of {self.path} has a cell that is longer than the limit of "
+                f"{csv.field_size_limit():,} characters, or opens a quote that it does not close.",
+                "Shorten the cell, or close the quote. JSON Lines and Parquet take longer texts.",
+            ) from None
+        if len(taken) > 1:
+            self._check_spanning_cells(number, cells, "".join(taken))
+        return cells, len(taken)
+
+    def _check_spanning_cells(self, line: int, cells: Sequence[str], source: str) -> None:
         for cell in cells:
             if "\n" not in cell:
                 continue
-            for inner in cell.split("\n"):
-                if self._is_row([part.strip(' "') for part in inner.split(self._delimiter)]):
-                    raise self.unclosed_quote_error(line)
+            # Otherwise, what ended the cell was the opening quote of a later one.
+            is_closed = '"' + cell.rstrip(" ").replace('"', '""') in source
+            parts = (inner.split(self.delimiter) for inner in cell.split("\n"))
+            rows = ([part.strip(' "') for part in each] for each in parts)
+            if not is_closed or any(map(self._is_row, rows)):
+                raise self.unclosed_quote_error(line)
 
     def unclosed_quote_error(self, line: int) -> InputError:
         return InputError(
@@ -99,6 +157,16 @@ class Table:
             "so the lines below it would be read as one cell.",
             'Close the quote on that line, or remove it. Inside quotes, a quote is written "".',
         )
+
+
+def _head(file: files.TextFile) -> list[str]:
+    head, size = [], 0
+    for line in islice(file.lines(), _SNIFF_LINES):
+        head.append(line)
+        size += len(line)
+        if size > _SNIFF_CHARACTERS:
+            break
+    return head
 
 
 def _trimmed(cells: Sequence[str]) -> list[str]:
@@ -112,22 +180,24 @@ def _has_content(cells: Sequence[str]) -> bool:
     return any(cells) and not cells[0].startswith(("# ", "```"))
 
 
-def _delimiter(text: str) -> str:
+def split_line(line: str, delimiter: str) -> list[str]:
+    """Parse a line alone, so that an open quote cannot hide the later lines."""
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return []
+
+
+def _delimiter(head: Sequence[str]) -> str:
     """Return the delimiter that gives most rows one width. csv.Sniffer is misled by titles."""
-    head = text[:_SNIFF_CHARACTERS].split("\n")[:_SNIFF_LINES]
 
     def rows_of_equal_width(delimiter: str) -> int:
-        widths = Counter[int]()
-        # Each line is parsed alone, so that an open quote cannot hide the later lines.
-        for line in head:
-            with suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                if len(cells) > 1 and _has_content(_trimmed(cells)):
-                    widths[len(cells)] += 1
+        rows = (split_line(line, delimiter) for line in head)
+        widths = Counter(len(row) for row in rows if len(row) > 1 and _has_content(_trimmed(row)))
         return max(widths.values(), default=0)
 
     # A tie goes to the rarer character, since names can hold commas.
-    best = max("\t;|,", key=rows_of_equal_width)
+    best = max(DELIMITERS, key=rows_of_equal_width)
     return best if rows_of_equal_width(best) else ","
 
 

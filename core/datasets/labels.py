@@ -50,7 +50,7 @@ def _loose_key(name: str) -> str:
     return " ".join(re.sub(r"[_-]", " ", unicodedata.normalize("NFKC", name).casefold()).split())
 
 
-def _match_by_name(data_names: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
+def match_by_name(data_names: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
     """Return the index of each name that matches exactly one class, in full or by a synonym."""
     exact: dict[str, set[int]] = {}
     loose: dict[str, set[int]] = {}
@@ -74,7 +74,7 @@ def match_classes(
 ) -> dict[str, int] | None:
     """Return the model's class index for each name in the data, or None if none can be matched."""
     names = sorted(set(data_names))
-    matched = _match_by_name(names, classes)
+    matched = match_by_name(names, classes)
     if len(matched) == len(names):
         return matched
     numbers = {name: csv_rows.whole_number(name) for name in names if name not in matched}
@@ -120,7 +120,7 @@ def class_indexes(
     indexes = _numbers_as_indexes(stored, where)
     if indexes is None:
         return None
-    matched = _match_by_name(names, data_spec.classes)
+    matched = match_by_name(names, data_spec.classes)
     if names and len(matched) == len(names) and indexes.max(initial=0) < len(names):
         # NO_LABEL is -1, so it indexes the last entry and stays NO_LABEL.
         model_indexes = np.array([matched[name] for name in names] + [NO_LABEL])

@@ -1,0 +1,185 @@
+"""Reading a CSV or TSV file as rows under headings: finding the headings, below any title."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import dropwhile, islice
+from pathlib import Path
+from statistics import median
+
+from triton_parity.core.datasets import csv_rows
+from triton_parity.core.datasets.csv_rows import NO_DELIMITER, Table
+from triton_parity.core.datasets.rows.row_file import Row, RowFile, numbered, shorten
+from triton_parity.core.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# The headings are looked for in this many rows.
+_TOP_ROWS = 50
+# In a file of one column, nothing sets a title apart from the data, so it must be this short.
+_TITLE_ROWS = 4
+_NUMBER = re.compile(r"[-+\u2212(]?[$€£]?[.,]?\d[\d.,' \u00a0\u202f]*(?:[eE][-+]?\d+)?[%)]?")
+_FENCE = re.compile(r"```\w*")
+
+
+def open_delimited(
+    path: Path, known: Collection[str], classes: Collection[str], *, comments: bool
+) -> RowFile:
+    """Open a file whose headings may be among `known`. With `comments`, `#` begins a comment."""
+    table = Table(path, "data", None)
+    words = {csv_rows.heading(word) for word in known} - {""}
+    _settle_delimiter(table, words)
+
+    def records() -> Iterator[csv_rows.Row]:
+        return (
+            row for row in table.records() if not _FENCE.fullmatch(row.cells[0]) or row.cells[1:]
+        )
+
+    top = list(islice(records(), _TOP_ROWS))
+    if not top:
+        raise InputError(f"{path} holds no samples.")
+    at = _find_headings(top, words, {csv_rows.heading(name) for name in classes})
+    if at is None:
+        start, repeated = top[0].line, None
+        headings = numbered(_usual_width(top))
+    else:
+        start, repeated = top[at].line + 1, top[at].cells
+        headings = _headings(top[at].cells, top[at + 1 :])
+        if at:
+            log.info(
+                "In %s, the headings are on line %d. What is above is left out.", path, start - 1
+            )
+    width = len(headings)
+
+    def read() -> Iterator[Row]:
+        for row in dropwhile(lambda row: row.line < start, records()):
+            cells = row.cells
+            # A file that was joined from several repeats its headings.
+            if (cells == repeated and width > 1) or (comments and _is_comment(cells)):
+                continue
+            if len(cells) > width:
+                raise _too_wide_error(table, row, width)
+            yield Row(row.line, cells + [""] * (width - len(cells)))
+
+    return RowFile(path, headings, read, at is not None, delimiter=table.delimiter)
+
+
+def _is_comment(cells: Sequence[str]) -> bool:
+    return cells[0].startswith(("# ", "##")) or cells[0] == "#"
+
+
+def _settle_delimiter(table: Table, words: Collection[str]) -> None:
+    """Let a line of known headings decide the delimiter, since sentences hold all of them."""
+    lines = [line for line in table.head if line.strip() and not line.lower().startswith("sep=")]
+    alone = False
+    for place, line in enumerate(lines[:_TOP_ROWS]):
+        for delimiter in (table.delimiter, *csv_rows.DELIMITERS):
+            cells = csv_rows.split_line(line, delimiter)
+            is_first_or_usual = place == 0 or delimiter == table.delimiter
+            if len(cells) > 1 and is_first_or_usual and _are_known(cells, words):
+                table.delimiter = delimiter
+                return
+        alone = alone or (place < _TITLE_ROWS and csv_rows.heading(line) in words)
+        if alone and place >= _TITLE_ROWS:
+            break
+    # Without headings, sentences have one column if their widths do not agree.
+    widths = Counter(len(csv_rows.split_line(line, table.delimiter)) for line in lines)
+    is_prose = table.delimiter != "\t" and not any('"' in line for line in lines)
+    if alone or (is_prose and lines and 2 * widths[1] >= len(lines) and len(lines) > _TITLE_ROWS):
+        table.delimiter = NO_DELIMITER
+
+
+def _are_known(cells: Sequence[str], words: Collection[str]) -> bool:
+    """Return whether cells are headings of which one is known, and not a sentence with one."""
+    is_short = all(
+        len(cell.split()) <= 8 and not cell.strip().endswith((".", "!")) for cell in cells
+    )
+    return is_short and any(csv_rows.heading(cell) in words for cell in cells)
+
+
+def _usual_width(rows: Sequence[csv_rows.Row]) -> int:
+    """Return the greatest width that more than a stray row has. Empty last cells narrow a row."""
+    widths = Counter(len(row.cells) for row in rows if not _is_comment(row.cells))
+    common = [width for width, count in widths.items() if 4 * count > widths.total()]
+    return max(common or widths, default=1)
+
+
+def _find_headings(
+    top: Sequence[csv_rows.Row], words: Collection[str], classes: Collection[str]
+) -> int | None:
+    """Return the place of the headings among the top rows, or None if there are none."""
+    width = _usual_width(top)
+    if width == 1:
+        for place, row in enumerate(top[:_TITLE_ROWS]):
+            if _are_known(row.cells, words):
+                return place
+    for place, row in enumerate(top):
+        below = top[place + 1 :]
+        if len(row.cells) > 1 and _are_known(row.cells, words):
+            # A note such as `Model,resnet` or `label: 1 is spam` may stand above the headings.
+            if len(row.cells) >= width or not any(_are_known(r.cells, words) for r in below[:5]):
+                return place
+        elif (
+            _is_comment(row.cells)
+            or len(row.cells) < width
+            or any(
+                len(r.cells) > 1 and _are_known(r.cells, words) and not _has_number(r)
+                for r in below[:5]
+            )
+        ):
+            continue
+        else:
+            return place if _differs_from_data(row.cells, below, classes) else None
+    return None
+
+
+def _has_number(row: csv_rows.Row) -> bool:
+    return any(_NUMBER.fullmatch(cell) for cell in row.cells)
+
+
+def _differs_from_data(
+    cells: Sequence[str], below: Sequence[csv_rows.Row], classes: Collection[str]
+) -> bool:
+    """Return whether a row, none of whose cells is a known heading, is headings all the same."""
+    named = [cell for cell in cells if cell]
+    if len(named) > 2 and named == [str(number) for number in range(len(named))]:
+        return True  # What pandas writes for columns that have no names.
+    filled = [
+        (cell, [row.cell(column) for row in below if row.cell(column)])
+        for column, cell in enumerate(cells)
+        if cell
+    ]
+    over_numbers = [
+        not _NUMBER.fullmatch(cell)
+        for cell, values in filled
+        if 2 * sum(bool(_NUMBER.fullmatch(value)) for value in values) > len(values)
+    ]
+    if over_numbers:
+        return 2 * sum(over_numbers) > len(over_numbers)
+    if any(cell in values or csv_rows.heading(cell) in classes for cell, values in filled):
+        return False
+    is_name = all(re.fullmatch(r"[\w#-]+(?: [\w#-]+){0,2}", cell) for cell in named)
+    return is_name and any(
+        values and median(len(value.split()) for value in values) > 2 * len(cell.split())
+        for cell, values in filled
+    )
+
+
+def _headings(cells: Sequence[str], below: Sequence[csv_rows.Row]) -> tuple[str, ...]:
+    first = cells[0].removeprefix("# ")  # As numpy's savetxt writes it.
+    # R writes no heading for its column of row names.
+    has_row_names = len(below) > 1 and all(
+        len(row.cells) == len(cells) + 1 and row.cells[0] == str(number)
+        for number, row in enumerate(below, 1)
+    )
+    return ("", first, *cells[1:]) if has_row_names else (first, *cells[1:])
+
+
+def _too_wide_error(table: Table, row: csv_rows.Row, width: int) -> InputError:
+    return InputError(
+        f"Line {row.line} of {table.path} has {len(row.cells)} cells, and the file has {width} "
+        f"column(s): {shorten(table.delimiter.join(row.cells), 80)!r}.",
+        f"Put quotes around a text or a number that holds {table.delimiter!r}, and give each "
+        "column a heading.",
+    )
