@@ -138,6 +138,10 @@ class DataFlags(PreprocessingFlags):
     ] = False
     column: Columns = None
     label_column: LabelColumn = None
+    tokenizer: Annotated[
+        str | None,
+        Option(metavar="ID_OR_FOLDER", help="Read text with this tokenizer, not the model's own."),
+    ] = None
 
     def options(self) -> DataOptions:
         return DataOptions(
@@ -147,6 +151,7 @@ class DataFlags(PreprocessingFlags):
             self.preprocessed,
             tuple(self.column or ()),
             self.label_column,
+            self.tokenizer,
         )
 
 

@@ -1,7 +1,9 @@
 """Opening data for a model, with the preprocessing and class names that the model states."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from triton_parity.core import files
 from triton_parity.core.datasets import labels as label_files
@@ -10,7 +12,9 @@ from triton_parity.core.datasets.batches import Dataset, DataSpec
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.readers import Data, open_data
 from triton_parity.core.errors import InputError
-from triton_parity.runtime.runner import Runner
+from triton_parity.core.signature import Signature
+from triton_parity.runtime.runner import Provenance, Runner
+from triton_parity.runtime.sources.hugging_face import tokenizers
 from triton_parity.validate.measure.output_kinds import KINDS
 
 
@@ -26,6 +30,8 @@ class DataOptions:
         columns: The headings of the columns to read from a file of rows. The default is to find
             them by their headings.
         label_column: The heading of the column with the labels, or "none".
+        tokenizer: One of transformers' tokenizers, or its folder or hub id, to use in place of the
+            one that is stored with the model.
     """
 
     limit: int | None = None
@@ -34,12 +40,31 @@ class DataOptions:
     preprocessed: bool = False
     columns: Sequence[str] = ()
     label_column: str | None = None
+    tokenizer: Any = None
+
+
+def given_tokenizer(options: DataOptions) -> Any:
+    given = options.tokenizer
+    if isinstance(given, str | os.PathLike):
+        return tokenizers.load(os.fspath(given), {})
+    if given is not None and not hasattr(given, "num_special_tokens_to_add"):
+        raise InputError(
+            f"A {type(given).__name__} cannot be used as the tokenizer.",
+            "Give one of transformers' tokenizers, or its folder or hub id. One from the "
+            "tokenizers library becomes that with PreTrainedTokenizerFast(tokenizer_object=...).",
+        )
+    return given
 
 
 def data_spec_for(models: Sequence[Runner], options: DataOptions) -> DataSpec:
     """Describe the data that the first model needs. Whatever it does not state, another may."""
-    signature = models[0].signature
     stated = [model.identity.provenance for model in models]
+    return data_spec_from(models[0].signature, stated, options)
+
+
+def data_spec_from(
+    signature: Signature, stated: Sequence[Provenance], options: DataOptions
+) -> DataSpec:
     steps = next((each.preprocessing for each in stated if each.preprocessing), None)
     classes = next((each.labels for each in stated if each.labels), ())
     if options.labels is not None:
@@ -62,6 +87,7 @@ def data_spec_for(models: Sequence[Runner], options: DataOptions) -> DataSpec:
         task=next((each.task for each in stated if each.task), None),
         columns=tuple(options.columns),
         label_column=options.label_column,
+        tokenizer=given_tokenizer(options),
     )
 
 

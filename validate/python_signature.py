@@ -24,8 +24,9 @@ from triton_parity.core.errors import InputError, ModelError, first_line
 from triton_parity.core.signature import Arrays, Signature, TensorSpec, triton_type
 from triton_parity.runtime.python_model import Caller, PythonModel
 from triton_parity.runtime.sources.flatten_io import Parameters
+from triton_parity.validate import python_text
 from triton_parity.validate.measure.send_batches import USUAL_BATCH_SIZE
-from triton_parity.validate.model_data import DataOptions
+from triton_parity.validate.model_data import DataOptions, given_tokenizer
 
 Inputs = tuple[TensorSpec, ...]
 _IMAGES: list[Inputs] = [
@@ -47,12 +48,19 @@ def infer(
 ) -> tuple[Signature, Arrays]:
     """Return the signature, and an example of its inputs. `first_items` may be the data's path."""
     failures: dict[str, None] = {}
-    readings = _readings(model.parameters, first_items, options)
+    tokenizer = given_tokenizer(options)
+    if tokenizer is None:
+        readings = _readings(model.parameters, first_items, options)
+    else:
+        readings = [python_text.inputs_for(model.parameters, tokenizer)]
     for max_batch_size, counts in ((USUAL_BATCH_SIZE, (2, 3)), (0, (1,))):
         for inputs in readings:
             try:
-                batches = _read(inputs, first_items, options)
-                inputs = _narrowed(inputs, batches)
+                if tokenizer is None:
+                    batches = _read(inputs, first_items, options)
+                    inputs = _narrowed(inputs, batches)
+                else:
+                    batches = python_text.examples(inputs, tokenizer)
                 caller = Caller(model, inputs)
                 outputs = _outputs(caller, batches, counts)
             except (InputError, ModelError) as error:

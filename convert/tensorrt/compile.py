@@ -29,8 +29,6 @@ from triton_parity.convert.tensorrt.job import (
     Network,
 )
 from triton_parity.core import files
-from triton_parity.core.datasets.batches import DataSpec
-from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.readers import Data, open_data
 from triton_parity.core.errors import InputError, UnavailableError
 from triton_parity.core.repository import manifest as manifests
@@ -42,8 +40,10 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import input_bounds
 from triton_parity.core.triton.serving_options import ServingOptions
 from triton_parity.runtime.formats import tensorrt_engine
+from triton_parity.runtime.runner import Provenance
 from triton_parity.serve import compile_in_container, compose
 from triton_parity.serve.compose import Engine
+from triton_parity.validate.model_data import DataOptions, data_spec_from
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +81,7 @@ def trt(
     options: EngineOptions | None = None,
     engine: Engine | None = None,
     data: Data | None = None,
+    data_options: DataOptions | None = None,
     timing_cache: files.StrPath | None = None,
     force: bool = False,
     serving: ServingOptions | None = None,
@@ -97,6 +98,7 @@ def trt(
         options: The options to build the engine with.
         engine: The server to build for. For "compose", the build runs in the matching NGC image.
         data: Samples for the check against the parent. By default, random inputs.
+        data_options: How to read the data.
         timing_cache: The file for TensorRT's kernel timings. By default, in the user's cache.
         force: Compile even if nothing has changed.
         serving: Changes to the config.
@@ -120,7 +122,7 @@ def trt(
         job = replace(job, unchanged_in=previous.manifest.options["environment"])
     cache = Path(timing_cache or files.cache_folder() / f"timing-{engine}-{compose.tag()}.cache")
     with _job_folder(original, job) as folder:
-        _save_samples(original, job, data, folder)
+        _save_samples(original, job, data, data_options or DataOptions(), folder)
         if cache.is_file():
             shutil.copyfile(cache, folder / TIMING_CACHE)
         result = run_job(folder, engine)
@@ -261,16 +263,19 @@ def _parent_files(parent: Artifact, job: Job) -> dict[str, Path]:
     return {"model.pt": parent.path} | ({store.EXPORT: export} if export else {})
 
 
-def _save_samples(parent: Artifact, job: Job, data: Data | None, folder: Path) -> None:
+def _save_samples(
+    parent: Artifact, job: Job, data: Data | None, options: DataOptions, folder: Path
+) -> None:
     if data is None:
         return
-    steps = (parent.manifest.preprocessing if parent.manifest else None) or Preprocessing()
-    data_spec = DataSpec(job.signature, steps, limit=CHECK_SAMPLES, labelled=False)
+    data_spec = data_spec_from(job.signature, [Provenance.of(parent)], options)
+    data_spec = replace(data_spec, limit=CHECK_SAMPLES, labelled=False)
     (folder / "samples").mkdir()
     dataset = open_data(data, data_spec, allow_non_finite=True)
     for number, batch in enumerate(dataset.batches(CHECK_SAMPLES)):
         arrays: dict[str, Any] = batch.inputs
         np.savez(folder / "samples" / f"{number:04}.npz", **arrays)
+    dataset.log_notes()
 
 
 def run_job(folder: Path, engine: Engine, *, echo: bool = False) -> JobResult:

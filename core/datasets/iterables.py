@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,25 @@ from PIL import Image
 from triton_parity.core import files
 from triton_parity.core.datasets import images, labels, to_inputs
 from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
+from triton_parity.core.datasets.text import python_data
 from triton_parity.core.errors import InputError, first_line
 from triton_parity.core.signature import Array
 
 
 def open_iterable(data: Iterable[Any], data_spec: DataSpec) -> Dataset:
-    """Open samples or batches: arrays, tensors, images or paths, with or without labels."""
+    """Open samples or batches: arrays, tensors, images, paths or texts, with or without labels."""
     specs = data_spec.signature.inputs
-    items = [data] if isinstance(data, Mapping) else data
+    notes: dict[str, str] = {}
 
     def read() -> Iterator[Batch]:
+        rest = iter(_items(data))
+        first = list(islice(rest, 1))
+        if first and python_data.is_text(first[0], data_spec):
+            yield from python_data.batches(chain(first, rest), data_spec, notes)
+        else:
+            yield from read_arrays(chain(first, rest))
+
+    def read_arrays(items: Iterable[Any]) -> Iterator[Batch]:
         to_model_inputs = to_inputs.InputConverter(data_spec, "The data")
         done = 0
         for item in items:
@@ -47,7 +57,16 @@ def open_iterable(data: Iterable[Any], data_spec: DataSpec) -> Dataset:
             done += count
             yield batch
 
-    return Dataset(type(data).__name__, size=None, read=read)
+    return Dataset(type(data).__name__, size=None, read=read, notes=notes)
+
+
+def _items(data: Any) -> Iterable[Any]:
+    if isinstance(data, Mapping):
+        return [data]
+    if hasattr(data, "itertuples"):  # Iterating over a DataFrame would give its headings.
+        rows = data.itertuples(index=False, name=None)
+        return (dict(zip(map(str, data.columns), row, strict=True)) for row in rows)
+    return iter(data)
 
 
 def _split_item(item: Any, data_spec: DataSpec) -> tuple[list[Any], Any]:

@@ -62,7 +62,13 @@ class StandardModel(ServedModel):
             location=transport.url,
             concurrency=2 if self.signature.max_batch_size > 1 else 4,
             confirm=self.confirm,
-            stated_provenance=Provenance(preprocessing=lent.preprocessing, labels=lent.labels),
+            stated_provenance=Provenance(
+                preprocessing=lent.preprocessing,
+                labels=lent.labels,
+                task=lent.task,
+                output_kinds=lent.output_kinds,
+                processor=lent.processor,
+            ),
             stated_meaning=Meaning(),
         )
 

@@ -70,7 +70,8 @@ def _processor_sha256(identity: Identity) -> str | None:
 
 def _compared_processor(identity: Identity) -> Processor | None:
     """What an image processor does is stated in the model's `Preprocessing`."""
-    processor = identity.provenance.processor
+    # A model that states its own meaning has only borrowed any processor, to read the data with.
+    processor = None if identity.stated_meaning else identity.provenance.processor
     is_compared = processor and (processor.has_tokenizer or processor.has_feature_extractor)
     return processor if is_compared else None
 
