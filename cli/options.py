@@ -48,6 +48,9 @@ Columns = Annotated[
 LabelColumn = Annotated[
     str | None, Option(metavar="HEADING", help="The column of --data with the labels, or 'none'.")
 ]
+MultiLabel = Annotated[
+    bool, Option("--multi-label", help="Give each class's logit a sigmoid, in place of a softmax.")
+]
 KeepFp32 = Annotated[
     list[str] | None,
     Option(metavar="MODULE", help="Keep this module and its submodules in FP32. Repeatable."),
