@@ -19,7 +19,7 @@ from triton_parity.cli.options import DEFAULT_REPO, DataFlags, LocationFlags, Pr
 from triton_parity.cli.sagemaker import EndpointFlags
 from triton_parity.core import InputError, files
 from triton_parity.core.errors import listing, missing_extra
-from triton_parity.core.repository.store import Repository
+from triton_parity.core.repository.store import Repository, repo_flag
 from triton_parity.core.triton.releases import Release
 from triton_parity.deploy.python_backend import generate
 from triton_parity.deploy.python_backend.generate import Generated
@@ -108,12 +108,33 @@ def ensemble(
     model: Selected = None,
     name: options.Name = "classify",
     top: Annotated[int, Option(metavar="N", help="How many classes to return.")] = 5,
+    pairs: Annotated[
+        bool | None,
+        Option(help="Take two texts. Default: only for a reranker, or to answer questions."),
+    ] = None,
+    multi_label: options.MultiLabel = False,
+    pack: Annotated[
+        str | None,
+        Option(metavar="3.X", help="Pack the packages that it needs, for the server's Python."),
+    ] = None,
     repo: options.Repo = DEFAULT_REPO,
 ) -> None:
-    """Generate an image classification ensemble. It maps encoded images to labels and scores."""
-    given = steps.preprocessing()
-    _published(deploy.ensemble(model, name=name, top=top, preprocessing=given, repo=repo))
-    console.say(f"Try it: validate predict {name} IMAGE --start-server", to=console.err)
+    """Generate an ensemble that takes raw text or encoded images. A classifier's returns labels."""
+    generated = deploy.ensemble(
+        model,
+        name=name,
+        top=top,
+        preprocessing=steps.preprocessing(),
+        pairs=pairs,
+        multi_label=multi_label,
+        pack=pack,
+        repo=repo,
+    )
+    _published(generated)
+    inputs = Repository(repo).get(name).signature.inputs
+    sample = ["IMAGE"] if inputs[0].name == "image" else ["--text", "TEXT"] * len(inputs)
+    words = ["validate", "predict", name, *sample, "--start-server", *repo_flag(repo)]
+    console.say(f"Try it: {shlex.join(words)}", to=console.err)
 
 
 @commands.command(app)

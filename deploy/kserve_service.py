@@ -17,6 +17,7 @@ from triton_parity.core.triton import config as configs
 from triton_parity.core.triton import releases
 from triton_parity.core.triton.releases import Release
 from triton_parity.deploy import kserve_needs, native_code
+from triton_parity.deploy.python_backend import ensembles
 from triton_parity.validate.linter import commands
 
 log = logging.getLogger(__name__)
@@ -105,6 +106,7 @@ def kserve(
         gpus = max(kserve_needs.gpu_count(artifacts, engines), int(gpu))
         _require_loadable(repository, target, in_bucket=in_bucket)
         native_code.warn_of_hardware(artifacts)
+        ensembles.warn_of_packages(artifacts)
         if in_bucket and target < Release(releases.DEFAULT):
             _warn_of_unread_graphs(artifacts, target)
 

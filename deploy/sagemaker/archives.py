@@ -15,7 +15,7 @@ from triton_parity.core.repository import gate, store
 from triton_parity.core.repository.store import Artifact, Repository
 from triton_parity.core.triton.releases import Release
 from triton_parity.deploy import native_code
-from triton_parity.deploy.python_backend import generate
+from triton_parity.deploy.python_backend import ensembles, generate
 from triton_parity.deploy.sagemaker import image_uri
 from triton_parity.validate.linter import commands
 
@@ -73,6 +73,7 @@ def package(
     for artifact in members:
         _require_servable(repository, artifact, target)
     native_code.warn_of_hardware(members)
+    ensembles.warn_of_packages(members)
     archives = _archive_paths(repository, chosen, output, multi_model)
     for archive, group in zip(archives, groups, strict=True):
         _write(archive, group)
