@@ -9,12 +9,9 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 from pathlib import Path
 
-import numpy as np
-
 from triton_parity.core.datasets import labels
 from triton_parity.core.datasets.batches import NO_LABEL, Batch, Dataset, DataSpec
 from triton_parity.core.errors import InputError, listing
-from triton_parity.core.signature import Array
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +35,7 @@ class FileKind:
 class SampleFile:
     path: Path
     name: str
-    label: str = ""
+    label: str | int = ""  # A class's name, or its index if that is already known.
 
 
 def _is_hidden(name: str) -> bool:
@@ -99,7 +96,7 @@ def _too_many_unreadable(count: int, total: int) -> bool:
 
 def _take_evenly(found: Iterable[SampleFile], count: int) -> list[SampleFile]:
     """Return `count` files, taking one from each class in turn."""
-    by_label: dict[str, list[SampleFile]] = {}
+    by_label: dict[str | int, list[SampleFile]] = {}
     for file in found:
         if len(of_class := by_label.setdefault(file.label, [])) < count:
             of_class.append(file)
@@ -110,13 +107,13 @@ def _take_evenly(found: Iterable[SampleFile], count: int) -> list[SampleFile]:
 def open_files(
     found: Iterable[SampleFile],
     kind: FileKind,
-    to_inputs: Callable[[SampleFile], dict[str, Array]],
+    to_sample: Callable[[SampleFile, int], Batch],
     data_spec: DataSpec,
     where: Path,
 ) -> Dataset:
     """Open files as batches of one. `found` is gone through several times, and is not kept."""
     counts = Counter(file.label for file in found)
-    names = {label for label in counts if label and data_spec.labelled}
+    names = {label for label in counts if isinstance(label, str) and label and data_spec.labelled}
     classes = labels.match_classes(names, data_spec.classes, data_spec.class_count, where) or {}
     total = counts.total()
     if data_spec.limit is not None and data_spec.limit < total:
@@ -126,8 +123,9 @@ def open_files(
     def read() -> Iterator[Batch]:
         skipped.clear()
         for file in found:
+            label = classes.get(file.label, NO_LABEL) if isinstance(file.label, str) else file.label
             try:
-                inputs = to_inputs(file)
+                sample = to_sample(file, label)
             except kind.unreadable as error:
                 skipped.append(file.name)
                 if total == 1:
@@ -140,6 +138,6 @@ def open_files(
                     ) from None
                 log.warning("%s It is left out.", error.message)
                 continue
-            yield Batch(inputs, (file.name,), np.array([classes.get(file.label, NO_LABEL)]))
+            yield sample
 
     return Dataset(str(where), total, read, skipped=skipped)

@@ -8,12 +8,11 @@ import numpy as np
 
 from triton_parity.core import files
 from triton_parity.core.datasets import csv_rows, file_sets, images, preprocessing
-from triton_parity.core.datasets.batches import Dataset, DataSpec
+from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
 from triton_parity.core.datasets.csv_rows import Row, Table
 from triton_parity.core.datasets.file_sets import FileKind, SampleFile
 from triton_parity.core.datasets.to_inputs import prepare_image
 from triton_parity.core.errors import InputError, listing
-from triton_parity.core.signature import Array
 
 MAX_CSV_BYTES = 256 * files.MIB
 # A CSV's headings may be up to this many rows above its first image.
@@ -111,11 +110,13 @@ def _open_images(image_files: Sequence[SampleFile], data_spec: DataSpec, where: 
     if not takes_encoded_files:
         preprocessing.geometry(spec)  # Raises unless the input is an image.
 
-    def to_inputs(file: SampleFile) -> dict[str, Array]:
+    def to_sample(file: SampleFile, label: int) -> Batch:
         pixels = images.read_image(file.path)
         if takes_encoded_files:
             shape = (1,) * (len(spec.shape) + 1)
-            return {spec.name: np.array([file.path.read_bytes()], object).reshape(shape)}
-        return prepare_image(pixels, data_spec, file.path)
+            inputs = {spec.name: np.array([file.path.read_bytes()], object).reshape(shape)}
+        else:
+            inputs = prepare_image(pixels, data_spec, file.path)
+        return Batch(inputs, (file.name,), np.array([label]))
 
-    return file_sets.open_files(image_files, _IMAGES, to_inputs, data_spec, where)
+    return file_sets.open_files(image_files, _IMAGES, to_sample, data_spec, where)

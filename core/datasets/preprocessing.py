@@ -13,6 +13,7 @@ from triton_parity.core.signature import Array, TensorSpec
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 MAX_PIXELS = 80_000_000
+SAMPLE_RATES = range(1_000, 768_001)
 PIXEL_TYPES = ("UINT8", "FP16", "FP32", "FP64")
 
 
@@ -29,6 +30,7 @@ class Preprocessing:
         resize: `(shorter side,)` or `(height, width)`.
         crop: `(side,)` or `(height, width)`. With only `resize`, the crop is the model's size.
         interpolation: nearest, bilinear (the default), bicubic, box, hamming or lanczos.
+        sample_rate: For a model that takes a waveform instead, the rate to resample clips to.
     """
 
     mean: tuple[float, ...] | None = None
@@ -36,6 +38,7 @@ class Preprocessing:
     resize: tuple[int, ...] | None = None
     crop: tuple[int, ...] | None = None
     interpolation: str | None = None
+    sample_rate: int | None = None
 
     def __post_init__(self) -> None:
         if (self.mean is None) != (self.std is None):
@@ -51,6 +54,10 @@ class Preprocessing:
         if self.interpolation not in (None, *INTERPOLATIONS):
             hint = suggest(str(self.interpolation), INTERPOLATIONS)
             raise InputError(f"There is no interpolation '{self.interpolation}'.", hint)
+        if self.sample_rate is not None and self.sample_rate not in SAMPLE_RATES:
+            allowed = f"{SAMPLE_RATES[0]}..{SAMPLE_RATES[-1]}"
+            message = f"--sample-rate lies in {allowed}, not {self.sample_rate}."
+            raise InputError(message, "Give it in hertz, such as 16000.")
 
     def over(self, stored: "Preprocessing | None") -> "Preprocessing":
         """Return `stored`, overridden by the fields that are set here."""
