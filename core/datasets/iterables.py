@@ -10,6 +10,7 @@ from PIL import Image
 
 from triton_parity.core import files
 from triton_parity.core.datasets import images, labels, to_inputs
+from triton_parity.core.datasets.audio import python_data as python_clips
 from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
 from triton_parity.core.datasets.text import python_data
 from triton_parity.core.errors import InputError, first_line
@@ -24,7 +25,9 @@ def open_iterable(data: Iterable[Any], data_spec: DataSpec) -> Dataset:
     def read() -> Iterator[Batch]:
         rest = iter(_items(data))
         first = list(islice(rest, 1))
-        if first and python_data.is_text(first[0], data_spec):
+        if first and python_clips.is_audio(first[0], data_spec):
+            yield from python_clips.batches(chain(first, rest), data_spec, notes)
+        elif first and python_data.is_text(first[0], data_spec):
             yield from python_data.batches(chain(first, rest), data_spec, notes)
         else:
             yield from read_arrays(chain(first, rest))

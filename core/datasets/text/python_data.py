@@ -39,7 +39,7 @@ def starts_with_string(item: Any) -> bool:
 
 
 def batches(items: Iterable[Any], data_spec: DataSpec, notes: dict[str, str]) -> Iterator[Batch]:
-    singles = (single for item in items for single in _unbatched(item))
+    singles = (single for item in items for single in unbatched(item))
     first = list(islice(singles, _FIRST_ITEMS))
     stream = islice(chain(first, singles), data_spec.limit)
     if all(isinstance(item, Mapping) for item in first):
@@ -48,7 +48,7 @@ def batches(items: Iterable[Any], data_spec: DataSpec, notes: dict[str, str]) ->
         split = (_by_position(item, data_spec) for item in stream)
     has_classes = headings.has_classes(data_spec)
     found = (
-        TextSample(f"data[{n}]", texts, _class_of(label, n, data_spec) if has_classes else NO_LABEL)
+        TextSample(f"data[{n}]", texts, class_of(label, n, data_spec) if has_classes else NO_LABEL)
         for n, (texts, label) in enumerate(split)
     )
     return samples.batches(found, data_spec, notes)
@@ -58,7 +58,7 @@ def _is_column(value: Any) -> bool:
     return isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
 
 
-def _unbatched(item: Any) -> Iterable[Any]:
+def unbatched(item: Any) -> Iterable[Any]:
     """Split a batch, as a DataLoader makes it: a dict or a list of columns of one length."""
     if not isinstance(item, Mapping | tuple | list):
         return [item]
@@ -110,7 +110,7 @@ def _by_position(item: Any, data_spec: DataSpec) -> tuple[Texts, Any]:
     return tuple(map(str, parts)), _plain(label)
 
 
-def _class_of(label: Any, number: int, data_spec: DataSpec) -> int:
+def class_of(label: Any, number: int, data_spec: DataSpec) -> int:
     if label is None or label == "":
         return NO_LABEL
     text = str(int(label) if isinstance(label, bool) else label)
