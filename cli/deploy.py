@@ -15,7 +15,7 @@ from typer import Argument, Option
 
 from triton_parity import deploy
 from triton_parity.cli import commands, console, options, sagemaker
-from triton_parity.cli.options import DEFAULT_REPO, DataFlags, LocationFlags, PreprocessingFlags
+from triton_parity.cli.options import DEFAULT_REPO, DataFlags, ImageFlags, LocationFlags
 from triton_parity.cli.sagemaker import EndpointFlags
 from triton_parity.core import InputError, files
 from triton_parity.core.errors import listing, missing_extra
@@ -104,7 +104,7 @@ def python(
 
 @commands.command(app)
 def ensemble(
-    steps: PreprocessingFlags,
+    steps: ImageFlags,
     model: Selected = None,
     name: options.Name = "classify",
     top: Annotated[int, Option(metavar="N", help="How many classes to return.")] = 5,

@@ -98,7 +98,7 @@ def _parse_numbers(text: str | None, option: str) -> tuple[float, ...] | None:
 
 
 @dataclass(frozen=True)
-class PreprocessingFlags:
+class ImageFlags:
     mean: Annotated[
         str | None, Option(metavar="A,B,C", help="Channel means of pixels in 0..1, or 'none'.")
     ] = None
@@ -127,6 +127,17 @@ class PreprocessingFlags:
             crop=parse_sizes(self.crop, "--crop"),
             interpolation=self.interpolation and self.interpolation.lower(),
         )
+
+
+@dataclass(frozen=True)
+class PreprocessingFlags(ImageFlags):
+    sample_rate: Annotated[
+        int | None,
+        Option(metavar="HZ", help="The rate of a waveform model that has no feature extractor."),
+    ] = None
+
+    def preprocessing(self) -> Preprocessing:
+        return replace(super().preprocessing(), sample_rate=self.sample_rate)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ def words(data: Data | None, options: DataOptions) -> list[str]:
     if options.limit is not None:
         flags += ["--limit", str(options.limit)]
     for name, value in vars(options.preprocessing).items() if options.preprocessing else ():
-        if value is not None:
+        if isinstance(value, int):
+            flags += [f"--{name.replace('_', '-')}", str(value)]
+        elif value is not None:
             flags += [f"--{name}", value if isinstance(value, str) else ",".join(map(str, value))]
     return [*flags, "--preprocessed"] if options.preprocessed else flags

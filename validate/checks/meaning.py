@@ -143,6 +143,9 @@ def _preprocessing(reference: Statements, candidate: Statements, *, retrained: b
             size = preprocessing.geometry(spec)[1:]
     differences = [] if takes_pixels else list(_normalisation_differences(expected, actual))
     differences += _resizing_differences(expected, actual, size)
+    rates = [steps.sample_rate for steps in (expected, actual) if steps.sample_rate]
+    if len(set(rates)) > 1:
+        differences.append(("sample-rate", str(rates[0]), str(rates[1])))
     if differences:
         detail = "; ".join(
             f"{name} is {_text(theirs)} for {candidate.model}, "
@@ -156,7 +159,7 @@ def _preprocessing(reference: Statements, candidate: Statements, *, retrained: b
         return Check("preprocessing", "fail", detail=f"{detail}. {advice}")
 
     remarks = []
-    if not takes_pixels and None in (expected.mean, actual.mean):
+    if not (takes_pixels or rates) and None in (expected.mean, actual.mean):
         remarks.append("mean and std are not stated by both")
     if _geometry(expected, size) != _geometry(actual, size):
         remarks.append("one crops an image that is not square, and the other stretches it")

@@ -53,11 +53,7 @@ def for_model(data_spec: DataSpec, where: object) -> FrontEnd:
     """Raises InputError if the clips in `where` cannot feed the model, or its rate is unknown."""
     inputs, given = data_spec.signature.inputs, data_spec.preprocessing.sample_rate
     if data_spec.processor and (own := _extractor_rate(data_spec)):
-        if given not in (None, own):
-            raise InputError(
-                f"--sample-rate is {given}, and the model's feature extractor takes {own} Hz.",
-                "Drop --sample-rate. Clips of any rate are resampled for the model.",
-            )
+        check_rate(given, own)
         return _of_extractor(data_spec.processor.feature_extractor, inputs, where)
     if given is None:
         check_waveform(inputs, f"{where} holds audio")
@@ -67,6 +63,14 @@ def for_model(data_spec: DataSpec, where: object) -> FrontEnd:
             "`convert trace --sample-rate` stores it with the model.",
         )
     return _of_waveform(given, inputs, where)
+
+
+def check_rate(given: int | None, own: int) -> None:
+    if given not in (None, own):
+        raise InputError(
+            f"--sample-rate is {given}, and the model's feature extractor takes {own} Hz.",
+            "Drop --sample-rate. Clips of any rate are resampled for the model.",
+        )
 
 
 def _is_length(spec: TensorSpec) -> bool:
@@ -80,17 +84,22 @@ def _time_axis(spec: TensorSpec) -> int | None:
     return long[0] if is_sound and len(long) == 1 and len(spec.shape) <= 2 else None
 
 
-def check_waveform(inputs: Sequence[TensorSpec], reason: str) -> tuple[TensorSpec, int]:
-    """Return the input that takes a waveform, and its axis of time, or raise InputError."""
+def find_waveform(inputs: Sequence[TensorSpec]) -> tuple[TensorSpec, int] | None:
+    """Return the input that can take a waveform, and its axis of time, if a clip can fill all."""
     rest = [spec for spec in inputs if not (synthetic.is_mask(spec) or _is_length(spec))]
     axis = _time_axis(rest[0]) if len(rest) == 1 else None
-    if axis is None:
+    return None if axis is None else (rest[0], axis)
+
+
+def check_waveform(inputs: Sequence[TensorSpec], reason: str) -> tuple[TensorSpec, int]:
+    found = find_waveform(inputs)
+    if found is None:
         raise InputError(
             f"{reason}, and the model takes {listing(inputs)}. Without a feature extractor, it "
             "must take one waveform, and may also take its mask or its length.",
-            f"If the model is for sound: {_USE_ARRAYS[0].lower()}{_USE_ARRAYS[1:]}",
+            "Check the model and the data. For a model of spectrograms, give --data an .npz file.",
         )
-    return rest[0], axis
+    return found
 
 
 def _lengths(spec: TensorSpec, axis: int, rate: int) -> range:
