@@ -7,6 +7,7 @@ from typing import Any
 
 from triton_parity.core import files
 from triton_parity.core.datasets import cifar, image_folder, iterables, non_finite, npz, synthetic
+from triton_parity.core.datasets.audio import reader as audio
 from triton_parity.core.datasets.batches import Dataset, DataSpec
 from triton_parity.core.errors import InputError
 
@@ -63,6 +64,8 @@ def _open_path(path: Path, data_spec: DataSpec) -> Dataset:
             head = file.read(16)  # Enough for any magic number.
     elif not path.is_dir():
         raise InputError(f"The data {path} does not exist.", _SUPPORTED)
+    if audio.matches(path, head, data_spec):
+        return audio.open_audio(path, data_spec)
     for matches, open_dataset in READERS:
         if matches(path, head):
             return open_dataset(path, data_spec)

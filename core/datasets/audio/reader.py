@@ -9,6 +9,7 @@ from pathlib import Path
 from triton_parity.core import tasks
 from triton_parity.core.datasets import file_sets, images, labels
 from triton_parity.core.datasets.audio import clips
+from triton_parity.core.datasets.audio.front_end import takes_audio
 from triton_parity.core.datasets.audio.samples import ClipReader
 from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
 from triton_parity.core.datasets.file_sets import FileKind, SampleFile
@@ -26,6 +27,13 @@ PATH_HEADINGS = (
 )  # fmt: skip
 # How many of a folder's files show what it holds.
 _FIRST_FILES = 200
+
+
+def matches(path: Path, head: bytes, data_spec: DataSpec) -> bool:
+    """Return whether to read a path as audio. Clips always are, so that the error speaks of them."""
+    if takes_audio(data_spec) and (path.is_dir() or formats.has_rows(path)):
+        return True
+    return is_clip(path, head) or is_clip_folder(path)
 
 
 def is_clip(path: Path, head: bytes) -> bool:
