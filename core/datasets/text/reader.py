@@ -17,7 +17,7 @@ __all__ = ["open_texts", "takes_text"]
 
 
 def open_texts(path: Path, data_spec: DataSpec) -> Dataset:
-    file = _open_file(path, data_spec)
+    file = open_file(path, data_spec)
     chosen = headings.choose(file, data_spec)
     label_of = label_cells.reader(file, chosen.label, data_spec)
     notes: dict[str, str] = {}
@@ -43,7 +43,7 @@ def text_of(file: RowFile, row: Row, column: int) -> str:
     return "" if cell != cell else row.text(column)  # pandas has NaN for a missing text.
 
 
-def _open_file(path: Path, data_spec: DataSpec) -> RowFile:
+def open_file(path: Path, data_spec: DataSpec) -> RowFile:
     if path.suffix.lower() == ".txt":
         lines = open_lines(path)
         # Spreadsheets give that suffix to columns that are separated by tabs.
