@@ -63,7 +63,7 @@ def has_classes(data_spec: DataSpec) -> bool:
     return data_spec.labelled and per_text and data_spec.task not in _OF_ONE_TEXT
 
 
-def _texts_wanted(data_spec: DataSpec) -> int | None:
+def texts_wanted(data_spec: DataSpec) -> int | None:
     if encoding.takes_raw_text(data_spec.signature):
         return len(data_spec.signature.inputs)
     if data_spec.task in _OF_ONE_TEXT:
@@ -86,7 +86,7 @@ def _by_headings(file: RowFile, data_spec: DataSpec, label: int | None) -> tuple
         for second in headed(words[1])
         if first in both and second in both
     ]
-    wanted, singles = _texts_wanted(data_spec), headed(*_SINGLE)
+    wanted, singles = texts_wanted(data_spec), headed(*_SINGLE)
     if len(pairs) == 1 and wanted != 1:
         return pairs[0]
     if wanted == 2 and not pairs and len(_prose(file, label)) == 2:
@@ -98,7 +98,7 @@ def _by_headings(file: RowFile, data_spec: DataSpec, label: int | None) -> tuple
 
 def _by_content(file: RowFile, data_spec: DataSpec, label: int | None) -> tuple[int, ...]:
     found = _prose(file, label) if len(file.headings) > 1 else [0]
-    wanted = _texts_wanted(data_spec)
+    wanted = texts_wanted(data_spec)
     # A line of JSON such as ["a", "b"] can only be a pair. Two columns might be a title and a text.
     is_list = not file.has_headings and not file.delimiter and wanted is None
     if len(found) != 1 and not (len(found) == 2 and (wanted == 2 or is_list)):
