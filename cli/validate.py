@@ -8,7 +8,16 @@ import typer
 from typer import Argument, Option
 
 from triton_parity import validate
-from triton_parity.cli import commands, console, defaults, options, replay, show, show_diagnosis
+from triton_parity.cli import (
+    commands,
+    console,
+    defaults,
+    options,
+    replay,
+    show,
+    show_diagnosis,
+    show_prediction,
+)
 from triton_parity.cli.options import DEFAULT_REPO, DataFlags, LocationFlags, ReplicaFlags
 from triton_parity.cli.sagemaker import EndpointFlags
 from triton_parity.core import InputError, files, shape_syntax
@@ -24,6 +33,9 @@ from triton_parity.validate.reports.report import plain
 app = commands.group("Check models' outputs, configs and speed.")
 Model = Annotated[str, Argument(help="The model: NAME or NAME:VERSION.")]
 PlacedModel = Annotated[str, Argument(help="The model: NAME[:VERSION][@local|@URL].")]
+OutputKinds = Annotated[
+    list[str] | None, Option(metavar="OUTPUT=KIND", help=f"KIND is one of: {', '.join(KINDS)}.")
+]
 
 
 def _prepare_outputs(*paths: Path | None) -> None:
@@ -67,10 +79,7 @@ def compare(
         list[str] | None,
         Option(metavar="[OUTPUT.]CHECK=VALUE", help="Override a check's tolerance. Repeatable."),
     ] = None,
-    output_kind: Annotated[
-        list[str] | None,
-        Option(metavar="OUTPUT=KIND", help=f"KIND is one of: {', '.join(KINDS)}."),
-    ] = None,
+    output_kind: OutputKinds = None,
     min_top1: Annotated[
         float | None, Option(metavar="FRACTION", help="Fail if top-1 accuracy is below this.")
     ] = None,
@@ -181,23 +190,60 @@ def _write_reports(report: Report, paths: dict[ReportFormat, Path | None]) -> No
 @commands.command(app)
 def predict(
     model: PlacedModel,
-    image: Annotated[Path, Argument(help="The image file to classify.")],
     pixels: options.PreprocessingFlags,
     where: LocationFlags,
     endpoints: EndpointFlags,
-    top: Annotated[int, Option(metavar="N", help="How many classes to show.")] = 10,
+    image: Annotated[
+        Path | None,
+        Argument(
+            metavar="[FILE]",
+            help="An image, a clip, or a file of one sample. FILE:LINE picks one row.",
+        ),
+    ] = None,
+    text: Annotated[
+        list[str] | None, Option(help="A text, in place of FILE. Give it twice for a pair.")
+    ] = None,
+    row: Annotated[
+        str | None, Option(metavar="[HEADING=]NUMBER,...", help="A row, in place of FILE.")
+    ] = None,
+    top: Annotated[
+        int, Option(metavar="N", help="How many classes, boxes or values to show.")
+    ] = 10,
     labels: options.Labels = None,
+    multi_label: options.MultiLabel = False,
+    output_kind: OutputKinds = None,
+    column: options.Columns = None,
+    label_column: options.LabelColumn = None,
+    tokenizer: Annotated[
+        str | None,
+        Option(metavar="ID_OR_FOLDER", help="Read text with this tokenizer, not the model's own."),
+    ] = None,
+    json: options.Json = None,
 ) -> None:
-    """Classify one image."""
-    data_options = DataOptions(preprocessing=pixels.preprocessing(), labels=labels)
+    """Show a model's answer to one sample: its classes, tags, boxes, transcript or values."""
+    data_options = DataOptions(
+        preprocessing=pixels.preprocessing(),
+        labels=labels,
+        columns=column or (),
+        label_column=label_column,
+        tokenizer=tokenizer,
+    )
+    _prepare_outputs(json)
     with endpoints.resolved([model], where.repo) as (runner,):
         result = validate.predict(
-            runner, image, top=top, data_options=data_options, location=where.location()
+            runner,
+            image,
+            text=text or None,
+            row=row,
+            top=top,
+            multi_label=multi_label,
+            output_kinds=options.parse_pairs(output_kind, "--output-kind"),
+            data_options=data_options,
+            location=where.location(),
         )
-    description = f": {result.description}" if result.description else ""
-    console.say(f"Predicted by {result.model}{description}", to=console.err)
-    rows = [(each.label, f"{each.probability:7.2%}") for each in result.guesses]
-    console.table(("Class", "Probability"), rows)
+    show_prediction.prediction(result, top)
+    if json:
+        files.write_json(json, result.to_json())
 
 
 @commands.command(app)

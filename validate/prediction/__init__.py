@@ -1,91 +1,56 @@
-"""`validate predict`: one image in, class names with probabilities out."""
+"""`validate predict`: one sample in, and out what fits the task: classes, tags, boxes or values."""
 
-from dataclasses import dataclass, replace
-
-import numpy as np
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from triton_parity.core import files
-from triton_parity.core.datasets.readers import open_data, require_data
-from triton_parity.core.errors import InputError, ModelError, listing
-from triton_parity.core.signature import Arrays
-from triton_parity.runtime.runner import Runner
+from triton_parity.core.errors import InputError
 from triton_parity.validate import runners
-from triton_parity.validate.measure import output_kinds
+from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.model_data import DataOptions, data_spec_for
+from triton_parity.validate.prediction import answers, one_sample
+from triton_parity.validate.prediction.result import Box, Guess, Prediction, Tag
 from triton_parity.validate.runners import Location, Model
 
-
-@dataclass(frozen=True)
-class Guess:
-    """One class and its probability. `index` is None if the model returns only class names."""
-
-    index: int | None
-    label: str
-    probability: float
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """The `NAME:VERSION` that answered, what it is, and its guesses from the likeliest down."""
-
-    model: str
-    description: str | None
-    guesses: tuple[Guess, ...]
+__all__ = ["Box", "Guess", "Prediction", "Tag", "predict"]
 
 
 def predict(
     model: Model,
-    image: files.StrPath,
+    image: files.StrPath | None = None,
     *,
+    text: str | Sequence[str] | None = None,
+    row: str | Mapping[str, float] | Sequence[float] | None = None,
     top: int = 10,
+    multi_label: bool = False,
+    output_kinds: Mapping[str, str] | None = None,
     data_options: DataOptions | None = None,
     location: Location | None = None,
 ) -> Prediction:
-    """Classify one image.
+    """Run a model on one sample, which is `image`, `text` or `row`.
 
     Args:
         model: `NAME[:VERSION][@local|@URL]`, or a Runner.
-        image: An image file, or any data file that holds one sample.
-        top: How many classes to return.
-        data_options: Preprocessing and class names to use in place of the manifest's.
+        image: An image, a clip, or any data file that holds one sample. `FILE:LINE` picks a row of
+            a larger file, and `FILE[INDEX]` a sample of an array.
+        text: A text, or a pair of texts.
+        row: Numbers, in order or by heading. As a string, `41, 5.2` or `age=41, income=5.2`.
+        top: How many classes or boxes to return.
+        multi_label: Whether to apply a sigmoid to each class's logit, in place of a softmax.
+        output_kinds: What an output holds, by its name, as for `compare`.
+        data_options: Preprocessing, class names, columns and a tokenizer, in place of the model's.
         location: The repository, and where a named model runs.
     """
-    require_data(image)
+    request = one_sample.Request.of(image, text, row)
     if top < 1:
         raise InputError(f"--top must be at least 1, not {top}.")
+    kinds = Policy(output_kinds=output_kinds or {}).output_kinds
     location = location or Location()
     runners.require_one_server(location)
     with runners.open_models([model], location) as (runner,):
         data_spec = replace(data_spec_for([runner], data_options or DataOptions()), labelled=False)
-        dataset = open_data(image, data_spec)
-        if dataset.size != 1:
-            raise InputError(f"{image} holds {dataset.size} samples, and predict takes one.")
-        answer = runner.run(next(dataset.read()).inputs)
-    if {"labels", "scores"} <= answer.keys() and answer["labels"].dtype.hasobject:
-        # A model from `deploy ensemble` returns names and scores that are already ranked.
-        names = [name.decode(errors="replace") for name in answer["labels"][0, :top]]
-        ranked = zip(names, answer["scores"][0], strict=False)
-        guesses = tuple(Guess(None, name, float(score)) for name, score in ranked)
-        return Prediction(str(runner.identity), None, guesses)
-    manifest = runner.identity.manifest
-    guesses = _guesses_from_scores(runner, answer, data_spec.classes, top)
-    return Prediction(str(runner.identity), manifest.description if manifest else None, guesses)
-
-
-def _guesses_from_scores(
-    runner: Runner, answer: Arrays, classes: tuple[str, ...], top: int
-) -> tuple[Guess, ...]:
-    kinds = output_kinds.kinds_of(runner.signature, answer, len(classes), given={})
-    output = next((name for name, kind in kinds.items() if kind in output_kinds.CLASSES), None)
-    if output is None:
-        outputs = listing(runner.signature.outputs)
-        raise InputError(f"{runner.identity} is not a classifier: it returns {outputs}.")
-    if not np.isfinite(answer[output]).all():
-        raise ModelError(
-            f"{runner.identity} answered with NaN or infinity.", "Run: validate diagnose"
-        )
-    probabilities = output_kinds.probabilities(answer[output], kinds[output])[0]
-    if len(classes) != len(probabilities):
-        classes = tuple(f"class {index}" for index in range(len(probabilities)))
-    ranked = np.argsort(-probabilities, kind="stable")[:top]
-    return tuple(Guess(int(index), classes[index], float(probabilities[index])) for index in ranked)
+        sample = one_sample.read(request, data_spec)
+        answer = runner.run(sample.inputs)
+    reading = answers.Reading(runner, data_spec, sample, answer, top, multi_label, kinds)
+    prediction = answers.decode(reading)
+    return replace(prediction, notes=(*sample.notes, *prediction.notes))

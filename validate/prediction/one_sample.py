@@ -1,0 +1,180 @@
+"""Reading the one sample that `predict` is given: a file, one row of a file, or what was typed."""
+
+import csv
+import os
+import re
+import shlex
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from triton_parity.core import files
+from triton_parity.core.datasets import non_finite
+from triton_parity.core.datasets.batches import NO_LABEL, DataSpec
+from triton_parity.core.datasets.readers import open_data, require_data
+from triton_parity.core.datasets.rows import formats
+from triton_parity.core.datasets.text import encoding, headings, roles, samples
+from triton_parity.core.datasets.text import reader as text_reader
+from triton_parity.core.errors import InputError, listing
+from triton_parity.core.signature import Arrays
+from triton_parity.validate.reports import sample_names
+
+T = TypeVar("T")
+
+# The end of a sample's name in a report: a row's line, or an array's index.
+_PICK = re.compile(r"(.+?)(:[0-9]+|\[[0-9]+\])")
+_KINDS = "a FILE, --text or --row"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user gave. One of `path`, `texts` and `cells` is set."""
+
+    path: files.StrPath | None = None
+    pick: str = ""  # Such as `:12` or `[4]`.
+    texts: tuple[str, ...] = ()
+    cells: Sequence[Sequence[object]] = ()  # A row, after its headings if it has any.
+
+    @classmethod
+    def of(
+        cls,
+        path: files.StrPath | None,
+        text: str | Sequence[str] | None,
+        row: str | Mapping[str, float] | Sequence[float] | None,
+    ) -> "Request":
+        """Check what can be checked before a server is started."""
+        count = sum(each is not None for each in (path, text, row))
+        if count != 1:
+            found = f"was given {count} of those" if count else "was given none"
+            raise InputError(f"predict takes one sample, as {_KINDS}, and {found}.")
+        if text is not None:
+            return cls(texts=_checked_texts(text))
+        if row is not None:
+            return cls(cells=_cells(row))
+        assert path is not None
+        picked = _PICK.fullmatch(os.fspath(path))
+        exists = os.path.exists  # Path.exists() raises for a sentence, which is too long a name.
+        if picked and not exists(path) and exists(picked[1]):
+            return cls(picked[1], picked[2])
+        if " " in os.fspath(path).strip() and not exists(path):
+            raise InputError(f"The file {path} does not exist.", "A text goes after --text.")
+        require_data(path)
+        return cls(path)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A batch of one, and the file or the texts that it was made from."""
+
+    inputs: Arrays
+    path: Path | None = None
+    texts: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def read(request: Request, data_spec: DataSpec) -> Sample:
+    if request.texts:
+        return _of_texts(request.texts, data_spec)
+    if request.path is None:
+        return _of_cells(request.cells, data_spec)
+    path = Path(request.path)
+    has_lines = path.suffix.lower() == ".txt" or formats.has_rows(path)
+    if has_lines and encoding.takes_text(data_spec):
+        file = text_reader.open_file(path, data_spec)
+        columns = headings.choose(file, data_spec).texts
+        row = _pick(request, ((file.name(row), row) for row in file.rows()), file.count())
+        return _of_texts(tuple(text_reader.text_of(file, row, each) for each in columns), data_spec)
+    dataset = open_data(request.path, data_spec, allow_non_finite=True)
+    named = ((sample_names.place(each.names[0]), each) for each in dataset.batches(1))
+    batch = _pick(request, named, dataset.size)
+    (batch,) = non_finite.refuse(replace(dataset, read=lambda: iter([batch]))).read()
+    notes = () if request.pick else tuple(dataset.notes.values())
+    return Sample(batch.inputs, path, notes=notes)
+
+
+def _pick(request: Request, named: Iterable[tuple[str, T]], size: int | None) -> T:
+    """Return the sample that the request names, or else the only one."""
+    places: list[str] = []
+    for place, sample in named:
+        if place.endswith(request.pick) and (request.pick or size == 1):
+            return sample
+        places = [*places[:1], place]
+        if not request.pick:
+            break
+    if not places:
+        raise InputError(f"{request.path} holds no sample that can be read.")
+    first = _PICK.fullmatch(places[0])
+    hint = f"Give one of the files, such as {places[0]}."
+    if first:
+        hint = f"Name one, as in: {shlex.quote(f'{request.path}{first[2]}')}"
+    if request.pick:
+        found = f"Its samples go from {places[0]} to {places[-1]}."
+        raise InputError(f"There is no sample {request.path}{request.pick}. {found}", hint)
+    raise InputError(f"{request.path} holds {size} samples, and predict takes one.", hint)
+
+
+def _checked_texts(text: str | Sequence[str]) -> tuple[str, ...]:
+    texts = (text,) if isinstance(text, str) else tuple(text)
+    if len(texts) not in (1, 2) or not all(isinstance(each, str) for each in texts):
+        raise InputError(f"--text takes one string, or two for a pair, not {listing(texts)}.")
+    for each in texts:
+        if not each.strip():
+            raise InputError("--text is empty.")
+        if re.search("[\ud800-\udfff]", each):
+            raise InputError("--text is not UTF-8.", "Set the terminal to UTF-8, or give a file.")
+    return texts
+
+
+def _of_texts(texts: tuple[str, ...], data_spec: DataSpec) -> Sample:
+    inputs = data_spec.signature.inputs
+    is_for_audio = data_spec.processor and data_spec.processor.has_feature_extractor
+    may_take_text = encoding.takes_text(data_spec) or any(map(roles.holds_tokens, inputs))
+    if is_for_audio or not may_take_text:
+        message = f"The model takes {listing(inputs)}, and no text."
+        raise InputError(message, "Give it a file in place of --text.")
+    wanted = headings.texts_wanted(data_spec)
+    if wanted == 2 and len(texts) == 1:
+        raise InputError("The model takes a pair of texts.", "Give --text twice.")
+    notes: dict[str, str] = {}
+    given = [samples.TextSample("the sample", texts, NO_LABEL)]
+    batch = next(samples.batches(given, data_spec, notes), None)
+    if batch is None:
+        raise InputError("The text has nothing that the model's tokenizer keeps.")
+    cut: tuple[str, ...] = ()
+    if "cut" in notes:
+        limit = encoding.Encoder(data_spec).max_length
+        cut = (f"The {'pair' if len(texts) == 2 else 'text'} was cut to {limit} tokens.",)
+    return Sample(batch.inputs, texts=texts, notes=cut)
+
+
+def _cells(row: str | Mapping[str, float] | Sequence[float]) -> list[list[object]]:
+    if isinstance(row, Mapping):
+        return [list(row), list(row.values())]
+    if not isinstance(row, str):
+        return [list(row)]
+    parts = [[word.strip() for word in cell.rsplit("=", 1)] for cell in row.split(",")]
+    if len({len(part) for part in parts}) > 1:
+        raise InputError(
+            "--row has headings for only some of its numbers.",
+            "Write 41,5.2 or age=41,income=5.2, with a point for decimals.",
+        )
+    return [list(line) for line in zip(*parts, strict=True)]
+
+
+def _of_cells(cells: Sequence[Sequence[object]], data_spec: DataSpec) -> Sample:
+    """A typed row goes through a file, so that it is matched to the inputs as a file's rows are."""
+    if encoding.takes_text(data_spec):
+        raise InputError("The model takes text, and no row of numbers.", "Pass --text.")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "row.csv")
+        with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            csv.writer(file).writerows(cells)
+        try:
+            sample = read(Request(path), data_spec)
+        except InputError as error:
+            place = rf"(?:[Ll]ine \d+ of )?(?:{re.escape(str(path))}|row\.csv(?::\d+)?)"
+            message, hint = (re.sub(place, "--row", each) for each in (error.message, error.hint))
+            raise InputError(message, hint) from None
+    return replace(sample, path=None)
