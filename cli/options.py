@@ -30,7 +30,8 @@ DataPath = Annotated[
     Option(
         "--data",
         metavar="DATA",
-        help="Sample inputs: an image, a folder, a CSV, .npy, .npz, CIFAR-10 files or 'cifar10'.",
+        help="Samples: images, clips, texts or a table (.txt, CSV, TSV, JSON Lines, Parquet), "
+        ".npy, .npz, CIFAR-10 files or 'cifar10'.",
     ),
 ]
 Labels = Annotated[

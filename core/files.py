@@ -185,7 +185,7 @@ class TextFile:
 
 
 def _telling_part(path: Path) -> bytes:
-    """Return the bytes that show a file's encoding: of a long file, the lines that are not ASCII."""
+    """Return what shows a file's encoding: of a long file, the lines that are not ASCII."""
     with path.open("rb") as file:
         start = file.read(_ENCODING_BLOCK)
         if len(start) < _ENCODING_BLOCK or b"\0" in start:  # UTF-16 and UTF-32 have zeros.

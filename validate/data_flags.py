@@ -20,4 +20,10 @@ def words(data: Data | None, options: DataOptions) -> list[str]:
             flags += [f"--{name.replace('_', '-')}", str(value)]
         elif value is not None:
             flags += [f"--{name}", value if isinstance(value, str) else ",".join(map(str, value))]
+    for heading in options.columns:
+        flags += ["--column", heading]
+    if options.label_column is not None:
+        flags += ["--label-column", options.label_column]
+    if isinstance(options.tokenizer, str | os.PathLike):
+        flags += ["--tokenizer", os.fspath(options.tokenizer)]
     return [*flags, "--preprocessed"] if options.preprocessed else flags

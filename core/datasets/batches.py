@@ -11,6 +11,7 @@ import numpy as np
 from triton_parity.core.datasets.padding import Padding
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.processor import Processor
+from triton_parity.core.datasets.tables.remembered import Headings
 from triton_parity.core.signature import Array, Arrays, Signature
 
 log = logging.getLogger(__name__)
@@ -164,6 +165,7 @@ class Dataset:
     generated: bool = False
     skipped: list[str] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)
+    headings: Headings | None = None  # Of a table: which columns feed which input.
 
     def batches(self, sizes: int | Iterator[int]) -> Iterator[Batch]:
         return rebatch(self.read(), sizes)

@@ -11,22 +11,22 @@ from triton_parity.core.datasets import csv_rows, file_sets, images, preprocessi
 from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
 from triton_parity.core.datasets.csv_rows import Row, Table
 from triton_parity.core.datasets.file_sets import FileKind, SampleFile
+from triton_parity.core.datasets.rows import columns, formats
+from triton_parity.core.datasets.rows.row_file import shorten
+from triton_parity.core.datasets.text import encoding
 from triton_parity.core.datasets.to_inputs import prepare_image
 from triton_parity.core.errors import InputError, listing
 
 MAX_CSV_BYTES = 256 * files.MIB
 # A CSV's headings may be up to this many rows above its first image.
 _HEADING_ROWS = 50
-_LABEL_HEADINGS = (
-    "label", "class", "target", "category", "classname", "labelname", "classid", "labelid",
-    "classindex", "labels", "y",
-)  # fmt: skip
+_PATH_HEADINGS = ("path", "file", "filename", "image", "imagepath")
 _IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"RIFF")
 _IMAGES = FileKind("images", images.SUFFIXES, images.UnreadableImageError)
 
 
-def is_image_list(path: Path, _head: bytes) -> bool:
-    return path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt")
+def has_images(folder: Path) -> bool:
+    return any(_IMAGES.is_name(file.name) for file in file_sets.walk(folder))
 
 
 def is_image_or_folder(path: Path, head: bytes) -> bool:
@@ -39,7 +39,9 @@ def open_image_or_folder(path: Path, data_spec: DataSpec) -> Dataset:
 
 
 def open_image_list(path: Path, data_spec: DataSpec) -> Dataset:
-    """Open the images that a CSV names, each with its label if there is a column of them."""
+    """Open the images that a list names, each with its label if there is a column of them."""
+    if data_spec.columns or data_spec.label_column or not formats.is_delimited(path):
+        return _open_images(_by_headings(path, data_spec), data_spec, path)
     table = Table(path, "data list", MAX_CSV_BYTES, is_row=_names_an_image)
     headings, first = _find_first_image(table)
     path_column = next(index for index, cell in enumerate(first.cells) if _IMAGES.is_name(cell))
@@ -63,6 +65,40 @@ def open_image_list(path: Path, data_spec: DataSpec) -> Dataset:
     return _open_images(image_files, data_spec, path)
 
 
+def _by_headings(path: Path, data_spec: DataSpec) -> list[SampleFile]:
+    file = formats.open_rows(path, data_spec, _PATH_HEADINGS, comments=True)
+    if any(isinstance(cell, dict) and "bytes" in cell for cell in file.first[0].cells):
+        message = f"{path} holds the images themselves, and only paths are read from a list."
+        raise InputError(message, "Write the images out as files, and give --data their folder.")
+    found = [columns.find(file, heading) for heading in data_spec.columns] or [
+        column
+        for column in range(len(file.headings))
+        if _IMAGES.is_name(file.first[0].text(column))
+    ]
+    if not found:
+        raise _no_images_error(path)
+    if len(found) > 1:
+        raise columns.ambiguous(file, "the images' paths", "--column")
+    labelled = columns.label_column(file, data_spec, found)
+    image_files = []
+    for row in file.rows():
+        name = row.text(found[0])
+        if (image := file_sets.locate(name, path.parent)) is None:
+            message = f"{file.where(row, found[0])} names no file that exists: {shorten(name)!r}."
+            raise InputError(message, "Paths are taken from the list's own folder.")
+        label = "" if labelled is None else row.text(labelled)
+        image_files.append(SampleFile(image, name.replace("\\", "/"), label))
+    return image_files
+
+
+def _no_images_error(path: Path) -> InputError:
+    return InputError(
+        f"No cell of {path} names an image file, and the model takes images.",
+        "Write 'path,label' on each line. If the model is meant for texts or for a table, convert "
+        "it with their --input-shape.",
+    )
+
+
 def _names_an_image(cells: Sequence[str]) -> bool:
     return any(map(_IMAGES.is_name, cells))
 
@@ -78,8 +114,7 @@ def _find_first_image(table: Table) -> tuple[list[list[str]], Row]:
         if _names_an_image(row.cells):
             return [_as_headings(each) for each in reversed(above)], row
         above.append(row)
-    message = f"No cell of {table.path} names an image file."
-    raise InputError(message, "Write 'path,label' on each line.")
+    raise _no_images_error(table.path)
 
 
 def _label_column(
@@ -87,7 +122,7 @@ def _label_column(
 ) -> int | None:
     """Return the column that is headed as the labels, or else the only one beside the paths."""
     for words in headings:
-        for word in _LABEL_HEADINGS:
+        for word in columns.LABEL_HEADINGS:
             if word in words:
                 return words.index(word)
     others: set[int] = set()
@@ -102,6 +137,9 @@ def _label_column(
 
 def _open_images(image_files: Sequence[SampleFile], data_spec: DataSpec, where: Path) -> Dataset:
     specs = data_spec.signature.inputs
+    if encoding.has_tokenizer(data_spec) and all(not spec.is_float for spec in specs):
+        message = f"{where} holds images, and the model takes text."
+        raise InputError(message, "Give --data a .txt, CSV, JSON Lines or Parquet file of texts.")
     if len(specs) != 1:
         message = f"{where} holds images, and the model has {len(specs)} inputs."
         raise InputError(message, "Give --data an .npz file with one array for each input.")

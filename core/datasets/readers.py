@@ -1,30 +1,31 @@
-"""Opening `--data`. To read a new kind of file, write its two functions and add it to READERS."""
+"""Opening `--data`. To read a new kind of file, write a reader and choose it in `_reader_for`."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from triton_parity.core import files
-from triton_parity.core.datasets import cifar, image_folder, iterables, non_finite, npz, synthetic
+from triton_parity.core.datasets import (
+    cifar,
+    image_folder,
+    iterables,
+    non_finite,
+    npz,
+    rows_by_model,
+    synthetic,
+    unsupported,
+)
 from triton_parity.core.datasets.audio import reader as audio
 from triton_parity.core.datasets.batches import Dataset, DataSpec
+from triton_parity.core.datasets.rows import formats
 from triton_parity.core.errors import InputError
 
 Data = files.StrPath | Iterable[Any]
 
-# A reader is `matches(path, head)`, where `head` is a file's first bytes, and
-# `open(path, data_spec)`. The first that matches is used. Name each kind in _SUPPORTED too.
-READERS = (
-    (cifar.is_cifar_folder, cifar.open_cifar),
-    (npz.is_array_file, npz.open_arrays),
-    (image_folder.is_image_list, image_folder.open_image_list),
-    (image_folder.is_image_or_folder, image_folder.open_image_or_folder),
-    (cifar.may_be_batch_file, cifar.open_cifar),
-)
 _SUPPORTED = (
-    "--data takes an image, a folder, a CSV of paths and labels, .npy, .npz, "
-    "CIFAR-10 batches, or 'cifar10'."
+    "--data takes images or clips (a file, a folder or a list), texts or a table (.txt, CSV, TSV, "
+    "JSON Lines or Parquet), .npy, .npz, CIFAR-10 batches, or 'cifar10'."
 )
 
 
@@ -64,9 +65,27 @@ def _open_path(path: Path, data_spec: DataSpec) -> Dataset:
             head = file.read(16)  # Enough for any magic number.
     elif not path.is_dir():
         raise InputError(f"The data {path} does not exist.", _SUPPORTED)
+    return _reader_for(path, head, data_spec)(path, data_spec)
+
+
+def _reader_for(
+    path: Path, head: bytes, data_spec: DataSpec
+) -> Callable[[Path, DataSpec], Dataset]:
+    """Choose by the path, a file's first bytes and the model. Name each kind in _SUPPORTED too."""
+    if path.is_file():
+        unsupported.refuse_file(path, head)
+    if cifar.is_cifar_folder(path, head):
+        return cifar.open_cifar
+    if npz.is_array_file(path, head):
+        return npz.open_arrays
     if audio.matches(path, head, data_spec):
-        return audio.open_audio(path, data_spec)
-    for matches, open_dataset in READERS:
-        if matches(path, head):
-            return open_dataset(path, data_spec)
+        return audio.open_audio
+    if formats.has_rows(path) and not (path.is_dir() and image_folder.has_images(path)):
+        return rows_by_model.open_rows
+    if image_folder.is_image_or_folder(path, head):
+        if path.is_dir():
+            unsupported.refuse_folder_of_rows(path)
+        return image_folder.open_image_or_folder
+    if cifar.may_be_batch_file(path, head):
+        return cifar.open_cifar
     raise InputError(f"{path} is not a supported kind of data.", _SUPPORTED)

@@ -18,6 +18,10 @@ def has_rows(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES or _is_parquet(path)
 
 
+def is_delimited(path: Path) -> bool:
+    return not _is_parquet(path) and path.suffix.lower() not in JSON_SUFFIXES
+
+
 def _is_parquet(path: Path) -> bool:
     if path.is_dir() or path.suffix.lower() in parquet.SUFFIXES:
         return True
