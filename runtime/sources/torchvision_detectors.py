@@ -48,7 +48,7 @@ class Detector(nn.Module):
 def is_detector(model: Any) -> bool:
     """A subclass counts too, unless it has a forward() of its own."""
     forward = getattr(type(model), "forward", None) if isinstance(model, nn.Module) else None
-    is_theirs = getattr(forward, "__module__", "").startswith(_PACKAGE)
+    is_theirs = str(getattr(forward, "__module__", "")).startswith(_PACKAGE)
     return is_theirs and hasattr(model, "transform")
 
 
