@@ -90,6 +90,16 @@ def trace(
         str | None,
         Option(metavar="PATH", help="Convert only this part of the model, such as model.encoder."),
     ] = None,
+    output: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Serve only this output, or 'all'. Repeatable, in order."),
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        Option(metavar="ID_OR_FOLDER", help="Store this tokenizer, so that --data can be texts."),
+    ] = None,
+    column: options.Columns = None,
+    label_column: options.LabelColumn = None,
 ) -> None:
     """Convert a PyTorch model to TorchScript. It is published only if its outputs match."""
     artifact = convert.trace(
@@ -109,6 +119,10 @@ def trace(
         trust_pickle=trust_pickle,
         export=export,
         submodule=submodule,
+        outputs=output or None,
+        tokenizer=tokenizer,
+        columns=column or (),
+        label_column=label_column,
         **publish.arguments(),
     )
     show.published(artifact)

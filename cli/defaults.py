@@ -1,6 +1,7 @@
 """Defaults from `[tool.triton-parity]` in the user's pyproject.toml."""
 
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Collection, Iterator, Sequence
@@ -130,6 +131,11 @@ def default_map(root: Any, all_commands: Any, arguments: Sequence[str]) -> dict[
             values = _without_location(values)
         if node.name != _MAY_SET_FORCE:
             values.pop("force", None)
+        if node.name == "trace" and "output" not in specific:
+            values.pop("output", None)  # For every other command, that is a file to write.
+        # A tokenizer that is no folder is a hub model's id.
+        if "tokenizer" in values and (path.parent / str(values["tokenizer"])).is_dir():
+            values["tokenizer"] = os.path.relpath(path.parent / str(values["tokenizer"]))
         paths = _PATHS | _CHECK_OUTPUTS if node.name == "check" else _PATHS
         folders = dict.fromkeys(paths, path.parent)
         return {

@@ -33,10 +33,11 @@ def _keys_of(flags: Any) -> set[str]:
 _SERVING = _keys_of(ServingFlags)
 _POLICY = {"precision", "tolerance", "output-kind", "min-top1", "require-data"}
 # The manifest states these, so the comparison need not be told.
-_IN_MANIFEST = _keys_of(PreprocessingFlags) | {"labels"}
+_IN_MANIFEST = _keys_of(PreprocessingFlags) | {"labels", "tokenizer"}
 _TRACE = {
     "weights", "input-shape", "max-batch-size", "embed-preprocessing", "arg", "weights-key",
-    "ignore-weights", "pretrained", "trust-pickle", "edited-config", "export",
+    "ignore-weights", "pretrained", "trust-pickle", "edited-config", "export", "submodule",
+    "output",
 }  # fmt: skip
 # The options that a model's table may set, for each command.
 _KEYS = {
@@ -84,7 +85,8 @@ class _Reader:
         own = self._table(written, where, {*_OWN_KEYS, *_KEYS}.union(*_KEYS.values()))
         for command in own.keys() & _KEYS.keys():
             own[command] = self._table(own[command], f"{where}.{command}", _KEYS[command])
-        tracing, comparing = self._settings("trace", own), self._settings("compare", own)
+        tracing = self._settings("trace", own, {"output"})  # A shared `output` is a file to write.
+        comparing = self._settings("compare", own)
         for key in _IN_MANIFEST & tracing.keys():
             if comparing.get(key) == tracing[key]:
                 del comparing[key]
@@ -125,6 +127,9 @@ class _Reader:
                 edited_config=trace["edited_config"],
                 export=trace["export"],
                 depends_on=_paths(own.get("depends-on", [])),
+                submodule=trace["submodule"],
+                outputs=tuple(trace["output"] or ()),
+                tokenizer=trace["tokenizer"],
             )
 
     def _variant_tables(self, written: object, where: str) -> list[Any]:

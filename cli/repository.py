@@ -1,5 +1,6 @@
 """The `convert` commands that inspect and maintain a model repository."""
 
+import shlex
 from typing import Annotated
 
 import typer
@@ -56,6 +57,7 @@ def inspect(
     rows += info.details.items()
     rows += [("engine", str(engine)) for engine in info.engines]
     rows.append(("unpickles", listing(info.pickled, _MAX_CLASSES_LISTED)))
+    rows.append(("processor", listing(info.processor)))
     manifest = info.manifest
     if manifest:
         signature = manifest.signature
@@ -64,6 +66,9 @@ def inspect(
             ("kind", _kind(manifest)),
             ("signature", f"{signature}, max_batch_size {signature.max_batch_size}"),
             ("made from", _origin(manifest)),
+            ("traced with", shlex.join(manifest.trace_flags)),
+            ("task", manifest.task),
+            ("output kinds", listing(map("=".join, manifest.output_kinds.items()))),
             ("kept in FP32", listing(manifest.keep_fp32)),
             ("calibrated", _calibration(manifest)),
             ("made with", libraries),

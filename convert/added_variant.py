@@ -2,8 +2,9 @@
 
 import logging
 import mmap
+import shlex
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from triton_parity.convert import added_signature, publishing, variant_options, variants
@@ -13,7 +14,7 @@ from triton_parity.core.errors import InputError, listing
 from triton_parity.core.precision import FP16, FP32, STORED_PRECISIONS, Precision, coarsest
 from triton_parity.core.repository import model_files, store
 from triton_parity.core.repository.store import Artifact
-from triton_parity.core.signature import Signature
+from triton_parity.core.signature import Signature, TensorSpec
 from triton_parity.core.triton.onnx_rules import Interface
 from triton_parity.core.triton.serving_options import ServingOptions
 from triton_parity.runtime import local
@@ -181,6 +182,18 @@ def _warn_of_absent_names(plan: Path, signature: Signature) -> None:
         )
 
 
+def _parent_with(parent: Artifact, outputs: Sequence[tuple[TensorSpec, TensorSpec]]) -> str:
+    """Say how to get a parent that has only the paired outputs."""
+    manifest = parent.manifest
+    if manifest is None or manifest.parent:
+        return "trace a parent with an --output for each."
+    names = [spec.name for spec in parent.signature.outputs]
+    # --output goes by the source's names, and a pick of `output__N` is numbered anew.
+    in_source = dict(zip(names, manifest.options.get("outputs", names), strict=False))
+    flags = [word for spec, _ in outputs for word in ("--output", in_source[spec.name])]
+    return f"run the `convert trace` of {parent.name} again with: {shlex.join(flags)}"
+
+
 def _report_differences(parent: Artifact, theirs: Signature, own: Signature) -> None:
     """Say how the tensors were paired, and what clients or a comparison will run into."""
     inputs = match_tensors.pair(theirs.inputs, own.inputs)
@@ -194,7 +207,7 @@ def _report_differences(parent: Artifact, theirs: Signature, own: Signature) -> 
     if problems := match_tensors.differences(theirs, called):
         fix = ""
         if len(outputs) < len(theirs.outputs):
-            fix = " To compare only its outputs, trace a parent that returns just those."
+            fix = f" To compare only its outputs, {_parent_with(parent, outputs)}"
         log.warning("It will fail `validate compare`: %s.%s", "; ".join(problems), fix)
         return
     if retyped := [

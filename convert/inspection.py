@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from triton_parity.core import files
+from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.repository import manifest as manifests
 from triton_parity.core.repository import model_files, store
 from triton_parity.core.repository.manifest import Manifest
@@ -19,7 +20,8 @@ from triton_parity.runtime.formats.tensorrt_engine import EngineInfo
 class FileInfo:
     """What `inspect` read from a file. `forward` is that method's TorchScript declaration,
     `pickled` names what unpickling would call, and `manifest` is set only if its hash matches.
-    `details` are the format's own facts as text, such as an ONNX file's inputs and opset."""
+    `details` are the format's own facts as text, such as an ONNX file's inputs and opset.
+    `processor` lists the files of the tokenizer or other processor that is stored beside it."""
 
     path: str
     kind: str
@@ -32,6 +34,7 @@ class FileInfo:
     tensors: int | None = None
     manifest: Manifest | None = None
     details: dict[str, str] = field(default_factory=dict)
+    processor: tuple[str, ...] = ()
 
 
 def inspect(path: files.StrPath, *, repo: files.StrPath = store.DEFAULT) -> FileInfo:
@@ -49,6 +52,7 @@ def inspect(path: files.StrPath, *, repo: files.StrPath = store.DEFAULT) -> File
     manifest = Manifest.read(beside) if is_ours else None
     file_format = formats.named(kind)
     contents = file_format.describe(file) if file_format else Contents()
+    processor = Processor.of_version(file.parent)
     return FileInfo(
         path=str(file),
         kind=kind,
@@ -61,6 +65,7 @@ def inspect(path: files.StrPath, *, repo: files.StrPath = store.DEFAULT) -> File
         tensors=len(detect.safetensors_names(file)) if kind == "safetensors" else None,
         manifest=manifest if manifest and manifest.sha256 == digest else None,
         details=dict(contents.details),
+        processor=tuple(processor.files) if processor else (),
     )
 
 

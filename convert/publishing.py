@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from triton_parity.core import files
+from triton_parity.core.datasets.processor import FOLDER as PROCESSOR
 from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.errors import InputError, RefusedError, UnavailableError, suggest
 from triton_parity.core.repository import atomic_write, model_files, store
@@ -126,7 +127,7 @@ def _data_files(file: Path, manifest: Manifest) -> dict[str, Path]:
     data = model_files.data_files(file)
     own = (manifests.FILE, store.LABELS, store.EXPORT, store.LAST_CONFIG, store.REJECTED)
     for name in data:
-        if name.partition("/")[0] in (manifest.file, *own):
+        if name.partition("/")[0] in (manifest.file, PROCESSOR, *own):
             raise InputError(
                 f"The model keeps weights in '{name}', a name that a version's folder needs.",
                 "Save the model with another name for its external data.",

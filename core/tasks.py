@@ -3,6 +3,7 @@
 TEXT_CLASSIFICATION = "text-classification"
 TOKEN_CLASSIFICATION = "token-classification"
 TEXT_RANKING = "text-ranking"
+QUESTION_ANSWERING = "question-answering"
 SENTENCE_SIMILARITY = "sentence-similarity"
 SPEECH_RECOGNITION = "automatic-speech-recognition"
 AUDIO_CLASSIFICATION = "audio-classification"

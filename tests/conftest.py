@@ -62,8 +62,8 @@ def pytest_configure(config):
         os.environ.pop("DOCKER_CONTEXT", None)
 
 
-def publish_without_export(target, file, manifest, *_audit):
-    return publishing.publish(target, file, manifest)
+def publish_without_export(target, file, manifest, _model, _expected, processor):
+    return publishing.publish(target, file, manifest, processor=processor)
 
 
 def pytest_runtest_setup(item):

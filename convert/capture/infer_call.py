@@ -2,9 +2,12 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from triton_parity.convert.capture import audit_inputs
 from triton_parity.convert.capture.audit import EagerModel
@@ -13,6 +16,7 @@ from triton_parity.core import shape_syntax
 from triton_parity.core.datasets import synthetic
 from triton_parity.core.errors import InputError, last_line, listing
 from triton_parity.core.signature import TensorSpec
+from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.sources import flatten_io, load
 from triton_parity.runtime.sources.flatten_io import Call
 
@@ -22,8 +26,16 @@ _MAX_ALTERNATIVES = 256
 _MANY_INPUTS = 5
 
 
-def infer_call(model: Any, declared: Sequence[DeclaredInput], limit: int) -> Call:
-    """Return the call that the model accepts, with the batch dimension of each tensor."""
+def infer_call(
+    model: Any,
+    declared: Sequence[DeclaredInput],
+    limit: int,
+    choose_outputs: Callable[[list[str]], tuple[str, ...]] | None = None,
+) -> Call:
+    """Return the call that the model accepts, with the batch dimension of each tensor.
+
+    `choose_outputs` gets the names of the model's outputs, and returns those to serve.
+    """
     call = flatten_io.plan_call(model, [each.spec for each in declared])
     pairs = zip(call.inputs, declared, strict=True)
     # The inputs whose shape says where the batch is. Only the others are open to guessing.
@@ -31,6 +43,8 @@ def infer_call(model: Any, declared: Sequence[DeclaredInput], limit: int) -> Cal
     call = replace(call, batch_dims={name: dim for name, dim in marked.items() if dim})
     alternative = _working_alternative(model, call, set(marked), limit)
     call = alternative or _without_leading_batch(model, call, set(marked), limit)
+    if choose_outputs:
+        call = replace(call, picked=choose_outputs(_output_names(model, call, limit)))
     call = replace(call, output_batch_dims=_output_batch_dims(model, call, limit))
     moved_outputs = [f"output {index}" for index, dim in enumerate(call.output_batch_dims) if dim]
     if call.batch_dims or moved_outputs:
@@ -40,6 +54,14 @@ def infer_call(model: Any, declared: Sequence[DeclaredInput], limit: int) -> Cal
             listing([*call.batch_dims, *moved_outputs]),
         )
     return call
+
+
+def _output_names(model: Any, call: Call, limit: int) -> list[str]:
+    for count in (limit, 1):  # The model runs on one of these. The audit says if not on both.
+        tensors = [*map(script_io.to_torch, audit_inputs.example(call.inputs, count).values())]
+        with suppress(Exception), torch.no_grad(), script_io.quiet():
+            return list(call.named_outputs(call.invoke(model, tensors)))
+    return []
 
 
 def _output_shapes(model: Any, call: Call, count: int) -> list[tuple[int, ...]] | None:

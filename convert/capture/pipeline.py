@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 from triton_parity.convert import publishing
 from triton_parity.convert.capture import input_shapes
 from triton_parity.convert.capture.input_shapes import Shape
-from triton_parity.convert.capture.settings import GivenOptions, TraceSettings
+from triton_parity.convert.capture.settings import GivenOptions, TraceSettings, kept_submodule
 from triton_parity.convert.exporting import stored
 from triton_parity.convert.publishing import EditedConfig, Target
 from triton_parity.core import files
-from triton_parity.core.datasets import processor as processors
 from triton_parity.core.datasets.labels import resolve as resolve_labels
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.processor import Processor
@@ -25,7 +24,6 @@ from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.triton.serving_options import ServingOptions
 from triton_parity.runtime.formats.torchscript import weights_digest
-from triton_parity.runtime.sources.hubs import LoadedModel
 
 if TYPE_CHECKING:
     from torch import nn
@@ -56,6 +54,10 @@ def trace(
     edited_config: EditedConfig = "refuse",
     repo: files.StrPath = store.DEFAULT,
     submodule: str | None = None,
+    outputs: Sequence[str] | None = None,
+    tokenizer: files.StrPath | None = None,
+    columns: Sequence[str] = (),
+    label_column: str | None = None,
 ) -> Artifact:
     """Convert a model to TorchScript, check that its outputs are the same, and publish it.
 
@@ -84,7 +86,14 @@ def trace(
         serving: Instances, dynamic batching and other settings for the config.
         edited_config: Whether to "refuse", "keep" or "replace" a config that was edited by hand.
         repo: The model repository's folder.
-        submodule: The dotted path of the part to convert, such as `model.encoder`.
+        submodule: The dotted path of the part to convert, such as `model.encoder`. The default
+            is the current version's part, if it has the same source. "none" is the whole model.
+        outputs: The names of the outputs to serve, in order. The default is the current version's
+            choice. An empty list, or "all", is every output.
+        tokenizer: A hub model's id or a folder, whose tokenizer is stored with the version. The
+            default is the current version's, else the source's. "none" stores none.
+        columns: The headings of the columns to read, if `data` is a file of rows.
+        label_column: The heading of that file's column of labels, or "none".
 
     Raises:
         RefusedError: The model is unsafe to serve, or no TorchScript file equals it.
@@ -98,13 +107,20 @@ def trace(
         inputs=input_shapes.parse(input_shape) if input_shape else None,
         preprocessing=preprocessing,
         embed_preprocessing=embed_preprocessing,
+        outputs=None if outputs is None else _as_tuple(outputs),
     )
 
-    from triton_parity.convert.capture import audit, audit_inputs, file_checks, fused_attention
+    from triton_parity.convert.capture import (
+        audit,
+        audit_inputs,
+        file_checks,
+        fused_attention,
+        stored_processor,
+    )
     from triton_parity.convert.capture.trace_or_script import Capture, Method
-    from triton_parity.runtime.sources import load, restore_model
+    from triton_parity.runtime.sources import load, parts, random_weights, restore_model
+    from triton_parity.runtime.sources.hugging_face import tokenizers
 
-    patterns = [ignore_weights] if isinstance(ignore_weights, str) else ignore_weights
     origin = load.Source(
         name=os.fspath(source) if isinstance(source, os.PathLike) else source,
         weights=Path(weights).expanduser() if weights else None,
@@ -112,21 +128,44 @@ def trace(
         arguments=arguments or {},
         pretrained=pretrained,
         trusted=trust_pickle,
-        ignore_weights=tuple(patterns),
-        submodule=submodule,
+        ignore_weights=_as_tuple(ignore_weights),
     )
+    part = kept_submodule(previous, origin) if submodule is None else submodule
+    origin = replace(origin, submodule=None if part in ("", "none") else part)
+    vocabulary = None if tokenizer is None else os.fspath(tokenizer)
     with load.open_model(origin) as loaded, publishing.workspace() as folder:
         initial_state = restore_model.Snapshot(loaded.model)
-        processor = _saved_processor(loaded, folder)
+        if origin.submodule:
+            origin = replace(origin, submodule=parts.full_path(loaded.whole, origin.submodule))
+        if vocabulary is not None:
+            loaded = stored_processor.with_tokenizer(loaded, vocabulary)
         settings = TraceSettings.resolve(given, previous, origin, loaded)
         call, limit = settings.call, settings.batch_limit
+        processor, vocabulary = stored_processor.save(
+            loaded, vocabulary, settings.kept_from, call.served, folder
+        )
+        for topic, note in loaded.notes.items():
+            if topic != tokenizers.NOTE or (processor is None and tokenizer is None):
+                log.warning("%s", note)
 
         model = audit.EagerModel(loaded.model, call)
-        dataset = settings.open_data(data, audit_inputs.DATA_SAMPLES, processor)
+        dataset = settings.open_data(
+            data,
+            audit_inputs.DATA_SAMPLES,
+            processor=processor,
+            task=loaded.task,
+            columns=_as_tuple(columns),
+            label_column=label_column,
+        )
         tests = list(audit_inputs.for_model(loaded.model, call.served, limit, dataset))
         signature, expected = audit.check_model(model, tests, settings.max_batch_size)
         fused_attention.require_same_answers(model, expected)
         classes = settings.labels_for(signature)
+        served = [spec.name for spec in signature.outputs]
+        random_weights.warn_if_used(
+            loaded.random_tensors, lambda: model.run(tests[0].arrays), served
+        )
+        kinds = {name: kind for name, kind in loaded.output_kinds.items() if name in served}
 
         file = folder / "model.pt"
         capture = Capture(model, limit, expected, file, initial_state, script=loaded.script)
@@ -147,9 +186,11 @@ def trace(
             source=origin.describe(),
             preprocessing=settings.preprocessing,
             labels=classes,
-            task=loaded.task,
-            output_kinds=dict(loaded.output_kinds),
-            options=call.to_options() | {"probes": len(expected), "cpu_only": bool(cpu_only)},
+            task=loaded.task if kinds or not loaded.output_kinds else None,
+            output_kinds=kinds,
+            options=call.to_options()
+            | {"probes": len(expected), "cpu_only": bool(cpu_only)}
+            | ({"tokenizer": vocabulary} if vocabulary else {}),
         )
         del saved  # Its copy of the weights makes room for the export's.
         has_source = method is not Method.IMPORTED
@@ -158,10 +199,8 @@ def trace(
         return publishing.publish(target, file, manifest, processor=processor)
 
 
-def _saved_processor(loaded: LoadedModel, workspace: Path) -> Processor | None:
-    for each in loaded.processors:
-        each.save_pretrained(workspace / processors.FOLDER)
-    return Processor.of_version(workspace)
+def _as_tuple(names: Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _publish_with_export(

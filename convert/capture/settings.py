@@ -2,7 +2,8 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from triton_parity.convert import publishing
 from triton_parity.convert.capture import input_shapes
@@ -10,7 +11,6 @@ from triton_parity.convert.capture.input_shapes import DeclaredInput
 from triton_parity.core.datasets import readers
 from triton_parity.core.datasets.batches import Dataset, DataSpec
 from triton_parity.core.datasets.preprocessing import Preprocessing, geometry, layout
-from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.errors import InputError, listing
 from triton_parity.core.repository.manifest import Manifest
 from triton_parity.core.repository.store import Artifact
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_BATCH_SIZE = 65_536
+ALL_OUTPUTS = "all"
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,15 @@ class GivenOptions:
     inputs: list[DeclaredInput] | None
     preprocessing: Preprocessing | None
     embed_preprocessing: bool | None
+    outputs: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         size = self.max_batch_size
         if size is not None and not 0 <= size <= MAX_BATCH_SIZE:
             raise InputError(f"--max-batch-size lies in 0..{MAX_BATCH_SIZE}, not {size}.")
+        names = self.outputs or ()
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"--output names '{twice[0]}' twice.")
 
 
 @dataclass(frozen=True)
@@ -53,26 +58,38 @@ class TraceSettings:
     given_labels: tuple[str, ...] | None
     previous_labels: tuple[str, ...]
     source_labels: tuple[str, ...]
+    kept_from: Artifact | None  # The previous version, if its settings hold for this model.
 
     @classmethod
     def resolve(
         cls, given: GivenOptions, previous: Artifact | None, source: "Source", loaded: LoadedModel
     ) -> "TraceSettings":
         """Fill in what was not given. This runs the model, to learn how it takes its inputs."""
+        from triton_parity.convert.capture import stored_processor
         from triton_parity.convert.capture.infer_call import infer_call
 
         if given.max_batch_size is None and previous:
             given = replace(given, max_batch_size=previous.config.max_batch_size)  # Checks it too.
         batch_limit = given.max_batch_size or 1
         manifest = previous.manifest if previous else None
-        if manifest and source.from_hub and manifest.source.get("name") != source.name:
-            manifest = None  # A different hub model brings its own settings.
+        if manifest and _is_another_model(manifest, source):
+            manifest = None
         stored = manifest.options if manifest else {}
 
-        fallback = _stored_inputs(manifest) or loaded.inputs or input_shapes.DEFAULT_SHAPE
+        known = _stored_inputs(manifest) or loaded.inputs or stored_processor.token_inputs(loaded)
+        fallback = known or input_shapes.DEFAULT_SHAPE
         inputs = given.inputs or input_shapes.parse(fallback, stored.get("batch_dims"))
         inputs = input_shapes.with_defaults(inputs, loaded.inputs)
-        call = infer_call(loaded.model, inputs, batch_limit)
+        kept = tuple(stored.get("outputs", ()))
+        choose = partial(_outputs, given.outputs, kept) if given.outputs or kept else None
+        try:
+            call = infer_call(loaded.model, inputs, batch_limit, choose)
+        except InputError as error:
+            # An error with a cause is the model's own. With an input added, it may be a typo's.
+            has_no_more = len(inputs) <= max(len(loaded.inputs), 1)
+            if loaded.refusal and has_no_more and (error.__cause__ or not loaded.inputs):
+                raise loaded.refusal from error
+            raise
 
         steps = _preprocessing(given.preprocessing, manifest, loaded, call)
         embed = given.embed_preprocessing
@@ -86,11 +103,11 @@ class TraceSettings:
             given_labels=given.labels,
             previous_labels=manifest.labels if manifest else (),
             source_labels=loaded.labels,
+            kept_from=previous if manifest else None,
         )
 
-    def open_data(
-        self, data: readers.Data | None, samples: int, processor: Processor | None
-    ) -> Dataset | None:
+    def open_data(self, data: readers.Data | None, samples: int, **reading: Any) -> Dataset | None:
+        """Open the data for the audit. `reading` has further fields of the DataSpec."""
         if data is None:
             return None
         data_spec = DataSpec(
@@ -99,7 +116,7 @@ class TraceSettings:
             classes=self.given_labels or (),
             limit=samples,
             labelled=False,
-            processor=processor,
+            **reading,
         )
         return readers.open_data(data, data_spec, allow_non_finite=True)
 
@@ -133,6 +150,45 @@ def _could_name_detections(signature: Signature, count: int) -> bool:
     numbered = {spec.shape for spec in signature.outputs if "INT" in spec.dtype}
     rows = [shape[0] for shape in shapes if shape[1:] == (4,)]
     return any((each,) in numbered or (each, count + 1) in shapes for each in rows)
+
+
+def kept_submodule(previous: Artifact | None, source: "Source") -> str | None:
+    """Return the part that the previous version took, if it took it from this same source."""
+    recorded = previous.manifest.source if previous and previous.manifest else {}
+    if recorded.get("name") != source.title or "submodule" not in recorded:
+        return None
+    log.info(
+        "As in %s, --submodule is %s. 'none' takes the whole.", previous, recorded["submodule"]
+    )
+    return str(recorded["submodule"])
+
+
+def _is_another_model(manifest: Manifest, source: "Source") -> bool:
+    """A different hub model brings its own settings, and so does another part of one source."""
+    if manifest.source.get("name") != source.title:
+        return source.from_hub
+    return manifest.source.get("submodule") != source.submodule
+
+
+def _outputs(
+    given: tuple[str, ...] | None, kept: tuple[str, ...], names: list[str]
+) -> tuple[str, ...]:
+    """Return the outputs to serve, of those with these `names`. None at all stands for each."""
+    if given == (ALL_OUTPUTS,) and ALL_OUTPUTS not in names:
+        return ()
+    picked = kept if given is None else given
+    if unknown := [name for name in picked if name not in names]:
+        problem = f"The model has no output '{unknown[0]}'. It has {listing(names, 40)}."
+        if given is not None:
+            raise InputError(problem, f"--output takes one of these names, or '{ALL_OUTPUTS}'.")
+        log.warning("%s The previous version's --output was not kept.", problem)
+        return ()
+    if given is None:
+        log.info("As before, it serves only %s. '--output all' undoes that.", listing(picked))
+    if "output__0" in names and picked != tuple(names[: len(picked)]):
+        moves = (f"{name} is served as output__{index}" for index, name in enumerate(picked))
+        log.info("Triton binds such names by position, so %s.", listing(moves))
+    return picked
 
 
 def _stored_inputs(manifest: Manifest | None) -> tuple[TensorSpec, ...]:

@@ -72,6 +72,8 @@ def update_model(model: ModelSpec, repo: Repository) -> Build:
                 model.source,
                 name=model.name,
                 data=_audit_data(model),
+                columns=model.data_options.columns,
+                label_column=model.data_options.label_column,
                 trust_pickle=model.trust_pickle,
                 repo=staging,
                 **options,
@@ -79,7 +81,8 @@ def update_model(model: ModelSpec, repo: Repository) -> Build:
         artifact = _publish(staged, target)
     # Files that are gone were temporary.
     kept = {path: digest for path, digest in read.items() if path.exists()}
-    _record(artifact, settings, kept, source_files.libraries_of(os.fspath(model.source), kept))
+    libraries = source_files.libraries_of(os.fspath(model.source), kept)
+    _record(artifact, settings, kept, [*libraries, *(["transformers"] if model.tokenizer else [])])
     return Build(artifact, reason)
 
 
@@ -115,7 +118,10 @@ def update_variant(
 
 def _trace_options(model: ModelSpec) -> dict[str, Any]:
     """Return the arguments of `trace` that decide what it publishes."""
-    return {
+    tokenizer = model.tokenizer and os.fspath(model.tokenizer)
+    # These count only if they are set, so that a record from before they existed still holds.
+    newer = {"submodule": model.submodule, "outputs": model.outputs, "tokenizer": tokenizer}
+    return {key: value for key, value in newer.items() if value} | {
         "weights": model.weights,
         "input_shape": model.input_shape,
         "max_batch_size": model.max_batch_size,
@@ -141,7 +147,8 @@ def _model_settings(model: ModelSpec, options: Mapping[str, Any]) -> dict[str, s
     for given in model.depends_on:
         if not files.as_path(given, "dependency").exists():
             raise InputError(f"'{model.name}' depends on {given}, which does not exist.")
-    for given in filter(None, (_source_path(source), model.weights, *model.depends_on)):
+    named = (_source_path(source), model.weights, model.tokenizer, *model.depends_on)
+    for given in filter(None, named):
         path = files.as_path(given, "source")
         # The key may be an option's too, so both values count.
         values[path.as_posix()] = [values.get(path.as_posix()), hash_path(path)]
@@ -267,6 +274,7 @@ def _publish(
         staged.manifest,
         parent,
         beside=[export] if export.exists() else [],
+        processor=staged.processor,
     )
 
 

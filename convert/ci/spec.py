@@ -88,6 +88,9 @@ class ModelSpec:
         edited_config: Whether to "refuse", "keep" or "replace" a config that was edited by hand.
         depends_on: More files or folders whose change makes `check` convert the model again.
         export: Whether to store a `torch.export` program, if a variant can start from one.
+        submodule: The dotted path of the part of the source to convert.
+        outputs: The names of the outputs to serve, in order. By default, all.
+        tokenizer: A hub model's id or a folder, whose tokenizer is stored with the model.
     """
 
     name: str
@@ -112,6 +115,9 @@ class ModelSpec:
     edited_config: EditedConfig = "refuse"
     depends_on: Sequence[StrPath] = ()
     export: bool = True
+    submodule: str | None = None
+    outputs: Sequence[str] = ()
+    tokenizer: StrPath | None = None
 
     def __post_init__(self) -> None:
         for name in self.names:

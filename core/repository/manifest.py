@@ -98,12 +98,20 @@ class Manifest:
         """Whether the file holds a TensorRT engine: one that was built here, or an added plan."""
         return self.kind == "tensorrt" or (self.kind == "added" and self.file.endswith(".plan"))
 
+    @property
+    def trace_flags(self) -> list[str]:
+        """The words with which `convert trace` was given a part, its outputs and a tokenizer."""
+        pairs = [("--submodule", self.source.get("submodule"))]
+        pairs += [("--output", name) for name in self.options.get("outputs", ())]
+        pairs += [("--tokenizer", self.options.get("tokenizer"))]
+        return [word for flag, value in pairs if value for word in (flag, value)]
+
     def rebuild_command(self, name: str, parent: str | None = None) -> str:
         """Return the command that makes this model again as `name`, from `parent` if given."""
         command = KINDS[self.kind].command
         if self.parent is None or command is None:
             source = self.source.get("name", "SOURCE")
-            return shlex.join(["convert", "trace", source, "--name", name])
+            return shlex.join(["convert", "trace", source, "--name", name, *self.trace_flags])
         # The old file has the old weights, so whoever made it has to make a new one.
         file = ["NEW_FILE"] if self.kind == "added" else []
         words = ["convert", command, *file, "--from", parent or self.parent.name, "--name", name]

@@ -41,6 +41,7 @@ class Call:
     batch_dims: Mapping[str, int] = dataclasses.field(default_factory=dict)
     output_batch_dims: tuple[int, ...] = ()  # For every output, or () if all have it first.
     lists: bool = False  # Whether an argument's numbered items form a list, and not a tuple.
+    picked: tuple[str, ...] = ()  # The outputs to serve, in this order, or () for all.
 
     @property
     def served(self) -> tuple[TensorSpec, ...]:
@@ -60,10 +61,10 @@ class Call:
     def is_plain(self) -> bool:
         """Whether tensors pass to and from the model unchanged."""
         moves_batch = self.batch_dims or self.output_batch_dims
-        return not (self.has_nested_arguments or self.preprocessing or moves_batch)
+        return not (self.has_nested_arguments or self.preprocessing or moves_batch or self.picked)
 
     def invoke(self, model: Any, tensors: Sequence[Tensor]) -> Any:
-        """Call the model on the served inputs, and return whatever forward() returns."""
+        """Call the model on the served inputs, and return what it does, or what is `picked`."""
         if self.preprocessing is not None:
             tensors = [self._normalise(tensors[0], self.preprocessing)]
         named = {spec.name: tensor for spec, tensor in zip(self.inputs, tensors, strict=True)}
@@ -73,8 +74,25 @@ class Call:
             sequence = list if self.lists else tuple
             named = nested_arguments.assemble(named, nested_arguments.annotations(model), sequence)
         if self.style is CallStyle.POSITIONAL:
-            return model(*named.values())
-        return model(**named) if self.style is CallStyle.KEYWORD else model(named)
+            returned = model(*named.values())
+        else:
+            returned = model(**named) if self.style is CallStyle.KEYWORD else model(named)
+        return self._pick(returned) if self.picked else returned
+
+    def named_outputs(self, returned: Any) -> dict[str, Any]:
+        """Return the tensors in what a model returned, by the names that they are served under."""
+        found = [(path, value) for path, value in leaves(returned) if isinstance(value, Tensor)]
+        names = output_names([path for path, _ in found], [spec.name for spec in self.served])
+        return {name: value for name, (_, value) in zip(names, found, strict=True)}
+
+    def _pick(self, returned: Any) -> Any:
+        named = self.named_outputs(returned)
+        if unknown := [name for name in self.picked if name not in named]:
+            raise InputError(f"The model returned no '{unknown[0]}', only {listing(named)}.")
+        # The backend reads the number in `output__1` as a position, so those are numbered anew.
+        if "output__0" in named:
+            return tuple(named[name] for name in self.picked)
+        return {name: named[name] for name in self.picked}
 
     def outputs(self, model: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
         outputs = flat_outputs(self.invoke(model, tensors))
@@ -91,6 +109,7 @@ class Call:
             "batch_dims": dict(self.batch_dims),
             "output_batch_dims": list(self.output_batch_dims),
             "lists": self.lists,
+            **({"outputs": list(self.picked)} if self.picked else {}),
         }
 
     def _normalise(self, pixels: Tensor, steps: Preprocessing) -> Tensor:
@@ -176,7 +195,7 @@ def _with_value_range(spec: TensorSpec, inputs: Sequence[TensorSpec], model: Any
         # Stop at the sequences' lower bound, so that the length fits every test input.
         longest = max((each.ranges[0][0] for each in sequences if each.bounds), default=0)
         return replace(spec, values=(1, longest or sequences[0].ranges[0][0]))
-    table_sizes = _embedding_sizes(model)
+    table_sizes = embedding_sizes(model)
     if not table_sizes:
         return spec
     # A single integer input indexes the first table. One of several could index any table.
@@ -184,7 +203,7 @@ def _with_value_range(spec: TensorSpec, inputs: Sequence[TensorSpec], model: Any
     return replace(spec, values=(0, size - 1))
 
 
-def _embedding_sizes(model: Any) -> list[int]:
+def embedding_sizes(model: Any) -> list[int]:
     tables = [m.weight for m in model.modules() if _class_name(m) in ("Embedding", "EmbeddingBag")]
     # In a quantized layer, `weight` is a method.
     return [len(table() if callable(table) else table) for table in tables]
@@ -199,6 +218,7 @@ def recorded_call(model: Any, manifest: Manifest) -> Call:
         batch_dims=options.get("batch_dims", {}),
         output_batch_dims=tuple(options.get("output_batch_dims", ())),
         lists=options.get("lists", False),
+        picked=tuple(options.get("outputs", ())),
     )
 
 

@@ -36,6 +36,8 @@ class LoadedModel:
     whole: Any = None
     # The weights that nothing was loaded into, in a model that is otherwise trained.
     random_tensors: Mapping[str, Any] = field(default_factory=dict)
+    notes: Mapping[str, str] = field(default_factory=dict)  # For `convert trace` to say, by topic.
+    refusal: ParityError | None = None  # Why, if the model turns out not to run on `inputs`.
 
 
 def hub_error(name: str, error: Exception) -> ParityError:

@@ -5,7 +5,6 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
-import logging
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,14 +26,13 @@ from triton_parity.runtime.sources import (
     hubs,
     parts,
     pt2,
+    random_weights,
     restore_model,
     torchvision_detectors,
     weights,
 )
 from triton_parity.runtime.sources.hubs import LoadedModel
 from triton_parity.runtime.sources.hugging_face.load import from_hugging_face
-
-log = logging.getLogger(__name__)
 
 _HUBS = {"torchvision": hubs.from_torchvision, "timm": hubs.from_timm, "hf": from_hugging_face}
 _FORMS = (
@@ -60,10 +58,14 @@ class Source:
     def from_hub(self) -> bool:
         return isinstance(self.name, str) and self.name.partition(":")[0] in _HUBS
 
+    @property
+    def title(self) -> str:
+        return self.name if isinstance(self.name, str) else f"<{type(self.name).__name__}>"
+
     def describe(self) -> dict[str, Any]:
         """Return the record of this source that a manifest stores."""
         return {
-            "name": self.name if isinstance(self.name, str) else f"<{type(self.name).__name__}>",
+            "name": self.title,
             "weights": str(self.weights) if self.weights else None,
             "weights_sha256": files.sha256(self.weights) if self.weights else None,
             "weights_key": self.weights_key,
@@ -148,15 +150,13 @@ def _prepare(loaded: LoadedModel, source: Source) -> LoadedModel:
     if source.weights:
         key, ignore = source.weights_key, source.ignore_weights
         weights.load_into(model, source.weights, key=key, trusted=source.trusted, ignore=ignore)
-    elif loaded.random_weights or _looks_untrained(model):
-        log.warning(
-            "THE MODEL HAS RANDOM WEIGHTS: nothing loaded trained ones into it. A faithful "
-            "conversion of it will pass every comparison, and answer nonsense. Pass --weights FILE."
-        )
+    elif loaded.random_weights or (not source.from_hub and _looks_untrained(model)):
+        random_weights.warn()
+        loaded = replace(loaded, random_tensors={})
     # An exported program replaces train() and eval() with functions that raise.
     if not (isinstance(model, torch.fx.GraphModule) and "train" in vars(model)):
         model.eval()
-    loaded = replace(loaded, model=loaded.model.cpu())
+    loaded = replace(loaded, model=loaded.model.cpu(), whole=model)
     if source.submodule:
         loaded = parts.take(loaded, parts.find(model, source.submodule))
     if torchvision_detectors.is_detector(loaded.model):
@@ -288,9 +288,17 @@ def _instantiate(definition: Any, source: Source) -> LoadedModel:
     model = make(seed=0)
     if not isinstance(model, nn.Module):
         raise InputError(f"{source.name} gives a {type(model).__name__}, not an nn.Module.", _FORMS)
-    pairs = () if spare is None else zip(model.parameters(), spare.parameters(), strict=False)
-    is_random = any(nn.parameter.is_lazy(a) or not torch.equal(a, b) for a, b in pairs)
-    return LoadedModel(_unwrap_top(model), random_weights=is_random)
+    pairs = zip(model.named_parameters(), () if spare is None else spare.parameters(), strict=False)
+    is_lazy = nn.parameter.is_lazy
+    random = {name: a for (name, a), b in pairs if is_lazy(a) or not torch.equal(a, b)}
+    matrices = [name for name, each in model.named_parameters() if is_lazy(each) or each.dim() > 1]
+    # If some weights are trained, the others matter only where an output depends on them.
+    is_random = bool(random) and (
+        random.keys() >= set(matrices)
+        or any(map(is_lazy, random.values()))
+        or isinstance(model, torch.jit.ScriptModule)
+    )
+    return LoadedModel(_unwrap_top(model), random_weights=is_random, random_tensors=random)
 
 
 def _unwrap_top(model: nn.Module) -> nn.Module:

@@ -57,9 +57,9 @@ def take(loaded: LoadedModel, part: Any) -> LoadedModel:
     if part is loaded.model:
         return loaded
     runs = [_watch(loaded, part, fraction) for fraction in (0.0, 1.0)] if loaded.inputs else []
-    alone = LoadedModel(
-        part, random_weights=loaded.random_weights, random_tensors=loaded.random_tensors
-    )
+    own = set(map(id, (*part.parameters(), *part.buffers())))
+    random = {name: each for name, each in loaded.random_tensors.items() if id(each) in own}
+    alone = LoadedModel(part, whole=loaded.whole, random_tensors=random)
     if not runs or not all(runs):
         return alone
     (sent, small), (_, large) = (run for run in runs if run)
@@ -74,8 +74,13 @@ def take(loaded: LoadedModel, part: Any) -> LoadedModel:
         elif name in required or name == next(iter(small)):
             computed.append(_spec(name, tensor, large.get(name, tensor)))
     if not computed:
-        steps, processors = loaded.preprocessing, loaded.processors
-        return replace(alone, inputs=tuple(passed_on), preprocessing=steps, processors=processors)
+        return replace(
+            alone,
+            inputs=tuple(passed_on),
+            preprocessing=loaded.preprocessing,
+            processors=loaded.processors,
+            notes=loaded.notes,
+        )
     known = [spec for spec in computed if spec]
     return replace(alone, inputs=(*known, *passed_on)) if len(known) == len(computed) else alone
 

@@ -207,7 +207,7 @@ def test_fewer_outputs_are_announced(parents, repo, export, caplog):
     file = export(one, {"ids": TOKENS, "mask": MASK}, ("pooled",), axes=(0, 1))
     convert.add(file, name="theirs", parent="text", repo=repo)
     assert "1 outputs against the reference's 2" in caplog.text
-    assert "trace a parent that returns just those" in caplog.text
+    assert "`convert trace` of text again with: --output embedding" in caplog.text
 
 
 def test_an_opset_that_is_too_new(repo, export, monkeypatch, caplog):

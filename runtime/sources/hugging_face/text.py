@@ -1,33 +1,31 @@
-"""The inputs, tokenizer and task of a text model."""
+"""The inputs, tokenizer and task of a text model, and the output that its task adds."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from triton_parity.core import tasks
-from triton_parity.core.errors import InputError
+from triton_parity.core.errors import ParityError
 from triton_parity.core.signature import TensorSpec
 from triton_parity.runtime.sources.hubs import LoadedModel
 from triton_parity.runtime.sources.hugging_face import tokenizers
-
-log = logging.getLogger(__name__)
+from triton_parity.runtime.sources.hugging_face.added_output import with_output
 
 MAX_TOKENS = 512
 
 
-def describe(name: str, model: Any, options: Mapping[str, Any]) -> LoadedModel:
+def describe(name: str, model: Any, location: Mapping[str, Any]) -> LoadedModel:
     values = {"input_ids": (0, model.config.vocab_size - 1), "attention_mask": (0, 1)}
     if getattr(model.config, "type_vocab_size", 0) > 1:
         values["token_type_ids"] = (0, 1)
     sequence = TensorSpec("", "INT64", (-1,), bounds=((1, _longest(model)),))
-    inputs = [replace(sequence, name=key, values=each) for key, each in values.items()]
+    inputs = tuple(replace(sequence, name=key, values=each) for key, each in values.items())
+    loaded = replace(_for_task(model), inputs=inputs)
     try:
-        processors: tuple[Any, ...] = (tokenizers.load(name, options),)
-    except InputError as error:
-        log.warning("%s To use text as data, pass --tokenizer.", error.message)
-        processors = ()
-    return LoadedModel(model, tuple(inputs), task=_task(model), processors=processors)
+        return replace(loaded, processors=(tokenizers.load(name, location),))
+    except ParityError as error:
+        note = f"{error.message} To use texts as data, pass --tokenizer."
+        return replace(loaded, notes={tokenizers.NOTE: note})
 
 
 def _longest(model: Any) -> int:
@@ -40,10 +38,28 @@ def _longest(model: Any) -> int:
     return min(positions, MAX_TOKENS) if positions > 0 else MAX_TOKENS
 
 
-def _task(model: Any) -> str | None:
-    kind = type(model).__name__
-    if kind.endswith("ForTokenClassification"):
-        return tasks.TOKEN_CLASSIFICATION
-    if kind.endswith("ForSequenceClassification"):
-        return tasks.TEXT_RANKING if model.config.num_labels == 1 else tasks.TEXT_CLASSIFICATION
-    return None
+def _for_task(model: Any) -> LoadedModel:
+    head = type(model).__name__
+    if head.endswith("ForTokenClassification"):
+        tagger = with_output(model, "tags", lambda outputs, *_: outputs["logits"].argmax(-1))
+        kinds = {"logits": "values", "tags": "class-map"}
+        return LoadedModel(tagger, task=tasks.TOKEN_CLASSIFICATION, output_kinds=kinds)
+    if head.endswith(("ForQuestionAnswering", "ForQuestionAnsweringSimple")):
+        kinds = {"start_logits": "values", "end_logits": "values"}
+        return LoadedModel(model, task=tasks.QUESTION_ANSWERING, output_kinds=kinds)
+    if not head.endswith("ForSequenceClassification"):
+        return LoadedModel(model)
+    config, task, kinds = model.config, tasks.TEXT_CLASSIFICATION, {"logits": "values"}
+    if config.problem_type == "multi_label_classification":
+        model = with_output(model, "probabilities", lambda outputs, *_: outputs["logits"].sigmoid())
+        kinds["probabilities"] = "sigmoid"
+    elif config.num_labels == 1 and (config.problem_type is None or _is_cross_encoder(config)):
+        task = tasks.TEXT_RANKING
+    elif config.num_labels > 1 and config.problem_type != "regression":
+        kinds = {"logits": "logits"}
+    return LoadedModel(model, task=task, output_kinds=kinds)
+
+
+def _is_cross_encoder(config: Any) -> bool:
+    marks = ("sentence_transformers", "sbert_ce_default_activation_function")
+    return any(hasattr(config, mark) for mark in marks)
