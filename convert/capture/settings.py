@@ -1,6 +1,7 @@
 """The settings of a trace: as given, else the previous version's, the source's, or the default."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from triton_parity.convert import publishing
 from triton_parity.convert.capture import input_shapes
 from triton_parity.convert.capture.input_shapes import DeclaredInput
 from triton_parity.core.datasets import readers
+from triton_parity.core.datasets.audio import front_end
 from triton_parity.core.datasets.batches import Dataset, DataSpec
 from triton_parity.core.datasets.preprocessing import Preprocessing, geometry, layout
 from triton_parity.core.errors import InputError, listing
@@ -205,6 +207,12 @@ def _preprocessing(
         inherited, old_inputs = manifest.preprocessing, _stored_inputs(manifest)
     if inherited and old_inputs:
         inherited = _rescaled(inherited, _image_side(old_inputs[0]), _image_side(inputs[0]))
+    if given and given.sample_rate:
+        return _for_waveform(given, loaded, inputs)
+    if inherited and inherited.sample_rate:
+        if given in (None, Preprocessing()) and front_end.find_waveform(inputs):
+            return None if loaded.processors else inherited
+        inherited = None
     if given is None or given == Preprocessing():
         return inherited if len(inputs) == 1 and layout(inputs[0].shape) else None
     steps = given.over(inherited)
@@ -213,6 +221,20 @@ def _preprocessing(
         raise InputError(f"Preprocessing is for images, and the model takes {listing(inputs)}.")
     steps.check(channels=geometry(images[0])[0])
     return steps
+
+
+def _for_waveform(
+    given: Preprocessing, loaded: LoadedModel, inputs: Sequence[TensorSpec]
+) -> Preprocessing | None:
+    if given != Preprocessing(sample_rate=given.sample_rate):
+        message = "--sample-rate is for sound, and --mean, --resize and the like are for images."
+        raise InputError(message, "Drop those that do not fit the model.")
+    for each in loaded.processors:
+        if own := getattr(each, "sampling_rate", None):
+            front_end.check_rate(given.sample_rate, own)
+            return None
+    front_end.check_waveform(inputs, "--sample-rate is for sound")
+    return given
 
 
 def _image_side(spec: TensorSpec) -> int | None:

@@ -119,7 +119,7 @@ def _describe(name: str, model: Any, location: Mapping[str, Any]) -> LoadedModel
             return LoadedModel(model, refusal=refusal if towers else None)
         return text.describe(name, model, location)
     if model.main_input_name in speech.INPUT_NAMES:
-        return speech.describe(name, model)
+        return speech.describe(name, model, location)
     if model.main_input_name == "pixel_values":
         return vision.describe(name, model, location)
     return LoadedModel(model)
