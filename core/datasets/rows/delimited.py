@@ -159,6 +159,8 @@ def _differs_from_data(
         return 2 * sum(over_numbers) > len(over_numbers)
     if any(cell in values or csv_rows.heading(cell) in classes for cell, values in filled):
         return False
+    if any(values and all(csv_rows.heading(v) in classes for v in values) for _, values in filled):
+        return True
     is_name = all(re.fullmatch(r"[\w#-]+(?: [\w#-]+){0,2}", cell) for cell in named)
     return is_name and any(
         values and median(len(value.split()) for value in values) > 2 * len(cell.split())
