@@ -1,5 +1,6 @@
 """Decoding one audio file, at a model's rate and no further than the model takes."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -83,7 +84,9 @@ def _opened(path: Path) -> Iterator[Any]:
         if not path.stat().st_size:
             raise _unreadable(path, "the file is empty")
         # soundfile cannot open by name a file whose name is not valid text.
-        with path.open("rb", buffering=0) as raw, Forwards(raw.fileno(), closefd=False) as file:
+        with path.open("rb", buffering=0) as raw:
+            descriptor = os.dup(raw.fileno())
+        with Forwards(descriptor) as file:
             _check_header(file, path)
             yield file
     except soundfile.LibsndfileError as error:
@@ -106,6 +109,10 @@ def _check_header(file: Any, path: Path) -> None:
         stated, found = map(int, sizes.groups())
         if found + _HEADER_BYTES < stated < _UNKNOWN_BYTES:
             raise _unreadable(path, f"it is truncated, at {found:,} of {stated:,} bytes of sound")
+    if counts := re.search(r"frame count (\d+) does not match .* of (\d+)", file.extra_info):
+        found, stated = map(int, counts.groups())  # RF64 states its length in samples.
+        if found < stated < _UNKNOWN_FRAMES:
+            raise _unreadable(path, f"it is truncated, at {found:,} of {stated:,} samples")
 
 
 def _blocks(file: Any, path: Path, channels: int) -> Iterator[Array]:

@@ -30,7 +30,7 @@ _FIRST_FILES = 200
 
 
 def matches(path: Path, head: bytes, data_spec: DataSpec) -> bool:
-    """Return whether to read a path as audio. Clips always are, so that the error speaks of them."""
+    """Return whether to read a path as audio. Clips always are, so that errors speak of them."""
     if takes_audio(data_spec) and (path.is_dir() or formats.has_rows(path)):
         return True
     return is_clip(path, head) or is_clip_folder(path)
