@@ -1,7 +1,7 @@
 """The checks on the detections that only one model has."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from triton_parity.validate.checks.numeric import nearest_to_failing
 from triton_parity.validate.checks.policy import Policy
 from triton_parity.validate.checks.rate_limits import RateNoise, rate_check, with_chance
 from triton_parity.validate.kinds.box_cutoff import Cutoff
-from triton_parity.validate.kinds.detections import Matched
+from triton_parity.validate.kinds.detections import BOXES, CONFIDENT, SCORES, Matched
 from triton_parity.validate.kinds.rates import Rates
 from triton_parity.validate.measure import metrics
 from triton_parity.validate.reports.report import Check, bounded_check
@@ -21,6 +21,7 @@ from triton_parity.validate.tolerance.detection_noise import (
     DetectionNoise,
 )
 from triton_parity.validate.tolerance.limits import MULTIPLE
+from triton_parity.validate.tolerance.noise import MAX_RELATIVE_GAP
 
 
 def box_count(
@@ -93,13 +94,35 @@ def _only_change(sample: Matched, limits: Mapping[str, float], cutoff: Cutoff) -
     return 1 if added else -1
 
 
+def lost_from_list(sample: Matched, cutoff: Cutoff) -> tuple[int, int]:
+    """Count the lost and the added boxes that no threshold or suppression explains."""
+    return int(cutoff.unexplained(sample.lost).sum()), int(cutoff.unexplained(sample.extra).sum())
+
+
+def lost_queries(sample: Matched, limits: Mapping[str, float]) -> tuple[int, int]:
+    """Count the confident queries that only one model has, or that are now another detection.
+
+    Nothing suppresses a query, so a rival box excuses none. Unsure ones are left to the rates.
+    """
+    errors = sample.errors
+    moved = errors[BOXES] > np.maximum(limits[BOXES], MAX_RELATIVE_GAP * sample.sizes[BOXES])
+    # Two classes that nearly tie can change places with no large error in either.
+    relabelled = sample.relabelled & np.any([errors[part] > limits[part] for part in errors], 0)
+    rescored = errors[SCORES] > max(limits[SCORES], CONFIDENT / 2)
+    replaced = int((((moved | relabelled) & (sample.scores >= CONFIDENT)) | rescored).sum())
+    lost, added = (int((side.scores >= CONFIDENT).sum()) for side in (sample.lost, sample.extra))
+    return lost + replaced, added + replaced
+
+
 def lost_boxes(
-    output: str, samples: Sequence[Matched], noise: DetectionNoise, cutoff: Cutoff, policy: Policy
+    output: str,
+    samples: Sequence[Matched],
+    noise: DetectionNoise,
+    lost_and_added: Callable[[Matched], tuple[int, int]],
+    policy: Policy,
 ) -> Check:
     def count(of: Sequence[Matched]) -> Array:
-        """Return the lost and the added boxes of each sample."""
-        sides = [(each.lost, each.extra) for each in of]
-        return np.array([[cutoff.unexplained(side).sum() for side in pair] for pair in sides])
+        return np.array([lost_and_added(each) for each in of])
 
     counts = count(samples)
     # A two-stage detector's ties can bring up wholly new boxes, and then the trials have some too.

@@ -13,11 +13,13 @@ from triton_parity.validate.checks.rate_limits import RateNoise, rate_check
 from triton_parity.validate.kinds.box_cutoff import Cutoff
 from triton_parity.validate.kinds.detections import (
     BOXES,
+    CONFIDENT,
     SCORES,
     DetectionStats,
     Matched,
     class_name,
 )
+from triton_parity.validate.kinds.queries import QueryLayout
 from triton_parity.validate.kinds.rates import Rates
 from triton_parity.validate.measure import metrics
 from triton_parity.validate.reports.report import Check, bounded_check
@@ -30,7 +32,6 @@ from triton_parity.validate.tolerance.detection_noise import (
 from triton_parity.validate.tolerance.limits import MULTIPLE
 
 _CHECKS = {BOXES: "box-error", SCORES: "score-error"}
-_CONFIDENT = 0.5
 # FP16 gives many high scores one value, and so picks other boxes. Only a simulation shows how many.
 _UNSEEN_TIES = 0.03
 
@@ -87,7 +88,10 @@ def checks(
         ]
     )
     yield box_counts.box_count(output, stats.samples, noise, limits, cutoff, factor, policy)
-    yield box_counts.lost_boxes(output, stats.samples, noise, cutoff, policy)
+    lost = functools.partial(box_counts.lost_from_list, cutoff=cutoff)
+    if isinstance(stats.layout, QueryLayout):
+        lost = functools.partial(box_counts.lost_queries, limits=limits)
+    yield box_counts.lost_boxes(output, stats.samples, noise, lost, policy)
 
 
 def _check_of(part: str, boxes_output: str) -> tuple[str, str]:
@@ -99,7 +103,7 @@ def _tied_pairs(sample: Matched, limits: Mapping[str, float], cutoff: Cutoff) ->
     """Return which pairs differ only as two boxes do that tie for the last place."""
     is_tied = cutoff.tie_for_last(sample.scores, sample.lost)
     is_tied &= sample.errors[SCORES] <= limits[SCORES]
-    is_tied &= ~(sample.relabelled & (sample.scores >= _CONFIDENT))
+    is_tied &= ~(sample.relabelled & (sample.scores >= CONFIDENT))
     return np.asarray(is_tied & sample.changed(limits))
 
 
@@ -128,11 +132,9 @@ def _changed(
         changed = np.concatenate([each.changed(limits), unmatched])[counted]
         scores = np.concatenate([each.scores, each.lost.scores, each.extra.scores])[counted]
         labels = np.concatenate([each.labels, each.lost.labels, each.extra.labels])[counted]
-        confident = changed[scores >= _CONFIDENT]
+        confident = changed[scores >= CONFIDENT]
         rates.add("all boxes", int(changed.sum()), len(changed))
-        rates.add(
-            f"the boxes that score {_CONFIDENT} or more", int(confident.sum()), len(confident)
-        )
+        rates.add(f"the boxes that score {CONFIDENT} or more", int(confident.sum()), len(confident))
         rates.add_by_class(
             lambda label: f"the boxes of {class_name(label, classes)}", labels, changed
         )
@@ -141,8 +143,8 @@ def _changed(
 
 def _relabelled(samples: Sequence[Matched]) -> Rates:
     """Count the confident boxes with another class. Each is an object of its own."""
-    flags = np.concatenate([each.relabelled[each.scores >= _CONFIDENT] for each in samples])
+    flags = np.concatenate([each.relabelled[each.scores >= CONFIDENT] for each in samples])
     rates = Rates()
-    group = f"the classes of the boxes that score {_CONFIDENT} or more"
+    group = f"the classes of the boxes that score {CONFIDENT} or more"
     rates.add(group, int(flags.sum()), len(flags), trials=len(flags))
     return rates

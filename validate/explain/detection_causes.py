@@ -12,6 +12,8 @@ _MOSTLY = 0.8
 
 def recognise(samples: Sequence[Matched], failed: set[str]) -> str | None:
     """`failed` has the names of the checks on these detections that failed."""
+    if not samples:
+        return None
     pairs = sum(len(each.scores) for each in samples)
     relabelled = sum(int(each.relabelled.sum()) for each in samples)
     lost = np.concatenate([each.lost.scores for each in samples])

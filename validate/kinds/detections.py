@@ -14,6 +14,7 @@ from triton_parity.validate.reports.report import SampleResult
 
 BOXES = "box"
 SCORES = "score"
+CONFIDENT = 0.5
 _MIN_IOU = 0.5
 # Boxes too thin to overlap are the same if they differ by this fraction of the largest coordinate.
 _SAME_PLACE = 0.005

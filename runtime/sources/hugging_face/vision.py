@@ -30,13 +30,11 @@ def describe(name: str, model: Any, location: Mapping[str, Any]) -> LoadedModel:
     import transformers
 
     task = next((task for kind, task in _TASKS.items() if kind in type(model).__name__), None)
-    is_detector = task == tasks.OBJECT_DETECTION
-    kinds = dict.fromkeys(("logits", "pred_boxes"), "detections") if is_detector else {}
     channels = getattr(model.config, "num_channels", 3)
 
     def taking(*size: int) -> LoadedModel:
         spec = TensorSpec("pixel_values", "FP32", (channels, *size))
-        return LoadedModel(model, (spec,), task=task, output_kinds=kinds)
+        return LoadedModel(model, (spec,), task=task)
 
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(
