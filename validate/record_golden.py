@@ -78,8 +78,11 @@ def _run_and_record(
                 if fault := data_pass.contract_fault(spec, answer.get(spec.name), len(batch)):
                     raise ModelError(f"{identity} cannot be recorded: {fault}.")
             yield _with_errors(batch, answer, simulator, twin)
-            # A later batch that is padded to an edge's size would keep that edge from the file.
-            if len(first) < (1 if batch.padding else _MOST_SHAPES):
+            if batch.padding:
+                # A later batch that is padded to an edge's size would keep that edge from the file.
+                if done < edge_inputs.MAX_SAMPLES:
+                    first[done] = batch
+            elif len(first) < _MOST_SHAPES:
                 known = first.get(batch.form)
                 if known is None or len(known) < edge_inputs.MAX_SAMPLES:
                     first[batch.form] = batches.join([known, batch]) if known else batch

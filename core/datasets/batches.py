@@ -64,8 +64,8 @@ class Batch:
         return replace(self, inputs=inputs, padding=self.padding and self.padding.renamed(names))
 
     def can_join(self, other: "Batch") -> bool:
-        can_pad = self.padding is not None and self.padding == other.padding
-        return can_pad or self.form == other.form
+        can_pad = self.padding and self.padding.by_batch and self.padding == other.padding
+        return bool(can_pad) or self.form == other.form
 
     def cycled(self, size: int) -> "Batch":
         """Return `size` samples, repeating this batch if it has fewer."""
@@ -142,8 +142,9 @@ class DataSpec:
         """
         stacked = {key: array[None] for key, array in inputs.items()}
         fitted = padding.to_fit(stacked, self.signature.inputs)
-        is_batched = self.signature.batch_limit > 1
-        return Batch(fitted, (name,), np.array([label]), padding if is_batched else None)
+        if self.signature.batch_limit == 1:
+            padding = replace(padding, by_batch=False)
+        return Batch(fitted, (name,), np.array([label]), padding)
 
     @property
     def class_count(self) -> int | None:

@@ -14,6 +14,7 @@ class Padding:
 
     fills: Mapping[str, float]
     left: bool = False
+    by_batch: bool = True  # False if only samples of one length may share a batch.
 
     def renamed(self, names: Mapping[str, str]) -> "Padding":
         return replace(self, fills={own: self.fills[name] for name, own in names.items()})

@@ -14,7 +14,7 @@ from triton_parity.core.signature import Array
 from triton_parity.runtime.runner import Runner, run_all
 from triton_parity.validate.checks import int8
 from triton_parity.validate.checks.verdict import Observations
-from triton_parity.validate.explain import detection_causes, int8_causes
+from triton_parity.validate.explain import detection_causes, int8_causes, text_causes
 from triton_parity.validate.kinds.values import ValueStats
 from triton_parity.validate.measure import metrics, output_kinds
 from triton_parity.validate.measure.data_pass import CandidateRun
@@ -75,6 +75,7 @@ def _by_output(
         # An output that rounding has wiped out would look scaled, or shifted.
         if cause is None and int8_causes.is_sound_in_floats(seen, name):
             cause = of_int8(name)
+        cause = cause or of_text(reference, candidate, name)
         if cause is None and samples:
             cause = _from_values(samples, name, stats, seen.classes, noise.factor)
             cause = cause or _reversed_channels(reference, samples[:4], name)
@@ -95,6 +96,10 @@ def _by_output(
         cause = _reversed_channels(reference, samples[:4], name) if samples else None
         if cause := cause or of_int8(name):
             yield name, cause
+
+
+def of_text(reference: Runner, run: CandidateRun, name: str) -> str | None:
+    return text_causes.recognise(reference, run.worst_samples, name, _explains)
 
 
 def _failed_on(output: str, checks: Sequence[Check]) -> set[str]:

@@ -2,8 +2,9 @@
 
 import logging
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TypeVar
 
 from triton_parity.core.datasets.readers import Data
@@ -15,7 +16,7 @@ from triton_parity.runtime import formats
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate import data_flags
 from triton_parity.validate.checks.policy import Policy
-from triton_parity.validate.checks.verdict import Observations, edge_check
+from triton_parity.validate.checks.verdict import Measured, Observations, edge_check
 from triton_parity.validate.explain import causes, evidence, failing_stage, would_pass
 from triton_parity.validate.model_data import DataOptions
 from triton_parity.validate.reports.report import CandidateResult, Evidence
@@ -61,12 +62,19 @@ def explain(
         "name a cause",
         lambda: list(causes.recognise(reference, seen, checks, diagnose, server_differs=differs)),
     )
+    likely = likely or _attempt("name a cause", lambda: _causes_at_edges(reference, failed_edges))
     near = _attempt(
         "find near misses", lambda: would_pass.tolerances_that_pass(seen, checks, policy)
     )
     return replace(
         result, causes=tuple(likely or ()), hops=tuple(stages or ()), would_pass=near or {}
     )
+
+
+def _causes_at_edges(reference: Runner, failed_edges: Sequence[Measured]) -> list[str]:
+    runs = [edge.candidate for edge in failed_edges]
+    found = (causes.of_text(reference, run, name) for run in runs for name in run.stats.values)
+    return list(islice(filter(None, found), 1))
 
 
 def _attempt(what: str, work: Callable[[], T]) -> T | None:

@@ -6,6 +6,7 @@ They are made from the data's first samples, by cutting them short or repeating 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from triton_parity.core.datasets.batches import Batch, Dataset
 from triton_parity.core.signature import Array, Signature, TensorSpec
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate.kinds import padding
+from triton_parity.validate.measure.edge_texts import is_text, run_together
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -29,6 +31,7 @@ _ENDS = {
     "the first size largest and the next smallest": (1.0, 0.0),
 }
 _PADDING = "padding"
+_FULL = "the full length"
 
 
 @dataclass(frozen=True)
@@ -61,12 +64,9 @@ def edges(reference: Runner, first_batches: Sequence[Batch]) -> list[Edge]:
 
 
 def _made_from(signature: Signature, first_batches: Sequence[Batch]) -> Iterator[Edge]:
-    form = first_batches[0].form
-    alike = [batch for batch in first_batches if batch.form == form]
-    source = batches.join(
-        [batch.take(range(min(len(batch), MAX_SAMPLES))) for batch in alike[:MAX_SAMPLES]]
-    )
-    source = source.take(range(min(len(source), MAX_SAMPLES)))
+    first = first_batches[0]
+    alike = [each for each in first_batches if each.form == first.form or is_text(signature, each)]
+    source = batches.join(list(islice(batches.rebatch(alike, 1), MAX_SAMPLES)))
     if not all(array.size for array in source.inputs.values()):
         return
     masks = padding.mask_inputs(signature, source.inputs)
@@ -79,6 +79,9 @@ def _made_from(signature: Signature, first_batches: Sequence[Batch]) -> Iterator
             if shapes not in seen:
                 seen.append(shapes)
                 yield _resized(words, signature, source, shapes, masks)
+    # Short texts that are padded to a fixed length leave most of its positions untried.
+    if is_text(signature, source) and all(-1 not in spec.shape for spec in signature.inputs):
+        yield _resized(_FULL, signature, source, seen[0], masks)
     has_padding = any(
         not padding.real_tokens(spec, batch.inputs[spec.name]).all()
         for spec in masks
@@ -110,7 +113,9 @@ def _resized(
     words: str, signature: Signature, source: Batch, shapes: Shapes, masks: Sequence[TensorSpec]
 ) -> Edge:
     varying = dict.fromkeys(
-        str(list(shapes[spec.name])) for spec in signature.inputs if spec.bounds
+        str(list(shapes[spec.name]))
+        for spec in signature.inputs
+        if spec.bounds or (words == _FULL and len(spec.shape) == 1 and spec.shape != (1,))
     )
     title = f"{words}, {' and '.join(varying)}"
     values = sum(map(math.prod, shapes.values()))
@@ -118,17 +123,25 @@ def _resized(
         return Edge(title, None, "one sample would be too large")
     count = min(len(source), max(_MIN_SAMPLES, _TARGET_VALUES // max(values, 1)))
     source = source.take(range(count))
-    inputs = {}
-    for spec in signature.inputs:
-        array = source.inputs[spec.name]
-        for axis, size in enumerate(shapes[spec.name], 1):
-            if spec.shape[axis - 1] == -1:
-                array = _repeat_along(
-                    array, axis, size, _real_positions(source, masks, array, axis)
-                )
-        inputs[spec.name] = array
+    if is_text(signature, source):
+        inputs = run_together(signature, source, shapes)
+    else:
+        inputs = {
+            spec.name: _repeated(spec, source, shapes[spec.name], masks)
+            for spec in signature.inputs
+        }
     made = Batch.unlabelled(inputs, (f"{name} at {words}" for name in source.names))
     return Edge(title, _without_repeats(made))
+
+
+def _repeated(
+    spec: TensorSpec, source: Batch, shape: tuple[int, ...], masks: Sequence[TensorSpec]
+) -> Array:
+    array = source.inputs[spec.name]
+    for axis, size in enumerate(shape, 1):
+        if spec.shape[axis - 1] == -1:
+            array = _repeat_along(array, axis, size, _real_positions(source, masks, array, axis))
+    return array
 
 
 def _without_repeats(batch: Batch) -> Batch:

@@ -92,6 +92,7 @@ class Encoder:
                 for spec in self._inputs
             },
             left=tokenizer.padding_side == "left",
+            by_batch=self.can_pad,
         )
 
     def encode(self, samples: Sequence[Texts], names: Sequence[str]) -> list[Encoded]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -49,8 +49,7 @@ def batches(
             is_left_out = encoder.is_empty(encoded)
             tally.add(sample, was_cut=encoded.was_cut, is_left_out=is_left_out)
             if not is_left_out:
-                batch = data_spec.sample(encoded.inputs, sample.name, sample.label, encoder.padding)
-                yield batch if encoder.can_pad else replace(batch, padding=None)
+                yield data_spec.sample(encoded.inputs, sample.name, sample.label, encoder.padding)
 
 
 def _checked(sample: TextSample) -> TextSample:
