@@ -1,20 +1,22 @@
 """Reading the one sample that `predict` is given: a file, one row of a file, or what was typed."""
 
-import csv
 import os
 import re
 import shlex
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
+
+import numpy as np
 
 from triton_parity.core import files
 from triton_parity.core.datasets import non_finite
 from triton_parity.core.datasets.batches import NO_LABEL, DataSpec
 from triton_parity.core.datasets.readers import open_data, require_data
 from triton_parity.core.datasets.rows import formats
+from triton_parity.core.datasets.rows.row_file import Row, RowFile, numbered
+from triton_parity.core.datasets.tables.reader import open_table
 from triton_parity.core.datasets.text import encoding, headings, roles, samples
 from triton_parity.core.datasets.text import reader as text_reader
 from triton_parity.core.errors import InputError, listing
@@ -30,12 +32,12 @@ _KINDS = "a FILE, --text or --row"
 
 @dataclass(frozen=True)
 class Request:
-    """What the user gave. One of `path`, `texts` and `cells` is set."""
+    """What the user gave. One of `path`, `texts` and `row` is set."""
 
     path: files.StrPath | None = None
     pick: str = ""  # Such as `:12` or `[4]`.
     texts: tuple[str, ...] = ()
-    cells: Sequence[Sequence[object]] = ()  # A row, after its headings if it has any.
+    row: RowFile | None = None
 
     @classmethod
     def of(
@@ -52,7 +54,7 @@ class Request:
         if text is not None:
             return cls(texts=_checked_texts(text))
         if row is not None:
-            return cls(cells=_cells(row))
+            return cls(row=_as_file(row))
         assert path is not None
         picked = _PICK.fullmatch(os.fspath(path))
         exists = os.path.exists  # Path.exists() raises for a sentence, which is too long a name.
@@ -77,8 +79,11 @@ class Sample:
 def read(request: Request, data_spec: DataSpec) -> Sample:
     if request.texts:
         return _of_texts(request.texts, data_spec)
-    if request.path is None:
-        return _of_cells(request.cells, data_spec)
+    if request.row:
+        if encoding.takes_text(data_spec):
+            raise InputError("The model takes text, and no row of numbers.", "Pass --text.")
+        return Sample(next(non_finite.refuse(open_table(request.row, data_spec)).read()).inputs)
+    assert request.path is not None
     path = Path(request.path)
     has_lines = path.suffix.lower() == ".txt" or formats.has_rows(path)
     if has_lines and encoding.takes_text(data_spec):
@@ -149,32 +154,22 @@ def _of_texts(texts: tuple[str, ...], data_spec: DataSpec) -> Sample:
     return Sample(batch.inputs, texts=texts, notes=cut)
 
 
-def _cells(row: str | Mapping[str, float] | Sequence[float]) -> list[list[object]]:
-    if isinstance(row, Mapping):
-        return [list(row), list(row.values())]
-    if not isinstance(row, str):
-        return [list(row)]
-    parts = [[word.strip() for word in cell.rsplit("=", 1)] for cell in row.split(",")]
-    if len({len(part) for part in parts}) > 1:
+def _as_file(row: str | Mapping[str, float] | Sequence[float]) -> RowFile:
+    """Return a typed row as a file of one, to be matched to the inputs as any file is."""
+    names: tuple[str, ...] = ()
+    cells: list[object]
+    if isinstance(row, str):
+        parts = [[word.strip() for word in cell.rsplit("=", 1)] for cell in row.split(",")]
+        names = tuple(part[0] for part in parts if len(part) == 2)
+        cells = [part[-1] for part in parts]
+    elif isinstance(row, Mapping):
+        names, cells = tuple(map(str, row)), [np.asarray(each).tolist() for each in row.values()]
+    else:
+        cells = [np.asarray(each).tolist() for each in row]
+    if not cells or len(names) not in (0, len(cells)):
         raise InputError(
-            "--row has headings for only some of its numbers.",
+            "--row takes numbers, with a heading for each of them or for none.",
             "Write 41,5.2 or age=41,income=5.2, with a point for decimals.",
         )
-    return [list(line) for line in zip(*parts, strict=True)]
-
-
-def _of_cells(cells: Sequence[Sequence[object]], data_spec: DataSpec) -> Sample:
-    """A typed row goes through a file, so that it is matched to the inputs as a file's rows are."""
-    if encoding.takes_text(data_spec):
-        raise InputError("The model takes text, and no row of numbers.", "Pass --text.")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "row.csv")
-        with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            csv.writer(file).writerows(cells)
-        try:
-            sample = read(Request(path), data_spec)
-        except InputError as error:
-            place = rf"(?:[Ll]ine \d+ of )?(?:{re.escape(str(path))}|row\.csv(?::\d+)?)"
-            message, hint = (re.sub(place, "--row", each) for each in (error.message, error.hint))
-            raise InputError(message, hint) from None
-    return replace(sample, path=None)
+    rows = [Row(1, cells)]
+    return RowFile(Path("--row"), names or numbered(len(cells)), rows.__iter__, bool(names))
