@@ -63,6 +63,8 @@ def verify(
     log.info("Checking it against %s.", parent)
     location = Location(parent.repo.path, "local")
     report = compare(reference, candidates, data=data, data_options=options, location=location)
+    for note in report.data.notes:
+        log.info("%s", note)
 
     on_data = f"on {report.data.description}"
     failed, *of_simulation = (

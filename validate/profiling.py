@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice, takewhile
 
-from triton_parity.core.datasets.batches import Batch
+from triton_parity.core.datasets.batches import Batch, Dataset, join
 from triton_parity.core.datasets.readers import Data, open_data, require_data
 from triton_parity.core.errors import InputError, RequestTooLargeError
 from triton_parity.core.repository import results
@@ -81,7 +82,7 @@ def profile(
             identity = model.identity
             data_spec = data_spec_for([model], data_options or DataOptions())
             dataset = open_data(data, replace(data_spec, labelled=False), allow_non_finite=True)
-            samples = next(dataset.batches(min(model.signature.batch_limit, _MAX_SAMPLES)))
+            samples = _first_samples(dataset, min(model.signature.batch_limit, _MAX_SAMPLES))
             dataset.log_notes()
             points = _measure_model(model, samples, batch_sizes, concurrency, window_seconds)
             version = runners.version_id(identity, location)
@@ -91,6 +92,14 @@ def profile(
             info = placed_titles.of_model(runners.describe(identity), identity)
             profiles.append(ModelProfile(info, points, is_simulated))
     return profiles
+
+
+def _first_samples(dataset: Dataset, count: int) -> list[Batch]:
+    """Return the samples of the first batch apart, so that each request is padded for itself."""
+    samples = list(islice(dataset.batches(1), count))
+    if not samples:
+        raise InputError("The data hold no samples.")
+    return list(takewhile(samples[0].can_join, samples))
 
 
 def _require_served(model: Runner, batch_sizes: Sequence[int]) -> ServedModel:
@@ -103,7 +112,7 @@ def _require_served(model: Runner, batch_sizes: Sequence[int]) -> ServedModel:
 
 def _measure_model(
     model: ServedModel,
-    samples: Batch,
+    samples: Sequence[Batch],
     batch_sizes: Sequence[int],
     concurrency: Sequence[int],
     window_seconds: float,
@@ -116,7 +125,7 @@ def _measure_model(
         if size > limit:
             log.warning("%s takes batches of up to %d, so %d is left out.", name, limit, size)
             continue
-        inputs = samples.cycled(size).inputs
+        inputs = join(samples[:size]).cycled(size).inputs
         try:
             for clients in concurrency:
                 log.info("Measuring %s at batch %d with %d client(s).", name, size, clients)
