@@ -47,16 +47,10 @@ def token_inputs(loaded: LoadedModel) -> tuple[TensorSpec, ...]:
     if tokenizer is None:
         return ()
     parameters = flatten_io.parameters_of(loaded.model)
-    names = [
-        name
-        for name in parameters.names
-        if name in parameters.required or name in tokenizer.model_input_names or name == "mask"
-    ]
     rows = max(flatten_io.embedding_sizes(loaded.model), default=len(tokenizer))
-    bounds = ((1, min(tokenizer.model_max_length, MAX_TOKENS)),)
-    first, *rest = names or tokenizer.model_input_names
-    ids = TensorSpec(first, "INT64", (-1,), bounds, (0, min(rows, len(tokenizer)) - 1))
-    return (ids, *(replace(ids, name=name, values=(0, 1)) for name in rest))
+    return tokenizers.inputs_for(
+        tokenizer, parameters, min(tokenizer.model_max_length, MAX_TOKENS), rows
+    )
 
 
 def save(
