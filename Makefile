@@ -36,7 +36,7 @@ tools: $(VENV)/tools/bin/actionlint
 
 benchmarks: $(VENV)/demo.stamp
 	status=0; for each in verdict_speed scaling large_outputs large_model serving_speed \
-			onnx_speed perf_analyzer replicas; do \
+			onnx_speed perf_analyzer replicas readers; do \
 		$(BIN)/python benchmarks/$$each.py || status=1; \
 	done; exit $$status
 

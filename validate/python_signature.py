@@ -24,7 +24,7 @@ from triton_parity.core.errors import InputError, ModelError, first_line
 from triton_parity.core.signature import Arrays, Signature, TensorSpec, triton_type
 from triton_parity.runtime.python_model import Caller, PythonModel
 from triton_parity.runtime.sources.flatten_io import Parameters
-from triton_parity.validate import python_text
+from triton_parity.validate import python_tables, python_text
 from triton_parity.validate.measure.send_batches import USUAL_BATCH_SIZE
 from triton_parity.validate.model_data import DataOptions, given_tokenizer
 
@@ -79,6 +79,7 @@ def _read(inputs: Inputs, data: Data, options: DataOptions) -> list[Batch]:
     """Return the first batch of each shape, as `compare` would read it for these inputs."""
     steps = options.preprocessing or Preprocessing()
     spec = DataSpec(Signature(inputs, ()), steps, (), None, options.preprocessed, labelled=False)
+    spec = replace(spec, columns=tuple(options.columns), label_column=options.label_column)
     is_file = isinstance(data, str | os.PathLike)
     batches = islice(open_data(data, spec, allow_non_finite=True).read(), 16 if is_file else None)
     by_form: dict[object, Batch] = {}
@@ -130,11 +131,14 @@ def _readings(
     parameters: Parameters, data: Sequence[Any] | Path | str, options: DataOptions
 ) -> list[Inputs]:
     """Return the inputs that the data might hold, the likeliest first."""
+    of_table = python_tables.readings(parameters, data, options)
     if isinstance(data, Path | str):
         stored = _stored_values(Path(data))
         if stored is None:
-            return _IMAGES
+            return [*of_table, *_IMAGES]
         values, is_sample = _by_key(stored, parameters), False
+    elif of_table:
+        return of_table
     elif not data:
         raise InputError("The data hold no samples.")
     else:

@@ -19,6 +19,9 @@ from triton_parity.core.datasets import (
 from triton_parity.core.datasets.audio import reader as audio
 from triton_parity.core.datasets.batches import Dataset, DataSpec
 from triton_parity.core.datasets.rows import formats
+from triton_parity.core.datasets.tables import python_data as python_tables
+from triton_parity.core.datasets.tables import reader as tables
+from triton_parity.core.datasets.text.encoding import takes_text
 from triton_parity.core.errors import InputError
 
 Data = files.StrPath | Iterable[Any]
@@ -52,6 +55,8 @@ def open_data(data: Data | None, data_spec: DataSpec, *, allow_non_finite: bool 
         dataset = _open_path(path, data_spec)
         if dataset.size == 0:
             raise InputError(f"{path} holds no samples.")
+    elif not takes_text(data_spec) and (rows := python_tables.as_rows(data, data_spec)):
+        dataset = tables.open_table(rows, data_spec)
     else:
         dataset = iterables.open_iterable(data, data_spec)
     return dataset if allow_non_finite else non_finite.refuse(dataset)

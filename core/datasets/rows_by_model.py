@@ -36,7 +36,7 @@ def open_rows(path: Path, data_spec: DataSpec) -> Dataset:
         _refuse_lists_of_files(path, lines, data_spec)
     if texts.takes_text(data_spec) and (is_csv or not _is_tokenised(path, data_spec)):
         return texts.open_texts(path, data_spec)
-    has_sentences = 2 * sum(bool(_WORDS.search(line)) for line in lines) > len(lines)
+    has_sentences = 2 * sum(bool(_WORDS.search(line)) for line in lines) >= max(len(lines), 1)
     most_numbers = max((len(_NUMBER.findall(line)) for line in lines), default=0)
     if order in ("CHW", "HWC") and (has_sentences or most_numbers < _FEWEST_PIXELS):
         return image_folder.open_image_list(path, data_spec)

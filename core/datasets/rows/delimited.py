@@ -50,6 +50,8 @@ def open_delimited(
             log.info(
                 "In %s, the headings are on line %d. What is above is left out.", path, start - 1
             )
+        elif not _are_known(repeated, words) and not any(map(_has_number, top)):
+            log.info("The first row of %s is taken for headings: %r.", path, repeated)
     width = len(headings)
 
     def read() -> Iterator[Row]:
@@ -83,11 +85,18 @@ def _settle_delimiter(table: Table, words: Collection[str]) -> None:
         alone = alone or (place < _TITLE_ROWS and csv_rows.heading(line) in words)
         if alone and place >= _TITLE_ROWS:
             break
-    # Without headings, sentences have one column if their widths do not agree.
-    widths = Counter(len(csv_rows.split_line(line, table.delimiter)) for line in lines)
-    is_prose = table.delimiter != "\t" and not any('"' in line for line in lines)
-    if alone or (is_prose and lines and 2 * widths[1] >= len(lines) and len(lines) > _TITLE_ROWS):
+    if alone or _is_prose(lines, table.delimiter):
         table.delimiter = NO_DELIMITER
+
+
+def _is_prose(lines: Sequence[str], delimiter: str) -> bool:
+    """Return whether lines are whole sentences: a space follows each comma, and widths differ."""
+    mark = re.escape(delimiter)
+    separates = re.compile(rf'^"|{mark}(?! |\d{{3}}\b)|\d{mark} [-\d]')
+    if delimiter == "\t" or any(separates.search(line.strip()) for line in lines):
+        return False
+    widths = Counter(line.count(delimiter) for line in lines)
+    return 2 * max(widths.values(), default=0) <= len(lines) or 2 * widths[0] > len(lines)
 
 
 def _are_known(cells: Sequence[str], words: Collection[str]) -> bool:
@@ -109,28 +118,43 @@ def _find_headings(
     top: Sequence[csv_rows.Row], words: Collection[str], classes: Collection[str]
 ) -> int | None:
     """Return the place of the headings among the top rows, or None if there are none."""
+
+    def is_known(place: int) -> bool:
+        cells = top[place].cells
+        # A word such as `question` may be a label in a file that has no headings.
+        others = [row for row in top if row.cells != cells]
+        own = [
+            cell
+            for column, cell in enumerate(cells)
+            if csv_rows.heading(cell) in words
+            and csv_rows.heading(cell) not in classes
+            and all(row.cell(column) != cell for row in others if len(row.cells) >= len(cells))
+        ]
+        return bool(own) and _are_known(cells, words)
+
     width = _usual_width(top)
     if width == 1:
-        for place, row in enumerate(top[:_TITLE_ROWS]):
-            if _are_known(row.cells, words):
+        for place in range(min(len(top), _TITLE_ROWS)):
+            if is_known(place):
                 return place
     for place, row in enumerate(top):
-        below = top[place + 1 :]
-        if len(row.cells) > 1 and _are_known(row.cells, words):
-            # A note such as `Model,resnet` or `label: 1 is spam` may stand above the headings.
-            if len(row.cells) >= width or not any(_are_known(r.cells, words) for r in below[:5]):
-                return place
-        elif (
-            _is_comment(row.cells)
-            or len(row.cells) < width
-            or any(
-                len(r.cells) > 1 and _are_known(r.cells, words) and not _has_number(r)
-                for r in below[:5]
-            )
-        ):
+        later = range(place + 1, min(place + 1 + _TITLE_ROWS, len(top)))
+        # A note such as `Model,resnet` may stand above the headings.
+        is_note = any(
+            len(top[each].cells) >= max(width, 2) and not _has_number(top[each]) and is_known(each)
+            for each in later
+        )
+        if len(row.cells) > 1 and is_known(place) and (len(row.cells) >= width or not is_note):
+            return place
+        if _is_comment(row.cells) or len(row.cells) < width or is_note:
             continue
-        else:
-            return place if _differs_from_data(row.cells, below, classes) else None
+        if _differs_from_data(row.cells, top[place + 1 :], classes):
+            return place
+        # The data begin here. Their headings may look like a comment, or lack a cell.
+        above = top[place - 1].cells if place else []
+        is_wide = len(above) == width or (len(above) > 1 and not _is_comment(above))
+        is_wide = is_wide and width > 1
+        return place - 1 if is_wide and _differs_from_data(above, top[place:], classes) else None
     return None
 
 

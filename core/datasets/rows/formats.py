@@ -45,5 +45,5 @@ def open_rows(
     # A number may be a column's place, and the first row of data may hold it.
     named = [word for word in given if not word.isdecimal() and word != columns.NO_COLUMN]
     # A lone "y" may be a label that means yes.
-    known = [*usual, *named, *(word for word in columns.LABEL_HEADINGS if word != "y")]
+    known = [*usual, *named, "id", *(word for word in columns.LABEL_HEADINGS if word != "y")]
     return delimited.open_delimited(path, known, data_spec.classes, comments=comments)

@@ -83,6 +83,8 @@ class RowFile:
 
     def name(self, row: Row) -> str:
         """Return how a sample's name begins, such as `reviews.csv:12`."""
+        if self.unit == "Item":  # Of a list in Python.
+            return f"data[{row.number}]"
         return f"{row.shard or self.path.name}:{row.number}"
 
     def where(self, row: Row, column: int | None = None) -> str:

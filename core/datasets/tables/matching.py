@@ -27,6 +27,7 @@ class Match:
 
     feeds: Feeds
     label: int | None
+    in_order: tuple[str, ...] = ()  # The inputs that got their columns by place alone.
 
     @property
     def used(self) -> list[int]:
@@ -44,12 +45,13 @@ def match(file: RowFile, data_spec: DataSpec, traced: Headings) -> Match:
     for spec in specs:
         if spec.name not in feeds:
             found = [] if given else _as_traced(file, spec, traced)
-            if found := found or _by_name(file, spec, pool):
+            if found := found or _by_name(file, spec, pool, is_alone=len(specs) == 1):
                 feeds[spec.name] = found
     used = Match(feeds, None).used
     if data_spec.label_column is None:
         label = _label_column(file, data_spec, traced, [*used, *given])
-    if unfed := [spec for spec in specs if spec.name not in feeds]:
+    unfed = [spec for spec in specs if spec.name not in feeds]
+    if unfed:
         if given:
             feeds |= _in_turn(file, unfed, [column for column in given if column not in used])
         else:
@@ -61,7 +63,8 @@ def match(file: RowFile, data_spec: DataSpec, traced: Headings) -> Match:
     for spec in specs:
         if not _fits(file, feeds[spec.name], [spec]):
             raise _count_error(file, feeds[spec.name], [spec], "Correct --column.")
-    return Match({spec.name: feeds[spec.name] for spec in specs}, label)
+    in_order = () if given else tuple(spec.name for spec in unfed)
+    return Match({spec.name: feeds[spec.name] for spec in specs}, label, in_order)
 
 
 def _size(spec: TensorSpec) -> int | None:
@@ -116,7 +119,7 @@ def _as_traced(file: RowFile, spec: TensorSpec, traced: Headings) -> list[int]:
     return [column for (column,) in found]
 
 
-def _by_name(file: RowFile, spec: TensorSpec, pool: Sequence[int]) -> list[int]:
+def _by_name(file: RowFile, spec: TensorSpec, pool: Sequence[int], *, is_alone: bool) -> list[int]:
     """Return the column that is headed as the input is named, or those such as NAME_0, NAME_1."""
     if not file.has_headings:
         return []
@@ -132,6 +135,9 @@ def _by_name(file: RowFile, spec: TensorSpec, pool: Sequence[int]) -> list[int]:
     parts = list(found)
     if all(part[1] for part in found.values()):
         parts.sort(key=lambda column: int(found[column][1]))
+    if _size(spec) is None:
+        # Alone, an input of any size takes every column, also those beside `x` or `x_1`.
+        return [] if is_alone else parts or whole
     return parts if _fits(file, parts, [spec]) else []
 
 

@@ -2,6 +2,8 @@
 
 import logging
 import math
+import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
@@ -18,7 +20,7 @@ from triton_parity.core.datasets.tables.matching import Match
 from triton_parity.core.datasets.tables.numbers import NumberReader
 from triton_parity.core.datasets.tables.remembered import Headings
 from triton_parity.core.datasets.to_inputs import InputConverter
-from triton_parity.core.errors import InputError
+from triton_parity.core.errors import InputError, listing
 from triton_parity.core.signature import Array, TensorSpec
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 # About what a cell takes as a Python string or number.
 _CELL_BYTES = 100
 _CELLS_IN_NAME = 16
+_TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|average):?")
 
 
 def open_file(path: Path, data_spec: DataSpec) -> RowFile:
@@ -66,7 +69,7 @@ def open_table(file: RowFile, data_spec: DataSpec) -> Dataset:
                     np.array([label_of(row) for row in rows]),
                 )
 
-    size = file.count(data_spec.limit)
+    size = _count_rows(file, data_spec.limit)
     return Dataset(
         str(file.path), size, read, notes=_notes(file, match), headings=_headings(file, match)
     )
@@ -158,9 +161,22 @@ def _notes(file: RowFile, match: Match) -> dict[str, str]:
     taken = {*match.used, match.label}
     every = range(len(file.headings))
     unused = [n for n in every if n not in taken and not columns.is_row_number(file, n)]
-    if not unused:
-        return {}
-    return {"columns": f"These columns feed no input: {columns.titles(file, unused)}."}
+    notes = {}
+    for name in match.in_order if file.has_headings else ():
+        if len(feed := match.feeds[name]) > 1:
+            order = listing(map(file.title, feed))
+            notes["order"] = f"The input '{name}' takes the columns in the file's order: {order}."
+    if unused:
+        notes["unused"] = f"These columns feed no input: {columns.titles(file, unused)}."
+    return notes
+
+
+def _count_rows(file: RowFile, limit: int | None) -> int:
+    ((count, last),) = deque(enumerate(file.rows(limit), 1), maxlen=1)
+    if file.delimiter and count > 1 and _TOTAL.fullmatch(last.text(0)):
+        message = f"{file.where(last)} begins with {last.text(0)!r}, so it is no sample."
+        raise InputError(message, "Remove the row of totals.")
+    return count
 
 
 def _headings(file: RowFile, match: Match) -> Headings | None:
