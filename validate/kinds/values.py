@@ -104,6 +104,7 @@ class ValueLayout:
     channel_sizes: Array  # The typical magnitude of each channel.
     usual_size: float
     usual_input_sizes: dict[str, float]
+    has_served_classes: bool = False  # See `position_scores`.
 
     def align(self, inputs: Arrays, expected: Array, actual: Array) -> Aligned:
         real = self.padding.real_positions(inputs, expected.shape) if self.padding else None

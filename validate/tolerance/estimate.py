@@ -111,8 +111,8 @@ def _trial_noise(
 
     # A sample that the precision breaks must not widen the tolerances.
     most = ceiling(precision)
-    usual = [each for each in first if each.largest_error <= most.gap * scale.peak]
-    hard = [each for each in worst if each.largest_error <= most.gap * scale.peak]
+    usual = [each for each in first if each.telling_error <= most.gap * scale.peak]
+    hard = [each for each in worst if each.telling_error <= most.gap * scale.peak]
     sound = usual + hard
 
     # The hard samples add the rare, large errors that the first may lack.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from triton_parity.core.signature import Array
+from triton_parity.validate.kinds import position_scores
 from triton_parity.validate.kinds.values import Aligned, ValueStats
 from triton_parity.validate.measure import metrics
 from triton_parity.validate.reports.report import SampleResult
@@ -31,6 +32,7 @@ class Sample:
     largest_error: float
     mean_square: float
     drift: float  # The mean square of how far the local file's answer is from the reference's.
+    telling_error: float  # The error that shows whether the precision has broken the sample.
 
 
 @dataclass(frozen=True)
@@ -66,11 +68,13 @@ def line_up(
                 shared[id(result)] = stats.group_of(result, output), _drift(output, stats, draw)
             group, drift = shared[id(result)]
             aligned = _align(output, stats, draw, answer)
-            largest, square = metrics.largest(aligned.errors), metrics.mean_square(aligned.errors)
+            errors = aligned.errors
+            telling = largest = metrics.largest(errors)[0]
+            if stats.layout.has_served_classes:
+                telling = position_scores.largest_but_for_odd_positions(errors, aligned.counted)
+            square = metrics.mean_square(errors)[0]
             found.append(
-                Sample(
-                    result, group, aligned.expected, aligned.errors, largest[0], square[0], drift
-                )
+                Sample(result, group, aligned.expected, errors, largest, square, drift, telling)
             )
         return found
 
