@@ -94,7 +94,7 @@ def test_any_file_is_read_or_refused(folder, content, name):
         file = opened(folder / f"any.{name}", content)
         assert {len(row.cells) for row in file.rows()} == {len(file.headings)}
     except InputError as error:
-        assert f"any.{name}" in error.message  # noqa: PT017
+        assert f"any.{name}" in error.message
 
 
 def test_bare_quotes_in_a_tsv_are_text_and_swallow_no_rows(tmp_path):
@@ -108,21 +108,41 @@ def test_bare_quotes_in_a_tsv_are_text_and_swallow_no_rows(tmp_path):
     ("content", "headings", "rows"),
     [
         ("text\nWell, well\n# 1, again\n", ("text",), [["Well, well"], ["# 1, again"]]),
-        ("My export\n\ntext,label\n# 1,0\ntext,label\nb,1\n", ("text", "label"), [["# 1", "0"], ["b", "1"]]),
+        (
+            "My export\n\ntext,label\n# 1,0\ntext,label\nb,1\n",
+            ("text", "label"),
+            [["# 1", "0"], ["b", "1"]],
+        ),
         ("sep=;\ntext;label\na, b, c;1\n", ("text", "label"), [["a, b, c", "1"]]),
-        ("Good film,positive\nBad,negative\n", ("1", "2"), [["Good film", "positive"], ["Bad", "negative"]]),
+        (
+            "Good film,positive\nBad,negative\n",
+            ("1", "2"),
+            [["Good film", "positive"], ["Bad", "negative"]],
+        ),
         ("Good,1\ntext,0\nlabel,1\n", ("1", "2"), [["Good", "1"], ["text", "0"], ["label", "1"]]),
         ("Why,sentence\nNo,sentence\n", ("1", "2"), [["Why", "sentence"], ["No", "sentence"]]),
         ("Hi there\nWell, well\nA, b, c\n", ("1",), [["Hi there"], ["Well, well"], ["A, b, c"]]),
-        ("v1,v2\nham,See you at noon\nspam,You have won it\n", ("v1", "v2"), [["ham", "See you at noon"], ["spam", "You have won it"]]),
+        (
+            "v1,v2\nham,See you at noon\nspam,You have won it\n",
+            ("v1", "v2"),
+            [["ham", "See you at noon"], ["spam", "You have won it"]],
+        ),
         ("1,2,\n3,4,5\n", ("1", "2", "3"), [["1", "2", ""], ["3", "4", "5"]]),
-        ("Good film\nBad film,0\nFine,1\n", ("1", "2"), [["Good film", ""], ["Bad film", "0"], ["Fine", "1"]]),
+        (
+            "Good film\nBad film,0\nFine,1\n",
+            ("1", "2"),
+            [["Good film", ""], ["Bad film", "0"], ["Fine", "1"]],
+        ),
         ('"a","b"\n"1",7,8\n"2",9,6\n', ("", "a", "b"), [["1", "7", "8"], ["2", "9", "6"]]),
         ("# a,b\n1,2\n3,4\n", ("a", "b"), [["1", "2"], ["3", "4"]]),
         ("Model,v2\na,b,c\n1,2,3\n", ("a", "b", "c"), [["1", "2", "3"]]),
-        ("id,400,410,420\ns1,0.5,0.1,0.2\n", ("id", "400", "410", "420"), [["s1", "0.5", "0.1", "0.2"]]),
+        (
+            "id,400,410,420\ns1,0.5,0.1,0.2\n",
+            ("id", "400", "410", "420"),
+            [["s1", "0.5", "0.1", "0.2"]],
+        ),
     ],
-)  # fmt: skip
+)
 def test_headings_are_told_from_titles_and_data(tmp_path, content, headings, rows):
     file = opened(tmp_path / "d.csv", content)
     assert (file.headings, cells(file)) == (headings, rows)
@@ -196,7 +216,7 @@ def test_a_column_is_found_by_heading_or_number(tmp_path):
     file = opened(tmp_path / "d.csv", "Review Text,label,label\na,1,0\n")
     assert [columns.find(file, word) for word in ("Review Text", "review_text", "3")] == [0, 0, 2]
     with pytest.raises(
-        InputError, match="no column 'body'. Its columns are 'Review Text', 'label'"
+        InputError, match=r"no column 'body'\. Its columns are 'Review Text', 'label'"
     ):
         columns.find(file, "body")
     with pytest.raises(InputError, match="columns 2, 3 have the same heading"):

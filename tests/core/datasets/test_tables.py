@@ -87,7 +87,7 @@ def test_a_grouped_number_is_read_right_or_refused(folder, values, places, marks
     try:
         batch = read(folder / "d.csv", content, "x=1:fp64")
     except InputError as error:
-        assert "decimals or thousands" in error.message  # noqa: PT017
+        assert "decimals or thousands" in error.message
     else:
         # With commas between its cells, 1.234 alone is the plain number.
         is_plain = (marks, delimiter, places) == (".,", ",", 0) and max(map(abs, values)) < 10**6
