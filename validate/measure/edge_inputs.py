@@ -21,6 +21,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 MAX_SAMPLES = 16
 _MIN_SAMPLES = 2
+_IN_ONE_BATCH = 4
 _TARGET_VALUES = 1 << 19  # Of all samples of one size together.
 _MAX_VALUES = 1 << 26  # A sample with more than this is not made.
 # Where each input's first and second variable sizes lie between their bounds.
@@ -79,6 +80,8 @@ def _made_from(signature: Signature, first_batches: Sequence[Batch]) -> Iterator
             if shapes not in seen:
                 seen.append(shapes)
                 yield _resized(words, signature, source, shapes, masks)
+    if len(source) == 1 and signature.batch_limit > 1:
+        yield from _in_one_batch(signature, first_batches)
     # Short texts that are padded to a fixed length leave most of its positions untried.
     if is_text(signature, source) and all(-1 not in spec.shape for spec in signature.inputs):
         yield _resized(_FULL, signature, source, seen[0], masks)
@@ -89,6 +92,21 @@ def _made_from(signature: Signature, first_batches: Sequence[Batch]) -> Iterator
     )
     if masks and not has_padding and source.inputs[masks[0].name].shape[1] > 1:
         yield Edge(_PADDING, _padded(source, masks))
+
+
+def _in_one_batch(signature: Signature, first_batches: Sequence[Batch]) -> Iterator[Edge]:
+    """Cut samples to one size. Clips that each have their own would never share a request."""
+    count = min(signature.batch_limit, _IN_ONE_BATCH)
+    singles = list(islice(batches.rebatch(first_batches, 1), count))
+    if len(singles) < _MIN_SAMPLES:
+        return
+    inputs = {}
+    for spec in signature.inputs:
+        arrays = [each.inputs[spec.name] for each in singles]
+        common = np.min([array.shape for array in arrays], axis=0)
+        inputs[spec.name] = np.concatenate([array[*map(slice, common)] for array in arrays])
+    names = (f"{each.names[0]} in one batch with others" for each in singles)
+    yield Edge("different samples in one batch", Batch.unlabelled(inputs, names))
 
 
 def _sizes_to_try(signature: Signature, of_data: Shapes) -> dict[str, Shapes]:
