@@ -1,9 +1,10 @@
-"""Resizing and cropping an image with the image processor that is stored with a model.
+"""Preparing an image with the image processor that is stored with a model.
 
 A manifest's Preprocessing describes the same steps, for whatever runs without transformers. The
 processor is used as long as that description fits it, which ends when the user overrides a step.
 """
 
+import functools
 import threading
 from typing import Any
 
@@ -22,6 +23,7 @@ _CONVNEXT_CROP_LIMIT = 384  # ConvNeXt's processor crops only below this size.
 _LOADING = threading.Lock()
 
 
+@functools.lru_cache(maxsize=1)  # It runs the processor, and is needed for every image.
 def describe(processor: Any) -> tuple[Size, Preprocessing]:
     """Return the size that a processor makes of a square image, and how it gets there."""
     size = _sizes(processor)
@@ -34,11 +36,30 @@ def describe(processor: Any) -> tuple[Size, Preprocessing]:
     elif _is_convnext(processor) and side < _CONVNEXT_CROP_LIMIT:
         resize = (int(side / processor.crop_pct),)
     method = Image.Resampling(int(processor.resample)).name.lower()
-    return shape, Preprocessing(resize=resize, interpolation=method)
+    mean, std = (tuple(each.tolist()) for each in _normalisation(processor, shape))
+    return shape, Preprocessing(mean, std, resize=resize, interpolation=method)
+
+
+def _normalisation(processor: Any, size: Size) -> tuple[Array, Array]:
+    """Return the mean and std of pixels in 0..1 that give what the processor gives.
+
+    Some processors shift or divide a second time, so the stated ones are tried on black and white.
+    """
+    mean, std = np.zeros(1), np.ones(1)
+    if getattr(processor, "do_normalize", None):
+        mean, std = np.atleast_1d(processor.image_mean, processor.image_std)
+    if len(mean) == 1 and mean[0]:
+        return mean, std  # It may take only grey images.
+    images = [Image.new("RGB", size[::-1], colour) for colour in ("black", "white")]
+    made = processor(images, return_tensors="pt")["pixel_values"].double().numpy()
+    black, white = np.median(made, (-2, -1)).reshape(2, -1)
+    if np.allclose([black * std + mean, white * std + mean], [[0], [1]], atol=1e-5):
+        return mean, std
+    return -black / (white - black), 1 / (white - black)
 
 
 def fit(pixels: Array, spec: TensorSpec, steps: Preprocessing, stored: Processor) -> Array | None:
-    """Return uint8 images [N, H, W, C] in a size that `spec` takes, or None to apply `steps`."""
+    """Return images [N, H, W, C] in 0..1 and of a size for `spec`, or None to apply `steps`."""
     if steps.crop or pixels.dtype != np.uint8 or geometry(spec)[0] != 3:
         return None
     if -1 in spec.shape and not spec.bounds:
@@ -47,11 +68,13 @@ def fit(pixels: Array, spec: TensorSpec, steps: Preprocessing, stored: Processor
         if not stored.has_image_processor:
             return None
         processor = stored.image_processor
-    native, own = describe(processor)
+        native, own = describe(processor)
     # A model with embedded preprocessing has its channels last.
     heights, widths = spec.sizes[1:] if spec.shape[0] == 3 else spec.sizes[:2]
     is_fixed = len(heights) == len(widths) == 1
     target = (_nearest(native[0], heights), _nearest(native[1], widths))
+    if _is_convnext(processor) and min(target) in heights and min(target) in widths:
+        target = (min(target), min(target))  # It makes only squares.
     ratio = max(target) / max(native)
     if not _are_own_steps(steps, own, ratio if is_fixed else 1):
         return None
@@ -127,18 +150,17 @@ def _within(processor: Any, pixels: Array, heights: range, widths: range) -> Arr
 
 
 def _run(processor: Any, pixels: Array, **options: Any) -> Array:
-    """Leave the normalisation to the caller, since the user or the model file may have its own."""
+    """Undo the normalisation afterwards, since the user or the model file may have its own."""
     size = options.get("size", {})
     short, long = sorted(pixels.shape[1:3])
     if "longest_edge" not in size and size.get("shortest_edge", 0) ** 2 * long / short > MAX_PIXELS:
         raise InputError(f"Resized, it would have more than {MAX_PIXELS:,} pixels.")
     images = [Image.fromarray(p[..., 0] if p.shape[2] == 1 else p).convert("RGB") for p in pixels]
     try:
-        made = processor(
-            images, do_rescale=False, do_normalize=False, return_tensors="pt", **options
-        )
+        made = processor(images, return_tensors="pt", **options)
     except Exception as error:  # Each processor has its own rules, and its own types of error.
         message = f"The model's image processor refuses it: {first_line(error)}"
         raise InputError(message, "Pass --crop or --resize to prepare images without it.") from None
+    own = describe(processor)[1]
     values = made["pixel_values"].numpy().transpose(0, 2, 3, 1)
-    return np.asarray(values if values.dtype == np.uint8 else values / 255)
+    return np.asarray(values * np.array(own.std) + np.array(own.mean))

@@ -1,5 +1,6 @@
 """torchvision's detectors, which take a list of images and return a list of dicts."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -61,7 +62,33 @@ def adapt(loaded: LoadedModel) -> LoadedModel:
     return replace(
         loaded,
         model=Detector(model, most),
+        script=Detector(_resizing_as_in_python(model), most),
         inputs=(TensorSpec("images", "FP32", (len(transform.image_mean), height, width)),),
         preprocessing=Preprocessing(mean=(0.0,), std=(1.0,)),
         task=tasks.OBJECT_DETECTION,
     )
+
+
+def _resizing_as_in_python(model: Any) -> Any:
+    """Return a copy for scripting, which shares the model's weights.
+
+    Scripted, torchvision works out an image's scale in single precision. Some images then come
+    out a pixel smaller than they do in Python, and get other boxes.
+    """
+    from torchvision.models.detection.transform import GeneralizedRCNNTransform
+
+    class Transform(GeneralizedRCNNTransform):  # type: ignore[misc]
+        def resize(
+            self, image: Tensor, target: dict[str, Tensor] | None = None
+        ) -> tuple[Tensor, dict[str, Tensor] | None]:
+            sides = image.shape[-2:]
+            scale = min(self.min_size[-1] / min(sides), self.max_size / max(sides))
+            size = [int(side * scale) for side in sides]
+            return nn.functional.interpolate(image[None], size, mode="bilinear")[0], target
+
+    if type(model.transform) is not GeneralizedRCNNTransform or model.transform.fixed_size:
+        return model
+    shared = {id(each): each for each in model.children() if each is not model.transform}
+    twin = copy.deepcopy(model, shared)
+    twin.transform.__class__ = Transform
+    return twin

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from triton_parity.core import tasks
 from triton_parity.core.datasets import image_processor
@@ -22,8 +21,6 @@ _TASKS = {
     "ForImageClassification": tasks.IMAGE_CLASSIFICATION,
 }
 _USUAL_SIDE = 224
-
-Channels = tuple[float, ...]
 
 
 def describe(name: str, model: Any, location: Mapping[str, Any]) -> LoadedModel:
@@ -50,26 +47,4 @@ def describe(name: str, model: Any, location: Mapping[str, Any]) -> LoadedModel:
         )
         side = getattr(model.config, "image_size", None) or _USUAL_SIDE
         return taking(*np.broadcast_to(side, 2).tolist())
-    mean, std = _normalisation(processor, channels, size)
-    steps = replace(steps, mean=mean, std=std)
     return replace(taking(*size), preprocessing=steps, processors=(processor,))
-
-
-def _normalisation(
-    processor: Any, channels: int, size: tuple[int, int]
-) -> tuple[Channels, Channels]:
-    """Return the mean and std of pixels in 0..1 that give what the processor gives.
-
-    Some processors shift or divide a second time, so the stated ones are tried on black and white.
-    """
-    mean, std = np.zeros(1), np.ones(1)
-    if getattr(processor, "do_normalize", None):
-        mean, std = np.atleast_1d(processor.image_mean, processor.image_std)
-    if channels == 3:
-        images = [Image.new("RGB", size[::-1], colour) for colour in ("black", "white")]
-        made = processor(images, return_tensors="pt")["pixel_values"].double().numpy()
-        black, white = np.median(made, (-2, -1)).reshape(2, -1)[:, :3]
-        if not np.allclose([black * std + mean, white * std + mean], [[0], [1]], atol=1e-5):
-            std = 1 / (white - black)
-            mean = -black * std
-    return tuple(mean.tolist()), tuple(std.tolist())
