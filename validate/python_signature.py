@@ -24,7 +24,7 @@ from triton_parity.core.errors import InputError, ModelError, first_line
 from triton_parity.core.signature import Arrays, Signature, TensorSpec, triton_type
 from triton_parity.runtime.python_model import Caller, PythonModel
 from triton_parity.runtime.sources.flatten_io import Parameters
-from triton_parity.validate import python_tables, python_text
+from triton_parity.validate import python_clips, python_tables, python_text
 from triton_parity.validate.measure.send_batches import USUAL_BATCH_SIZE
 from triton_parity.validate.model_data import DataOptions, given_tokenizer
 
@@ -131,6 +131,8 @@ def _readings(
     parameters: Parameters, data: Sequence[Any] | Path | str, options: DataOptions
 ) -> list[Inputs]:
     """Return the inputs that the data might hold, the likeliest first."""
+    if of_clips := python_clips.readings(parameters, data, options):
+        return of_clips
     of_table = python_tables.readings(parameters, data, options)
     if isinstance(data, Path | str):
         stored = _stored_values(Path(data))
