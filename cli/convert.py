@@ -18,6 +18,7 @@ from triton_parity.core import files
 from triton_parity.core.errors import UnavailableError
 from triton_parity.core.precision import ENGINE_PRECISIONS
 from triton_parity.core.repository import atomic_write, store
+from triton_parity.validate import DataOptions
 
 app = commands.group("Convert models and manage the model repository.")
 Engine = Literal["embedded", "compose"]
@@ -183,6 +184,8 @@ def trt(
         ),
     ] = None,
     data: options.DataPath = None,
+    column: options.Columns = None,
+    label_column: options.LabelColumn = None,
 ) -> None:
     """Compile a TensorRT engine. It is published only if its outputs match the model's."""
     engine_options = EngineOptions(
@@ -213,6 +216,7 @@ def trt(
         options=engine_options,
         engine=engine,
         data=data,
+        data_options=DataOptions(columns=column or (), label_column=label_column),
         timing_cache=timing_cache,
         force=force,
         **publish.arguments(),

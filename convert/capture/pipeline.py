@@ -158,14 +158,15 @@ def trace(
             label_column=label_column,
         )
         tests = list(audit_inputs.for_model(loaded.model, call.served, limit, dataset))
+        if dataset:
+            dataset.log_notes()
+        with restore_model.restoring(loaded.model):  # It may cache what it computes from NaN.
+            random_weights.warn_if_used(loaded, call, [t.arrays for t in tests if not t.optional])
         signature, expected = audit.check_model(model, tests, settings.max_batch_size)
         fused_attention.require_same_answers(model, expected)
-        classes = settings.labels_for(signature)
         served = [spec.name for spec in signature.outputs]
-        random_weights.warn_if_used(
-            loaded.random_tensors, lambda: model.run(tests[0].arrays), served
-        )
         kinds = {name: kind for name, kind in loaded.output_kinds.items() if name in served}
+        classes = settings.labels_for(signature, kinds)
 
         file = folder / "model.pt"
         capture = Capture(model, limit, expected, file, initial_state, script=loaded.script)

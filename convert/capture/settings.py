@@ -1,7 +1,7 @@
 """The settings of a trace: as given, else the previous version's, the source's, or the default."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -113,7 +113,7 @@ class TraceSettings:
         if data is None:
             return None
         data_spec = DataSpec(
-            signature=Signature(self.call.served, ()),
+            signature=Signature(self.call.served, (), self.max_batch_size),
             preprocessing=self.preprocessing or Preprocessing(),
             classes=self.given_labels or (),
             limit=samples,
@@ -122,13 +122,13 @@ class TraceSettings:
         )
         return readers.open_data(data, data_spec, allow_non_finite=True)
 
-    def labels_for(self, signature: Signature) -> tuple[str, ...]:
+    def labels_for(self, signature: Signature, kinds: Mapping[str, str]) -> tuple[str, ...]:
         """Return the labels if they fit the outputs. Only given ones raise an error if not."""
         given, outputs = self.given_labels, signature.outputs
         labels = given if given is not None else (self.previous_labels or self.source_labels)
         if not labels or publishing.labelled_output(signature, len(labels)):
             return labels
-        if _could_name_detections(signature, len(labels)):
+        if "class-map" in kinds.values() or _could_name_detections(signature, len(labels)):
             return labels
         problem = f"There are {len(labels)} labels, and the model returns {listing(outputs)}."
         if given is None:

@@ -242,6 +242,7 @@ def _make_variant(
         options=replace(variant.engine_options, keep_fp32=keep_fp32),
         engine=engine,
         data=_audit_data(model),
+        data_options=_reading(model),
         timing_cache=variant.timing_cache,
         **shared,
     )

@@ -41,6 +41,10 @@ def from_hugging_face(
                 "If you have read that code and trust it, pass: --arg trust_remote_code=True",
             ) from None
         raise hub_error(f"hf:{name}", error) from None
+    for module in model.modules():
+        # The tracer reads every property, and `loss_function` warns if this is not set.
+        if getattr(module, "loss_type", "") is None:
+            module.loss_type = "ForCausalLM"
     state = model.state_dict(keep_vars=True)
     random = {key: state[key] for key in sorted(missing) if key in state}
     return replace(loaded, whole=model, random_weights=not pretrained, random_tensors=random)
