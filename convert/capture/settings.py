@@ -78,10 +78,10 @@ class TraceSettings:
             manifest = None
         stored = manifest.options if manifest else {}
 
-        known = _stored_inputs(manifest) or loaded.inputs or stored_processor.token_inputs(loaded)
-        fallback = known or input_shapes.DEFAULT_SHAPE
+        usual = loaded.inputs or stored_processor.token_inputs(loaded)
+        fallback = _stored_inputs(manifest) or usual or input_shapes.DEFAULT_SHAPE
         inputs = given.inputs or input_shapes.parse(fallback, stored.get("batch_dims"))
-        inputs = input_shapes.with_defaults(inputs, loaded.inputs)
+        inputs = input_shapes.with_defaults(inputs, usual)
         kept = tuple(stored.get("outputs", ()))
         choose = partial(_outputs, given.outputs, kept) if given.outputs or kept else None
         try:
