@@ -196,7 +196,7 @@ def predict(
     image: Annotated[
         Path | None,
         Argument(
-            metavar="[FILE]",
+            metavar="FILE",
             help="An image, a clip, or a file of one sample. FILE:LINE picks one row.",
         ),
     ] = None,

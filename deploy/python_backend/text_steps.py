@@ -109,7 +109,9 @@ def _standalone_tokenizer(encoder: Encoder, count: int) -> Any:
     alone.encode_special_tokens = whole.split_special_tokens
     (name,) = (name for name, role in encoder.roles.items() if role is Role.IDS)
     expected = [each.inputs[name].ravel().tolist() for each in encoded]
-    return alone if [alone.encode(*probe).ids for probe in probes] == expected else None
+    actual = [alone.encode(*probe).ids for probe in probes]
+    alone.no_truncation()  # The generated code cuts.
+    return alone if actual == expected else None
 
 
 def _tokenising(
@@ -137,6 +139,7 @@ def _tokenising(
         can_pad=encoder.can_pad,
         lengths=(lengths.start, lengths.step),
         max_tokens=encoder.max_length,
+        cuts_left=tokenizer.truncation_side == "left",
         highest_id=ids.values[1] if ids.values else int(np.iinfo(ids.numpy_type).max),
         max_characters=MAX_CHARACTERS,
         needs_transformers=alone is None,

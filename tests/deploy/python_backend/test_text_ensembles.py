@@ -21,7 +21,7 @@ from triton_parity.core.repository.store import Repository
 from triton_parity.core.triton import input_bounds
 
 WORDS = st.sampled_from(text_models.WORDS) | st.text(min_size=1, max_size=4)
-TEXTS = st.lists(WORDS, max_size=12).map(lambda words: " ".join(["a", *words]))
+TEXTS = st.lists(WORDS, max_size=20).map(lambda words: " ".join(["a", *words]))
 TOKENS = "input_ids:INT64:-1 attention_mask:INT64:-1 token_type_ids:INT32:-1"
 
 
@@ -81,7 +81,7 @@ def byte_tokenizer():
         (
             {"inputs": "tokens:INT32:10 padding_mask:BOOL:10 length:INT64:1"},
             lambda: text_models.tokenizer(padding_side="left", truncation_side="left"),
-            False,
+            True,
             "tokenizers",
         ),
         (
