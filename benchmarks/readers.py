@@ -95,6 +95,7 @@ def data_spec_of(kind: str, folder: Path) -> DataSpec:
 
 def read(kind: str, path: Path, smallest: Path) -> tuple[int, float, float]:
     """Samples, seconds, and MiB. A child's rusage would begin at its parent's peak."""
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Its size would hide any growth.
     data_spec = data_spec_of(kind, path.parent)
     list(open_data(smallest, data_spec).read())  # This imports what the reader needs.
     started = time.perf_counter()

@@ -18,6 +18,7 @@ from triton_parity.core.datasets.labels import resolve as resolve_labels
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.datasets.readers import Data
+from triton_parity.core.datasets.tables import remembered
 from triton_parity.core.errors import InputError, UnavailableError, first_line, listing
 from triton_parity.core.repository import store
 from triton_parity.core.repository.manifest import Manifest
@@ -149,6 +150,8 @@ def trace(
                 log.warning("%s", note)
 
         model = audit.EagerModel(loaded.model, call)
+        if data is not None:
+            remembered.forget(folder)  # A retrained model may take its columns in another order.
         dataset = settings.open_data(
             data,
             audit_inputs.DATA_SAMPLES,
@@ -160,6 +163,8 @@ def trace(
         tests = list(audit_inputs.for_model(loaded.model, call.served, limit, dataset))
         if dataset:
             dataset.log_notes()
+            if dataset.headings:
+                processor = remembered.save(dataset.headings, folder)
         with restore_model.restoring(loaded.model):  # It may cache what it computes from NaN.
             random_weights.warn_if_used(loaded, call, [t.arrays for t in tests if not t.optional])
         signature, expected = audit.check_model(model, tests, settings.max_batch_size)

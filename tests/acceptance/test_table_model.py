@@ -68,6 +68,8 @@ def test_a_table_goes_from_trace_to_a_served_verdict(project, real_server, cli, 
     done = cli(*compare, "--data", "rows.csv", "--json", "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
     assert (done.code, report["samples"]) == (1, 600)
-    assert [each["passed"] for each in report["candidates"]] == [True, False]
+    assert [each["verdict"] for each in report["candidates"]] == ["pass", "fail"]
+    checks = {each["name"]: each["status"] for each in report["candidates"][1]["checks"]}
+    assert checks["typical-error"] == "fail"  # By its answers, and not only by its lineage.
     assert report["reference"]["top1"] > 0.9
     assert "income=" in done.out

@@ -12,6 +12,7 @@ Number = int | float
 
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
 _PLAIN = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_PLAIN_CHARACTERS = re.compile(r"[-+0-9.eE]*")
 # Either a number with three decimals, or one in the thousands.
 _AMBIGUOUS = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
 # By decimal mark. Digits are grouped in threes, or as in India.
@@ -25,12 +26,15 @@ _WRITTEN_WITH = {
 }
 # What Excel puts around a number to keep it as text, and signs of currency.
 _DECORATION = re.compile(r"""^(?:'|=?")|"$|\s*[$€£¥₹]\s*""")
+_ONES = str.maketrans("23456789", "1" * 8)
 _BOOLEANS = {"true": 1, "false": 0}
 _NOT_FINITE = re.compile(r"(?i)[-+]?(nan|inf|infinity)")
 MISSING_HINT = "Fill in the value, or remove the row. Only an .npz file can give a model NaN."
 
 
 def _bare(text: str) -> str:
+    if _PLAIN.fullmatch(text):
+        return text
     # Not NFKC for all of it, which would read 10² as 102.
     wide = (unicodedata.normalize("NFKC", c) if c.isspace() or c > "\uff00" else c for c in text)
     return _DECORATION.sub("", "".join(wide).replace("\u2212", "-").replace("\u2019", "'")).strip()
@@ -68,6 +72,22 @@ class NumberReader:
         # By column, the mark that an ambiguous cell was read with, and where that cell is.
         self._assumed: dict[int, tuple[str, Row]] = {}
         self._shown: dict[int, set[str]] = {}
+
+    def plain(self, cells: list[Any]) -> list[float] | None:
+        """Return the cells as floats if none needs a closer look. This is only for speed."""
+        kinds = set(map(type, cells))
+        if kinds == {str}:
+            text = "".join(cells)
+            if not _PLAIN_CHARACTERS.fullmatch(text) or (
+                "." in text and self._marks_in_file != {"."}
+            ):
+                return None
+        elif not kinds <= {int, float}:
+            return None
+        try:
+            return list(map(float, cells))
+        except (ValueError, OverflowError):
+            return None
 
     def __call__(self, cell: Any, row: Row, column: int) -> Number:
         if not isinstance(cell, str):
@@ -111,7 +131,9 @@ class NumberReader:
     def _marks_in(self, column: int) -> set[str]:
         if column not in self._shown:
             cells = (row.cells[column] for row in self._file.first)
-            found = (_marks(_bare(cell)) for cell in cells if isinstance(cell, str))
+            # Only the form of a number matters, and a column has few forms.
+            forms = {cell.translate(_ONES) for cell in cells if isinstance(cell, str)}
+            found = (_marks(_bare(form)) for form in forms)
             self._shown[column] = {marks[0] for marks in found if len(marks) == 1}
         return self._shown[column]
 

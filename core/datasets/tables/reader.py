@@ -5,6 +5,7 @@ import math
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -50,9 +51,9 @@ def open_table(file: RowFile, data_spec: DataSpec) -> Dataset:
     used = match.used
     values = sum(math.prod(high for _, high in spec.ranges) for spec in specs)
     step = chunk_rows(_CELL_BYTES * (values + len(file.headings)))
+    number = NumberReader(file, used)
 
     def read() -> Iterator[Batch]:
-        number = NumberReader(file, used)
         to_model_inputs = InputConverter(data_spec, file.path)
 
         def sample(row: Row) -> tuple[Row, list[Array]]:
@@ -82,6 +83,11 @@ def _array(
     if spec.dtype == "BYTES":
         texts = np.array([row.text(column).encode(errors="replace") for column in feed], object)
         return _shaped(file, row, texts, spec)
+    low, high = _range_of(spec.numpy_type)
+    if spec.is_float and (plain := number.plain([row.cells[column] for column in feed])):
+        array = np.array(plain)
+        if np.abs(array).max() <= high:  # Not so for NaN.
+            return _shaped(file, row, array.astype(spec.numpy_type), spec)
     values: list[numbers.Number] = []
     sources: list[int] = []
 
@@ -95,7 +101,6 @@ def _array(
 
     for column in feed:
         add(row.cells[column], column)
-    low, high = _range_of(spec.numpy_type)
     is_float = spec.is_float
     for value, column in zip(values, sources, strict=True):
         if not low <= value <= high or not (is_float or value % 1 == 0):
@@ -111,6 +116,7 @@ def _array(
     return _shaped(file, row, array, spec)
 
 
+@cache
 def _range_of(dtype: np.dtype[Any]) -> tuple[numbers.Number, numbers.Number]:
     if dtype.kind == "f":
         return float(np.finfo(dtype).min), float(np.finfo(dtype).max)
@@ -133,7 +139,7 @@ def _shaped(file: RowFile, row: Row, array: Array, spec: TensorSpec) -> Array:
         fixed = abs(math.prod(spec.shape))
         if array.size == fixed or (-1 in spec.shape and fixed and array.size % fixed == 0):
             array = array.reshape(spec.shape)
-    if not array.size or not spec.admits(array.shape):
+    if array.shape != spec.shape and not (array.size and spec.admits(array.shape)):
         raise InputError(
             f"{file.where(row)} has {array.size:,} values for the input {spec}.",
             "Correct the row, or convert the model with another --input-shape.",
