@@ -8,6 +8,7 @@ from pathlib import Path
 
 from triton_parity.core import tasks
 from triton_parity.core.datasets.processor import FOLDER, Processor
+from triton_parity.core.datasets.tables import remembered
 from triton_parity.core.errors import InputError, listing
 from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import TensorSpec
@@ -66,7 +67,10 @@ def save(
         old, new = previous.manifest.signature.inputs[0], inputs[0]
         fits = (old.is_float, len(old.shape)) == (new.is_float, len(new.shape))
         if previous.processor and fits and (earlier or not (loaded.processors or loaded.inputs)):
-            log.info("The processor of %s is kept. --tokenizer replaces a tokenizer.", previous)
+            if remembered.is_stored(previous.processor):
+                log.info("The columns of %s are kept, unless --data replaces them.", previous)
+            else:
+                log.info("The processor of %s is kept. --tokenizer replaces a tokenizer.", previous)
             folder = shutil.copytree(previous.processor.folder, workspace / FOLDER)
             return Processor(folder), earlier
     takes_ids = any("INT" in spec.dtype and spec.shape for spec in inputs)

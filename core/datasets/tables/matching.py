@@ -187,13 +187,16 @@ def _the_rest(
         both = sorted([*numeric, label])
         if csv_rows.heading(file.headings[label]) == "y" and _fits(file, both, unfed):
             return both, None
+    extra = width(file, numeric) - sum(_size(spec) or 0 for spec in unfed)
     word = "HEADING" if file.has_headings else "NUMBER"
-    hint = f"Name the model's columns, in its order: --column {word},{word}"
-    if label is None and width(file, numeric) - 1 == sum(_size(spec) or 0 for spec in unfed):
-        hint = f"If one of them holds the labels, pass --label-column {word}. Or n{hint[1:]}"
-    elif is_guess and label is not None:
-        hint += f". Column {file.title(label)} is taken for the labels, unless --label-column none."
-    raise _count_error(file, numeric, unfed, hint)
+    hints = []
+    if extra == 1 and label is None:
+        hints.append(f"If one of them holds the labels, pass --label-column {word}.")
+    if extra > 0:
+        hints.append(f"To choose the model's columns, in its order: --column {word},{word}")
+    elif extra == -1 and is_guess:
+        hints.append("If the model takes the column of labels too, pass --label-column none.")
+    raise _count_error(file, numeric, unfed, " ".join(hints) or "Add the missing columns.")
 
 
 def _in_turn(file: RowFile, specs: Sequence[TensorSpec], pool: Sequence[int]) -> Feeds:

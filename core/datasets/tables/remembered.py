@@ -37,9 +37,14 @@ def forget(version_folder: Path) -> None:
     (version_folder / processors.FOLDER / _FILE).unlink(missing_ok=True)
 
 
+def is_stored(processor: Processor) -> bool:
+    return (processor.folder / _FILE).is_file()
+
+
 def load(processor: Processor | None) -> Headings:
-    if processor is None or not (path := processor.folder / _FILE).is_file():
+    if processor is None or not is_stored(processor):
         return Headings()
+    path = processor.folder / _FILE
     raw = files.read_bytes(path, "list of columns", _MAX_BYTES)
     try:
         return msgspec.convert(files.parse_versioned(raw, path, _FORMAT_VERSION), Headings)
