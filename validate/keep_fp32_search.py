@@ -19,7 +19,7 @@ from triton_parity.core.signature import Arrays
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate import onnx_graph
 from triton_parity.validate.comparison import compare
-from triton_parity.validate.kinds import position_scores
+from triton_parity.validate.kinds import sequences
 from triton_parity.validate.measure import metrics
 from triton_parity.validate.model_data import DataOptions
 from triton_parity.validate.reports.report import Report
@@ -106,8 +106,8 @@ class Trials:
             difference = output_diff.pooled_difference(
                 [each[name] for each in self._expected], [each[name] for each in answers]
             )
-            has_classes = position_scores.have_served_classes(name, self._expected)
-            gap = peak if has_classes else MAX_RELATIVE_GAP * peak  # `compare` has the last word.
+            is_sequence = sequences.recognise(name, self._expected)
+            gap = peak if is_sequence else MAX_RELATIVE_GAP * peak  # `compare` has the last word.
             if difference.exceeds(gap=gap, relative_rms=MAX_RELATIVE_RMS):
                 return False
         return True

@@ -13,6 +13,7 @@ from torch import nn
 from triton_parity import convert, validate
 from triton_parity.core import InputError, Preprocessing, tasks
 from triton_parity.validate import DataOptions, Location
+from triton_parity.validate.kinds import sequences
 
 
 @pytest.fixture(scope="module")
@@ -131,3 +132,13 @@ def test_one_touchy_frame_is_no_failure_where_the_classes_are_counted(tmp_path, 
     data = np.random.default_rng(0).normal(size=(16, 40, 8)).astype("f4")
     report = validate.compare("pt", "fp16", data=data, location=Location(tmp_path, "local"))
     assert report.passed == passes
+
+
+@pytest.mark.parametrize(("count", "error", "largest"), [(2, 0.2, 0), (4, 0.2, 0.2), (1, 0.3, 0.3)])
+def test_features_may_move_a_little_at_one_position_in_a_hundred(count, error, largest):
+    expected = np.ones((1, 300, 8))
+    errors = np.zeros_like(expected)
+    errors[0, :count] = error
+    vectors = sequences.recognise("last_hidden_state", [{"last_hidden_state": expected}])
+    assert sequences.telling_error(vectors, expected, errors, None) == largest
+    assert sequences.recognise("forecast", [{"forecast": expected}]) is None

@@ -12,9 +12,9 @@ from triton_parity.validate.kinds import (
     boxes,
     class_map,
     padding,
-    position_scores,
     queries,
     ranking,
+    sequences,
     sigmoid,
     values,
 )
@@ -170,9 +170,7 @@ def _value_layout(
         usual_input_sizes={
             name: values.usual_size([each[name] for each in input_sizes]) for name in input_sizes[0]
         },
-        has_served_classes=position_scores.have_served_classes(
-            spec.name, [answer for _, answer in answered]
-        ),
+        vectors=sequences.recognise(spec.name, [answer for _, answer in answered]),
     )
 
 

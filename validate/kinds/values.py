@@ -11,6 +11,7 @@ from triton_parity.core.datasets.batches import Batch
 from triton_parity.core.signature import Array, Arrays
 from triton_parity.validate.kinds.classes import ClassDecisions
 from triton_parity.validate.kinds.padding import Padding
+from triton_parity.validate.kinds.sequences import Vectors
 from triton_parity.validate.kinds.sigmoid import SigmoidDecisions
 from triton_parity.validate.measure import metrics, output_kinds
 from triton_parity.validate.measure.metrics import ClassMeans, ResultOf, Series, Worst
@@ -104,7 +105,7 @@ class ValueLayout:
     channel_sizes: Array  # The typical magnitude of each channel.
     usual_size: float
     usual_input_sizes: dict[str, float]
-    has_served_classes: bool = False  # See `position_scores`.
+    vectors: Vectors | None = None  # What a sequence holds for each position.
 
     def align(self, inputs: Arrays, expected: Array, actual: Array) -> Aligned:
         real = self.padding.real_positions(inputs, expected.shape) if self.padding else None

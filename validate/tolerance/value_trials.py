@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from triton_parity.core.signature import Array
-from triton_parity.validate.kinds import position_scores
+from triton_parity.validate.kinds import sequences
 from triton_parity.validate.kinds.values import Aligned, ValueStats
 from triton_parity.validate.measure import metrics
 from triton_parity.validate.reports.report import SampleResult
@@ -70,8 +70,10 @@ def line_up(
             aligned = _align(output, stats, draw, answer)
             errors = aligned.errors
             telling = largest = metrics.largest(errors)[0]
-            if stats.layout.has_served_classes:
-                telling = position_scores.largest_but_for_odd_positions(errors, aligned.counted)
+            if vectors := stats.layout.vectors:
+                telling = sequences.telling_error(
+                    vectors, aligned.expected, errors, aligned.counted
+                )
             square = metrics.mean_square(errors)[0]
             found.append(
                 Sample(result, group, aligned.expected, errors, largest, square, drift, telling)
