@@ -144,6 +144,9 @@ def _model_settings(model: ModelSpec, options: Mapping[str, Any]) -> dict[str, s
     values["serving options"] = values.pop("serving")
     values["arguments"] = {key: repr(value) for key, value in model.arguments.items()}
     values["source"] = source
+    if model.preprocessing and model.preprocessing.sample_rate is None:  # As older records have it.
+        steps = vars(model.preprocessing)
+        values["preprocessing"] = {key: steps[key] for key in steps if key != "sample_rate"}
     for given in model.depends_on:
         if not files.as_path(given, "dependency").exists():
             raise InputError(f"'{model.name}' depends on {given}, which does not exist.")
