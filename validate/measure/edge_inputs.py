@@ -106,7 +106,7 @@ def _in_one_batch(signature: Signature, first_batches: Sequence[Batch]) -> Itera
         common = np.min([array.shape for array in arrays], axis=0)
         inputs[spec.name] = np.concatenate([array[*map(slice, common)] for array in arrays])
     names = (f"{each.names[0]} in one batch with others" for each in singles)
-    yield Edge("different samples in one batch", Batch.unlabelled(inputs, names))
+    yield Edge("a batch of different samples", Batch.unlabelled(inputs, names))
 
 
 def _sizes_to_try(signature: Signature, of_data: Shapes) -> dict[str, Shapes]:
