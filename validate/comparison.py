@@ -35,6 +35,7 @@ from triton_parity.validate.measure import (
     constant_reference,
     data_pass,
     match_tensors,
+    padding_effect,
     speedup,
     statements,
 )
@@ -283,7 +284,10 @@ def _run_steps(
             labels_sha256=reference_run.labels_sha256,
             notes=tuple(dataset.notes.values()),
         ),
-        warnings=tuple(warnings.about_run(reference_run, dataset)),
+        warnings=(
+            *warnings.about_run(reference_run, dataset),
+            *padding_effect.warnings(reference, reference_run),
+        ),
         tolerances=dict(policy.tolerances),
         classes=data_spec.classes,
         preprocessing=data_spec.preprocessing,

@@ -58,7 +58,7 @@ def _of_tokenizer(tokenizer: Any) -> dict[str, str]:
         encoded = tokenizer(*texts, verbose=False)
         shown = " and ".join(map(ascii, texts))
         tokens = tokenizer.convert_ids_to_tokens(encoded["input_ids"])
-        traits[f"result for {what} ({shown})"] = " ".join(map(str, tokens))
+        traits[f"result for {what} ({shown})"] = repr(" ".join(map(str, tokens)))
         if len(texts) == 2 and "token_type_ids" in encoded:
             traits["result for a pair's types"] = " ".join(map(str, encoded["token_type_ids"]))
     if tokenizer.pad_token_id is not None:

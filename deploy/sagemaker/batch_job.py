@@ -57,4 +57,5 @@ def run_job(
                 file.write(json.dumps({"sample": sample, "outputs": outputs}) + "\n")
             done += len(batch)
             progress(done, dataset.size)
+    dataset.log_notes()
     return done

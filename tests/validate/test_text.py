@@ -99,6 +99,9 @@ def test_modules_alone_take_a_tokenizer_in_the_options():
     options = DataOptions(tokenizer=text_models.tokenizer())
     report = validate.compare(Bag(), [Bag(), Bag("cut")], data=iter(TEXTS), data_options=options)
     assert [failed(each) for each in report.candidates] == [set(), {"sizes"}]
+    assert not any("padded" in each for each in report.warnings)
+    shared = validate.compare(Bag("mask"), Bag("mask"), data=TEXTS[:8], data_options=options)
+    assert shared.passed and any("changes when a text is padded" in w for w in shared.warnings)
     with pytest.raises(InputError, match="cannot be used as the tokenizer"):
         validate.compare(Bag(), Bag(), data=TEXTS, data_options=DataOptions(tokenizer=len))
 

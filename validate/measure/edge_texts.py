@@ -27,13 +27,10 @@ def run_together(
     signature: Signature, source: Batch, shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, Array]:
     """Return samples without padding. Each starts as one of `source`, and goes on with the next."""
-    assert source.padding
     role_of = roles.of(signature.inputs)
-    names = {role: name for name, role in role_of.items()}
-    marker = names.get(Role.MASK, names[Role.IDS])
-    real = (source.inputs[marker] != source.padding.fills[marker]).reshape(len(source), -1)
-    real |= ~real.any(1, keepdims=True)
-    length, counts = shapes[names[Role.IDS]][-1], real.sum(1)
+    real = _real_tokens(signature, source)
+    length = next(shapes[name][-1] for name, role in role_of.items() if role is Role.IDS)
+    counts = real.sum(1)
     picked = ((np.cumsum(counts) - counts)[:, None] + np.arange(length)) % counts.sum()
     inputs = {}
     for name, role in role_of.items():
@@ -46,3 +43,22 @@ def run_together(
             made = array.reshape(real.shape)[real][picked]
         inputs[name] = made.astype(array.dtype).reshape(len(source), *shapes[name])
     return inputs
+
+
+def without_padding(signature: Signature, sample: Batch) -> dict[str, Array]:
+    """Return one text with only the padding that the model's sizes demand."""
+    assert sample.padding
+    (real,) = _real_tokens(signature, sample)
+    inputs = {
+        name: sample.inputs[name] if role is Role.LENGTH else sample.inputs[name][..., real]
+        for name, role in roles.of(signature.inputs).items()
+    }
+    return sample.padding.to_fit(inputs, signature.inputs)
+
+
+def _real_tokens(signature: Signature, batch: Batch) -> Array:
+    assert batch.padding
+    names = {role: name for name, role in roles.of(signature.inputs).items()}
+    marker = names.get(Role.MASK, names[Role.IDS])
+    real = (batch.inputs[marker] != batch.padding.fills[marker]).reshape(len(batch), -1)
+    return np.asarray(real | ~real.any(1, keepdims=True))

@@ -14,6 +14,7 @@ from triton_parity.core.datasets.text.samples import TextSample
 from triton_parity.core.errors import InputError, suggest
 
 _FIRST_ITEMS = 200
+_RAW_INPUTS = (["text"], ["text", "text_pair"])
 _FORMS = "Yield strings, pairs of strings, either of them with a label, or dicts by heading."
 
 
@@ -22,11 +23,11 @@ def is_text(item: Any, data_spec: DataSpec) -> bool:
     inputs = data_spec.signature.inputs
     if encoding.takes_raw_text(data_spec.signature):
         # Any other model of strings is given the items as they are, like arrays.
-        return inputs[0].name == "text" and starts_with_string(item)
+        return [spec.name for spec in inputs] in _RAW_INPUTS and starts_with_string(item)
     if isinstance(item, Mapping) and any(spec.name in item for spec in inputs):
         is_raw = all(starts_with_string(item[spec.name]) for spec in inputs if spec.name in item)
         return is_raw and encoding.has_tokenizer(data_spec)
-    has_token_input = any(map(roles.holds_tokens, inputs)) and not isinstance(item, Mapping)
+    has_token_input = roles.holds_tokens(inputs[0]) and not isinstance(item, Mapping)
     return starts_with_string(item) and (encoding.has_tokenizer(data_spec) or has_token_input)
 
 
@@ -102,7 +103,8 @@ def _by_position(item: Any, data_spec: DataSpec) -> tuple[Texts, Any]:
     elif len(parts) in (2, 3):
         last = parts[-1]
         is_class = isinstance(last, str) and labels.match_by_name([last], data_spec.classes)
-        if is_class or not isinstance(last, str):
+        takes_one = [spec.dtype for spec in data_spec.signature.inputs] == ["BYTES"]
+        if is_class or takes_one or not isinstance(last, str):
             label = parts.pop()
     if len(parts) not in (1, 2) or not all(isinstance(part, str) for part in parts):
         shown = shorten(repr(item), 80)
