@@ -201,13 +201,14 @@ def _inline_method_calls(module: Script) -> bool:
     def insert_marker(text: str) -> None:
         set_path(graph.insertNode(graph.create("prim::Print", [], 0)), text)
 
+    modules = dict(module.named_modules(remove_duplicate=False))
     inlined = False
     for call in [node for node in walk(graph) if node.kind() == "prim::CallMethod"]:
-        chain, callee = _attribute_chain(call.inputsAt(0)), module._c
-        for name in chain or ():
-            callee = callee.getattr(name)
-        if chain is None or not isinstance(callee, torch._C.ScriptModule):
+        chain = _attribute_chain(call.inputsAt(0))
+        # Python cannot read an attribute of another class, unless this process scripted that class.
+        if chain is None or ".".join(chain) not in modules:
             continue
+        callee = modules[".".join(chain)]._c
         with graph.insert_point_guard(call):
             insert_marker(_ENTER_MODULE + user_path(".".join(chain)))
             method = callee._get_method(call.s("name"))
