@@ -60,12 +60,36 @@ def precisions(
 ) -> Iterator[Precision]:
     """Yield the precision of each operator. They must come in the order of execution."""
     widened: dict[Hashable, str] = {}  # For each value that stays FP32, the module that widened it.
+    operators = list(operators)
+    shifted = _class_offsets(operators)
     for operator in operators:
         widened_by = _widening_module(operator, widened)
         if widened_by is not None:
             widened.update(dict.fromkeys(operator.outputs, widened_by))
         kept = any(graphs.is_inside(operator.path or "", module) for module in keep)
+        kept = kept or not shifted.isdisjoint(operator.outputs)
         yield FP32 if kept or widened_by is not None or _needs_fp32(operator) else precision
+
+
+def _class_offsets(operators: Sequence[Operator]) -> set[Hashable]:
+    """Return the values with which torchvision's `batched_nms` moves each class's boxes apart.
+
+    It adds the class's number times the largest coordinate. With COCO's classes, FP16 would round
+    that to 32 pixels, or overflow.
+    """
+    made_by = {value: operator for operator in operators for value in operator.outputs}
+    found: set[Hashable] = set()
+    for operator in operators:
+        value, chain = next(iter(operator.tensors), None), {}
+        while operator.kind == "torchvision::nms" and value in made_by:
+            step = made_by[value]
+            chain[step.name] = value
+            if step.name not in ("add", "unsqueeze", "slice") or not step.tensors:
+                break
+            value = step.tensors[-1]
+        if {"add", "unsqueeze", "mul"} <= chain.keys():
+            found.update(chain.values())
+    return found
 
 
 def _widening_module(operator: Operator, widened: dict[Hashable, str]) -> str | None:
