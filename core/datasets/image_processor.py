@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from triton_parity.core.datasets.preprocessing import MAX_PIXELS, Preprocessing, geometry
+from triton_parity.core.datasets.preprocessing import (
+    MAX_PIXELS,
+    Preprocessing,
+    allowed_sizes,
+    geometry,
+    nearest,
+)
 from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.errors import InputError, first_line
 from triton_parity.core.signature import Array, TensorSpec
@@ -69,10 +75,9 @@ def fit(pixels: Array, spec: TensorSpec, steps: Preprocessing, stored: Processor
             return None
         processor = stored.image_processor
         native, own = describe(processor)
-    # A model with embedded preprocessing has its channels last.
-    heights, widths = spec.sizes[1:] if spec.shape[0] == 3 else spec.sizes[:2]
+    heights, widths = allowed_sizes(spec)
     is_fixed = len(heights) == len(widths) == 1
-    target = (_nearest(native[0], heights), _nearest(native[1], widths))
+    target = (nearest(native[0], heights), nearest(native[1], widths))
     if _is_convnext(processor) and min(target) in heights and min(target) in widths:
         target = (min(target), min(target))  # It makes only squares.
     ratio = max(target) / max(native)
@@ -99,10 +104,6 @@ def _is_convnext(processor: Any) -> bool:
 def _keeps_proportions(processor: Any) -> bool:
     is_cut = _crops(processor) or _is_convnext(processor)
     return "shortest_edge" in _sizes(processor) and not is_cut
-
-
-def _nearest(size: float, allowed: range) -> int:
-    return min(allowed, key=lambda each: abs(each - size))
 
 
 def _are_own_steps(steps: Preprocessing, own: Preprocessing, ratio: float) -> bool:
@@ -142,11 +143,11 @@ def _within(processor: Any, pixels: Array, heights: range, widths: range) -> Arr
         resized = _run(processor, pixels, size=size, do_pad=False)
         if resized.shape[1] in heights and resized.shape[2] in widths:
             return resized
-    nearest = {
-        "height": _nearest(height * scale, heights),
-        "width": _nearest(width * scale, widths),
+    exactly = {
+        "height": nearest(height * scale, heights),
+        "width": nearest(width * scale, widths),
     }
-    return _run(processor, pixels, size=nearest, do_pad=False)
+    return _run(processor, pixels, size=exactly, do_pad=False)
 
 
 def _run(processor: Any, pixels: Array, **options: Any) -> Array:

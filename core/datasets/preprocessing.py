@@ -104,6 +104,23 @@ def geometry(spec: TensorSpec) -> tuple[int, int, int]:
     return sizes.get("C", 1), sizes["H"], sizes["W"]
 
 
+def allowed_sizes(spec: TensorSpec) -> tuple[range, range]:
+    """Return the heights and the widths that an image input takes."""
+    sizes = dict(zip(layout(spec.shape) or "", spec.sizes, strict=True))
+    return sizes["H"], sizes["W"]
+
+
+def nearest(size: float, allowed: range) -> int:
+    return min(allowed, key=lambda each: abs(each - size))
+
+
+def size_within(height: int, width: int, spec: TensorSpec) -> tuple[int, int]:
+    """Return the allowed size that is nearest to an image's, scaled down until it fits."""
+    heights, widths = allowed_sizes(spec)
+    scale = min(1, heights[-1] / height, widths[-1] / width)
+    return nearest(height * scale, heights), nearest(width * scale, widths)
+
+
 def _resize_and_crop(image: Image.Image, spec: TensorSpec, steps: Preprocessing) -> Array:
     channels, height, width = geometry(spec)
     image = image.convert("L" if channels == 1 else "RGB")

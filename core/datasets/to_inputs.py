@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from triton_parity.core import tasks
 from triton_parity.core.datasets import image_processor, non_finite, preprocessing
 from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.errors import InputError, listing
@@ -51,6 +52,10 @@ def _prepare_pixels(pixels: Array, spec: TensorSpec, data_spec: DataSpec, where:
     try:
         if stored and (fitted := image_processor.fit(pixels, spec, steps, stored)) is not None:
             pixels, steps = fitted, replace(steps, resize=None)
+        elif data_spec.task == tasks.OBJECT_DETECTION and spec.bounds:
+            size = preprocessing.size_within(pixels.shape[1], pixels.shape[2], spec)
+            if not (steps.resize or steps.crop or size == pixels.shape[1:3]):
+                steps = replace(steps, resize=size)
         with np.errstate(over="ignore"):
             array = preprocessing.prepare(pixels, spec, steps)
     except InputError as error:
