@@ -77,12 +77,16 @@ def data_spec_from(
             message = f"There are {len(classes)} labels, and the model returns {outputs}."
             raise InputError(message, "Give one name for each class.")
     steps = (options.preprocessing or Preprocessing()).over(steps)
+    # An ensemble's scores are in the order of its answer, so they cannot be held against a label.
+    types = {spec.name: spec.dtype for spec in signature.outputs}
+    is_ranked = types.get("labels") == "BYTES" and "scores" in types
     return DataSpec(
         signature,
         steps,
         classes,
         options.limit,
         options.preprocessed,
+        labelled=not is_ranked,
         processor=next((each.processor for each in stated if each.processor), None),
         task=next((each.task for each in stated if each.task), None),
         columns=tuple(options.columns),

@@ -189,8 +189,7 @@ def _image_plan(artifact: Artifact, given: Preprocessing, top: int, multi_label:
     (spec,) = signature.inputs
     pixels = replace(spec, name="pixels")
     before = Step(_render_preprocess(artifact, given), [IMAGE], [pixels], requirements=["pillow"])
-    activation = "sigmoid" if multi_label else "softmax"
-    after = steps.ranking(artifact, scores, artifact.labels, top, activation)
+    after = steps.ranking(artifact, scores, artifact.labels, top, multi_label)
     return Plan(before, {spec.name: "pixels"}, {scores.name: "values"}, after, after.outputs)
 
 

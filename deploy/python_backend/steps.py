@@ -8,6 +8,7 @@ from triton_parity.core.repository.store import Artifact
 from triton_parity.core.signature import TensorSpec
 from triton_parity.core.triton import config as configs
 from triton_parity.deploy.python_backend import generate
+from triton_parity.validate.measure.output_kinds import LOGITS, SIGMOID
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,15 @@ def as_declared(artifact: Artifact, side: str, name: str, new_name: str) -> Tens
 
 
 def ranking(
-    artifact: Artifact, scores: TensorSpec, labels: Sequence[str], top: int, activation: str | None
+    artifact: Artifact, scores: TensorSpec, labels: Sequence[str], top: int, multi_label: bool
 ) -> Step:
-    """Return the step from `values` to labels and scores. It applies softmax, sigmoid or none."""
+    """Return the step from a classifier's `values` to the likeliest labels and their scores."""
+    kind = artifact.manifest.output_kinds.get(scores.name) if artifact.manifest else None
+    activation: str | None = "softmax" if kind == LOGITS else "softmax unless done"
+    if kind == SIGMOID:
+        activation = None
+    elif multi_label:
+        activation = "sigmoid"
     top = min(top, len(labels))
     inputs = [as_declared(artifact, "output", scores.name, "values")]
     outputs = [TensorSpec("labels", "BYTES", (top,)), TensorSpec("scores", "FP32", (top,))]

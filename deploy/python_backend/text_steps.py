@@ -57,11 +57,8 @@ def plan(
     if tagged:
         used, after = tagged, _tagging(artifact, tagged)
     elif scores := _class_scores(artifact, multi_label):
-        activation = "sigmoid" if multi_label else "softmax"
         names = heads.class_names(labels, scores.shape[0])
-        is_done = kinds.get(scores.name) == SIGMOID
-        used = scores
-        after = steps.ranking(artifact, scores, names, top, None if is_done else activation)
+        used, after = scores, steps.ranking(artifact, scores, names, top, multi_label)
     else:
         own = [spec.name for spec in heads.of_task(signature, kinds)]
         if taken := {each.name for each in (*texts, TRUNCATED)}.intersection(own):

@@ -47,6 +47,12 @@ def trace(run, model, *options):
     run("convert", "trace", f"hf:{model}", "--no-export", "--max-batch-size", 3, *options)
 
 
+def short(highest_id):
+    """Return the options for texts of up to 48 tokens, which take less time to audit."""
+    ranges = {"input_ids": highest_id, "attention_mask": 1}
+    return [f"--input-shape={name}=1..48:int64:0..{most}" for name, most in ranges.items()]
+
+
 def pipeline(task, model, **options):
     import transformers
 
@@ -66,8 +72,8 @@ def send(server, name, **columns):
 
 def test_a_classifier_and_its_ensemble(real_server, run, predict, tmp_path):
     texts = ["A gorgeous, witty and moving film.", "Dull 😴, naïve, 无聊.", "So very bad. " * 200]
-    expected = pipeline("text-classification", SST)(texts, truncation=True)
-    trace(run, SST)
+    expected = pipeline("text-classification", SST)(texts, truncation=True, max_length=48)
+    trace(run, SST, *short(30521))
     run("deploy", "ensemble", "pt")
     assert "0 error(s), 0 warning(s)" in run("validate", "lint").out
     with EmbeddedServer(tmp_path / "models", models=["classify"]) as server:
@@ -104,7 +110,7 @@ def test_a_tagger_and_its_ensemble(real_server, run, predict, tmp_path):
         for each in found
     ]
     assert len(expected) == 4
-    trace(run, NER)
+    trace(run, NER, *short(28995))
     run("deploy", "ensemble", "pt", "--name", "tag")
     with EmbeddedServer(tmp_path / "models", models=["tag"]) as server:
         tags = send(server, "tag", text=[text.encode() for text in texts]).as_numpy("tags")

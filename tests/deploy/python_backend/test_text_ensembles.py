@@ -13,7 +13,7 @@ from helpers import config, put
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from triton_parity import deploy, validate
+from triton_parity import convert, deploy, validate
 from triton_parity.core import InputError
 from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.readers import open_data
@@ -135,6 +135,15 @@ def test_a_classifier_answers_with_labels(multi_label, scores, publish, step, tm
     answer = step("postprocess")(np.log([[1, 3]]))
     assert answer["labels"].tolist() == [[b"yes", b"no"]]
     assert answer["scores"][0] == pytest.approx(scores)
+
+
+def test_logits_that_sum_to_one_by_chance_get_their_softmax(step, tmp_path):
+    source = text_models.save_bert(tmp_path.with_name(f"{tmp_path.name}-bert"))
+    shapes = ["input_ids=8:int64:0..104", "attention_mask=8:int64:0..1"]
+    convert.trace(f"hf:{source}", input_shape=shapes, repo=tmp_path)
+    deploy.ensemble(repo=tmp_path)
+    scores = step("postprocess")(np.array([0.0, 1.0]))["scores"]
+    assert scores.ravel()[0] == pytest.approx(np.e / (1 + np.e))
 
 
 def test_a_tagger_answers_with_words(publish, step, tmp_path):
