@@ -61,23 +61,34 @@ def walk(root: Path) -> Iterator[Path]:
                 yield Path(folder, name).relative_to(root)
 
 
-def list_folder(root: Path, kind: FileKind) -> list[SampleFile]:
+@dataclass(frozen=True)
+class _Folder:
+    """Only the files' names are kept, since a path takes several times their memory."""
+
+    root: Path
+    names: list[str]
+    depth: int  # How many folders lie between the root and the class folders.
+
+    def __iter__(self) -> Iterator[SampleFile]:
+        for name in self.names:
+            folders = name.split("/")[self.depth : -1]
+            yield SampleFile(self.root / name, name, folders[0] if folders else "")
+
+
+def list_folder(root: Path, kind: FileKind) -> Iterable[SampleFile]:
     """Return the files under `root`, each labelled with its class folder if it has one."""
-    paths = list(walk(root))
-    if others := [path for path in paths if not kind.is_name(path.name)]:
+    names = [path.as_posix() for path in walk(root)]
+    if others := [name for name in names if not kind.is_name(name)]:
         log.info("Skipped in %s, as not %s: %s.", root, kind.plural, listing(others, most=3))
-    paths = [path for path in paths if kind.is_name(path.name)]
-    if not paths:
+    names = list(filter(kind.is_name, names))
+    if not names:
         raise InputError(f"There are no {kind.plural} in {root}.", "Check the path.")
     # The class folders may share a parent, such as `test`.
-    depth = len(Path(os.path.commonpath([path.parent for path in paths])).parts)
-    if depth and all(len(path.parts) == depth + 1 for path in paths):
+    parents = {name.rpartition("/")[0] for name in names}
+    depth = len(Path(os.path.commonpath(list(parents))).parts)
+    if depth and len(parents) == 1:
         depth -= 1  # All files are in one folder, which is then their class.
-    found = []
-    for path in paths:
-        label = path.parts[depth] if len(path.parts) > depth + 1 else ""
-        found.append(SampleFile(root / path, path.as_posix(), label))
-    return found
+    return _Folder(root, names, depth)
 
 
 def locate(cell: str, folder: Path) -> Path | None:

@@ -1,7 +1,7 @@
 """Reading images as data: one file, a folder (flat or by class), or a list in a CSV file."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -135,7 +135,7 @@ def _label_column(
     return next(iter(others), None)
 
 
-def _open_images(image_files: Sequence[SampleFile], data_spec: DataSpec, where: Path) -> Dataset:
+def _open_images(image_files: Iterable[SampleFile], data_spec: DataSpec, where: Path) -> Dataset:
     specs = data_spec.signature.inputs
     if encoding.has_tokenizer(data_spec) and all(not spec.is_float for spec in specs):
         message = f"{where} holds images, and the model takes text."
