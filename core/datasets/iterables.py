@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image
@@ -69,7 +69,7 @@ def _items(data: Any) -> Iterable[Any]:
     if hasattr(data, "itertuples"):  # Iterating over a DataFrame would give its headings.
         rows = data.itertuples(index=False, name=None)
         return (dict(zip(map(str, data.columns), row, strict=True)) for row in rows)
-    return iter(data)
+    return cast(Iterable[Any], data)
 
 
 def _split_item(item: Any, data_spec: DataSpec) -> tuple[list[Any], Any]:
