@@ -12,7 +12,7 @@ from torch import nn
 
 from triton_parity import convert, validate
 from triton_parity.core import InputError, Preprocessing, tasks
-from triton_parity.validate import DataOptions, Location
+from triton_parity.validate import DataOptions, Location, Policy
 from triton_parity.validate.kinds import sequences
 
 
@@ -142,3 +142,49 @@ def test_features_may_move_a_little_at_one_position_in_a_hundred(count, error, l
     vectors = sequences.recognise("last_hidden_state", [{"last_hidden_state": expected}])
     assert sequences.telling_error(vectors, expected, errors, None) == largest
     assert sequences.recognise("forecast", [{"forecast": expected}]) is None
+
+
+class Features(nn.Module):
+    """Amplifies the rounding of one large value, in one frame of 200."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("offset", torch.zeros(200, 64))
+        self.offset[0, 0] = 2000
+
+    def forward(self, x):
+        return {"hidden": (x + self.offset) - self.offset}
+
+
+def put_in(fault, y):
+    if fault == "a frame of zeros":
+        y[:, 20] = 0
+    elif fault == "two frames swapped":
+        y[:, [20, 21]] = y[:, [21, 20]]
+    elif fault == "the last hundredth repeated":
+        y[:, -2:] = y[:, -3:-2]
+    elif fault == "one value a little off":
+        y[:, 20, 3] += 0.3  # Less than the touchy frame is.
+    elif fault == "an overflow":
+        y[:, 20, 3] = torch.inf
+
+
+@pytest.mark.parametrize(("model", "shape"), [(Frames(1), (40, 8)), (Features(), (200, 64))])
+def test_a_touchy_frame_hides_no_fault_in_another(tmp_path, model, shape):
+    convert.trace(model, input_shape=shape, repo=tmp_path)
+    simulated = torch.jit.load(convert.fp16(repo=tmp_path).folder / "model.pt")
+    faults = ["none", "a frame of zeros", "two frames swapped", "the last hundredth repeated"]
+    faults += ["one value a little off", "an overflow"]
+
+    def with_fault(fault):
+        def run(x):
+            outputs = simulated(torch.as_tensor(x))
+            put_in(fault, outputs[0] if isinstance(outputs, tuple) else outputs)
+            return outputs
+
+        return run
+
+    data = np.random.default_rng(0).normal(size=(4, *shape)).astype("f4")
+    where = {"location": Location(tmp_path, "local"), "policy": Policy(precision="fp16")}
+    report = validate.compare("pt", list(map(with_fault, faults)), data=data, **where)
+    assert [each.verdict for each in report.candidates] == ["pass"] + ["fail"] * 5
