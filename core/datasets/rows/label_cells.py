@@ -17,6 +17,7 @@ _MAX_NAMES = 1000
 _MISSING = re.compile(r"(?i)|-1(?:[.,]0+)?|-100|[-?]|nan|#?n/?a|<na>|null|none")
 _NUMBER = re.compile(r"[-+\u2212]?[\d.,]*\d(?:[eE][-+]?\d+)?")
 _BOOLEANS = {"false": 0, "true": 1, "no": 0, "yes": 1}
+_GO_WITHOUT = "To go without labels, pass --label-column none."
 
 
 def reader(file: RowFile, column: int | None, data_spec: DataSpec) -> Callable[[Row], int]:
@@ -52,7 +53,7 @@ def _class_indexes(file: RowFile, column: int, data_spec: DataSpec) -> dict[str,
         name = next(n for n in found if n not in by_name and csv_rows.whole_number(n) is None)
         place = file.where(found[name], column)
         message = f"{place}: no one class of the model is called {shorten(name, 60)!r}."
-        raise InputError(message, error.hint) from None
+        raise InputError(message, f"{error.hint} {_GO_WITHOUT}") from None
     return indexes or {}
 
 
@@ -68,6 +69,8 @@ def _first_rows(
         if (name := row.text(column).strip()) not in found:
             found[name] = Row(row.number, (), row.shard)
     named = labels.match_by_name(filter(None, found), data_spec.classes)
+    if found.keys() == {"-1", "1"} and not named:
+        log.warning("In %s, -1 means no label. If it is a class, write it as 0.", file.path)
     return {
         name: row for name, row in found.items() if name in named or not _MISSING.fullmatch(name)
     }

@@ -19,7 +19,7 @@ __all__ = ["open_texts", "takes_text"]
 def open_texts(path: Path, data_spec: DataSpec) -> Dataset:
     file = open_file(path, data_spec)
     chosen = headings.choose(file, data_spec)
-    label_of = label_cells.reader(file, chosen.label, data_spec)
+    label_of = _labels(file, chosen.label, data_spec)
     notes: dict[str, str] = {}
 
     def sample(row: Row) -> TextSample:
@@ -44,7 +44,7 @@ def text_of(file: RowFile, row: Row, column: int) -> str:
 
 
 def open_file(path: Path, data_spec: DataSpec) -> RowFile:
-    if path.suffix.lower() == ".txt":
+    if path.suffix.lower() == ".txt" and not data_spec.columns:
         lines = open_lines(path)
         # Spreadsheets give that suffix to columns that are separated by tabs.
         with_tabs = sum("\t" in row.text(0) for row in lines.first)
