@@ -48,14 +48,16 @@ def open_json_lines(path: Path) -> RowFile:
 def _values(file: files.TextFile) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(file.lines(), 1):
         text = line.strip()
-        if not text or text.startswith("```"):
+        if not text or text.startswith(("```", "#", "//")):
             continue
         try:
             yield number, json.loads(text.removesuffix(","), strict=False)
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at character {error.colno}"
-            hint = _FROM_ARRAY if text.startswith("[") and not text.endswith("]") else _FORM
-            raise InputError(f"Line {number} of {file.path} is not JSON: {cause}.", hint) from None
+            message = f"Line {number} of {file.path} is not JSON: {cause}."
+            if text.startswith(("[", "{")) and text.endswith(("[", "{", "},")):
+                message = f"Line {number} of {file.path} begins JSON that spans several lines."
+            raise InputError(message, _FROM_ARRAY if text.startswith("[") else _FORM) from None
         except (ValueError, RecursionError):
             message = (
                 f"Line {number} of {file.path} has too long a number, or is nested too deeply."

@@ -52,12 +52,18 @@ def open_table(file: RowFile, data_spec: DataSpec) -> Dataset:
     values = sum(math.prod(high for _, high in spec.ranges) for spec in specs)
     step = chunk_rows(_CELL_BYTES * (values + len(file.headings)))
     number = NumberReader(file, used)
+    warned: set[str] = set()
 
     def read() -> Iterator[Batch]:
         to_model_inputs = InputConverter(data_spec, file.path)
 
         def sample(row: Row) -> tuple[Row, list[Array]]:
-            return row, [_array(file, row, match.feeds[spec.name], spec, number) for spec in specs]
+            arrays = [_array(file, row, match.feeds[spec.name], spec, number) for spec in specs]
+            for spec, array in zip(specs, arrays, strict=True):
+                if spec.name not in warned and (problem := _beyond_traced_range(array, spec)):
+                    log.warning("%s %s", file.where(row), problem)
+                    warned.add(spec.name)
+            return row, arrays
 
         samples = map(sample, file.rows(data_spec.limit))
         for _, alike in groupby(samples, key=lambda each: [array.shape for array in each[1]]):
@@ -114,6 +120,17 @@ def _array(
             nested = nested[0]
         array = array.reshape(sizes) if math.prod(sizes) == array.size else array
     return _shaped(file, row, array, spec)
+
+
+def _beyond_traced_range(array: Array, spec: TensorSpec) -> str:
+    """An id that an embedding lacks makes the model fail, with an error that names no row."""
+    if spec.values is None or "INT" not in spec.dtype:
+        return ""
+    low, high = spec.values
+    beyond = array[(array < low) | (array > high)]
+    if not beyond.size:
+        return ""
+    return f"has {beyond[0]} for the input '{spec.name}', which was traced with {low}..{high}."
 
 
 @cache

@@ -188,6 +188,13 @@ def test_what_is_wrong_with_a_table_is_named(tmp_path, content, inputs, message)
         read(tmp_path / "d.csv", content, inputs)
 
 
+def test_an_id_beyond_the_traced_range_is_named(tmp_path, caplog):
+    read(tmp_path / "d.csv", "city\n1\n7\n8\n", "city=1:int64:0..4")
+    (warning,) = caplog.messages
+    assert warning.startswith("Line 3 of ")
+    assert "has 7 for the input 'city', which was traced with 0..4" in warning
+
+
 def test_a_missing_value_in_parquet_is_named(tmp_path):
     for missing, message in ((None, " is empty"), (float("nan"), ": nan is not a finite")):
         pq.write_table(pa.table({"a": [1.0, missing]}), tmp_path / "d.parquet")
