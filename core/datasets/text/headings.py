@@ -36,7 +36,11 @@ _LABELS = ("gold_label", "sentiment", "polarity", "intent", "emotion", "topic")
 USUAL = (*_SINGLE, *(word for pair in _PAIRS for word in pair), *_LABELS)
 
 _OF_ONE_TEXT = (tasks.SENTENCE_SIMILARITY, tasks.TOKEN_CLASSIFICATION)
-_NAME_THEM = "Pass --column with one of those, or twice for a pair."
+_NAME_THEM = {
+    1: "The model takes one text at a time. Pass --column with one of those.",
+    2: "Pass --column twice, for the two texts of a pair.",
+    None: "Pass --column with one of those, or twice for a pair.",
+}
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ def _by_headings(file: RowFile, data_spec: DataSpec, label: int | None) -> tuple
     if wanted == 2 and not pairs and len(_prose(file, label)) == 2:
         return ()
     if pairs or len(singles) > 1:
-        raise _ambiguous(file)
+        raise _ambiguous(file, wanted)
     return tuple(singles)
 
 
@@ -102,14 +106,14 @@ def _by_content(file: RowFile, data_spec: DataSpec, label: int | None) -> tuple[
     # A line of JSON such as ["a", "b"] can only be a pair. Two columns might be a title and a text.
     is_list = not file.has_headings and not file.delimiter and wanted is None
     if len(found) != 1 and not (len(found) == 2 and (wanted == 2 or is_list)):
-        raise _ambiguous(file)
+        raise _ambiguous(file, wanted)
     if len(file.headings) > 1:
         log.info("Taking the text of %s from column %s.", file.path, columns.titles(file, found))
     return tuple(found)
 
 
-def _ambiguous(file: RowFile) -> InputError:
-    return InputError(columns.ambiguous(file, "the text", "--column").message, _NAME_THEM)
+def _ambiguous(file: RowFile, wanted: int | None) -> InputError:
+    return InputError(columns.ambiguous(file, "the text", "--column").message, _NAME_THEM[wanted])
 
 
 def _values(file: RowFile, column: int) -> list[str]:

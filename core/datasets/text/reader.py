@@ -1,8 +1,9 @@
 """Reading texts or pairs of texts: the lines of a .txt, or the rows of a file with columns."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from triton_parity.core import tasks
 from triton_parity.core.datasets.batches import Batch, Dataset, DataSpec
 from triton_parity.core.datasets.rows import label_cells
 from triton_parity.core.datasets.rows.formats import open_rows
@@ -41,6 +42,15 @@ def text_of(file: RowFile, row: Row, column: int) -> str:
             "Give each text as one string, and each text of a pair its own column.",
         )
     return "" if cell != cell else row.text(column)  # pandas has NaN for a missing text.
+
+
+def _labels(file: RowFile, column: int | None, data_spec: DataSpec) -> Callable[[Row], int]:
+    try:
+        return label_cells.reader(file, column, data_spec)
+    except InputError:
+        if data_spec.task == tasks.TEXT_RANKING:  # Its labels are grades, in any words.
+            return label_cells.reader(file, None, data_spec)
+        raise
 
 
 def open_file(path: Path, data_spec: DataSpec) -> RowFile:

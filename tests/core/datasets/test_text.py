@@ -116,6 +116,7 @@ ONE, PAIR = '"good film"', '"who wrote it", "the actor"'
     [
         ("a.txt", "\ufeffgood film\r\n\r\n", {}, (ONE, -1)),
         ("a.txt", "good film\t1\n", {}, (ONE, 1)),
+        ("a.txt", "text,label\ngood film,1\n", {"columns": ("text",)}, (ONE, 1)),
         ("a.csv", "id,title,Review,label\n7,A title,good film,positive\n", {}, (ONE, 1)),
         ("a.csv", "Satz;Urteil\ngood film;NEGATIVE\n", {}, (ONE, 0)),
         ("a.csv", "text,sentiment\ngood film,1\n", {}, (ONE, 1)),
