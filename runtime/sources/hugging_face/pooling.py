@@ -29,18 +29,20 @@ def _pool(mode: str, tokens: Tensor, real: Tensor) -> Tensor:
     if mode == "max":
         # Padding gets the smallest value. Minus infinity would make an all-padding row NaN.
         return torch.where(real > 0, tokens, tokens.amin(1, keepdim=True)).amax(1)
-    count = real.sum(1, keepdim=True)
     if mode in ("mean", "mean_sqrt_len_tokens"):
-        divisor = count.clamp(min=1)
-        weights = real / (divisor if mode == "mean" else divisor.sqrt())
-    elif mode == "weightedmean":
-        # The positions are scaled first, since their sum would overflow in FP16.
-        shares = real.cumsum(1) / count.clamp(min=1) * real
+        count = real.sum(1, keepdim=True).clamp(min=1)
+        weights = real / (count if mode == "mean" else count.sqrt())
+        return (tokens * weights).sum(1)
+    # TensorRT's converter has no cumsum over a variable length, so positions come from a range.
+    positions = torch.arange(tokens.shape[1], device=tokens.device)[None, :, None]
+    last = (positions * real.long()).amax(1, keepdim=True)
+    first = torch.where(real > 0, positions, last).amin(1, keepdim=True)
+    if mode == "weightedmean":
+        # The ranks are scaled first, since their sum would overflow in FP16.
+        shares = real * (positions - first + 1).to(real.dtype) / (last - first + 1).to(real.dtype)
         weights = shares / shares.sum(1, keepdim=True).clamp(min=1)
     else:
-        position = real.long().cumsum(1)
-        wanted = 1 if mode == "cls" else position[:, -1:]
-        weights = real * (position == wanted).to(real.dtype)
+        weights = real * (positions == (first if mode == "cls" else last)).to(real.dtype)
     return (tokens * weights).sum(1)
 
 

@@ -9,7 +9,11 @@ from triton_parity.core.errors import ParityError
 from triton_parity.core.signature import TensorSpec
 from triton_parity.runtime.sources.hubs import LoadedModel
 from triton_parity.runtime.sources.hugging_face import tokenizers
-from triton_parity.runtime.sources.hugging_face.added_output import with_output
+from triton_parity.runtime.sources.hugging_face.added_output import (
+    reads_end,
+    traceable,
+    with_output,
+)
 
 MAX_TOKENS = 512
 
@@ -18,7 +22,9 @@ def describe(name: str, model: Any, location: Mapping[str, Any]) -> LoadedModel:
     values = {"input_ids": (0, model.config.vocab_size - 1), "attention_mask": (0, 1)}
     if getattr(model.config, "type_vocab_size", 0) > 1:
         values["token_type_ids"] = (0, 1)
-    sequence = TensorSpec("", "INT64", (-1,), bounds=((1, _longest(model)),))
+    # A decoder's shifted ids can be exported only from 3 on: a word between two special tokens.
+    shortest = 3 if reads_end(model) else 1
+    sequence = TensorSpec("", "INT64", (-1,), bounds=((shortest, _longest(model)),))
     inputs = tuple(replace(sequence, name=key, values=each) for key, each in values.items())
     loaded = replace(_for_task(model), inputs=inputs)
     try:
@@ -52,12 +58,12 @@ def _for_task(model: Any) -> LoadedModel:
     config, task, kinds = model.config, tasks.TEXT_CLASSIFICATION, {"logits": "values"}
     if config.problem_type == "multi_label_classification":
         model = with_output(model, "probabilities", lambda outputs, *_: outputs["logits"].sigmoid())
-        kinds["probabilities"] = "sigmoid"
-    elif config.num_labels == 1 and (config.problem_type is None or _is_cross_encoder(config)):
+        return LoadedModel(model, task=task, output_kinds=kinds | {"probabilities": "sigmoid"})
+    if config.num_labels == 1 and (config.problem_type is None or _is_cross_encoder(config)):
         task = tasks.TEXT_RANKING
     elif config.num_labels > 1 and config.problem_type != "regression":
         kinds = {"logits": "logits"}
-    return LoadedModel(model, task=task, output_kinds=kinds)
+    return LoadedModel(traceable(model), task=task, output_kinds=kinds)
 
 
 def _is_cross_encoder(config: Any) -> bool:

@@ -135,7 +135,7 @@ def test_a_torchscript_file_takes_a_tokenizer():
         ({"tokenizer": "./nowhere"}, "does not exist"),
         ({"tokenizer": "w.pt"}, "is a file"),
         ({"tokenizer": "."}, "save_pretrained"),
-        ({"submodule": "spare", "outputs": [], "input_shape": "2"}, "takes token ids"),
+        ({"submodule": "three", "outputs": [], "input_shape": "2:fp64"}, "takes token ids"),
     ],
 )
 def test_a_wrong_choice_says_what_there_is(options, said):

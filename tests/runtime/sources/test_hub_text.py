@@ -18,6 +18,7 @@ from triton_parity.validate import Location
 
 TEXTS = ["The film was good.", "Dull", "Who wrote the very long and very bad plot in Paris?"]
 TINY = {"vocab_size": len(text_models.VOCABULARY), "num_hidden_layers": 1}
+BART = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 120, "init_std": 0.3}
 T5 = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2, "num_layers": 1, "vocab_size": 120}
 
 
@@ -153,6 +154,21 @@ def test_robertas_positions_start_after_the_padding(tmp_path):
     with load.open_model(load.Source(f"hf:{tmp_path}")) as loaded:
         assert (loaded.task, loaded.inputs[0].bounds) == ("question-answering", ((1, 32),))
         assert loaded.model(torch.full((1, 32), 5)).start_logits.shape == (1, 32)
+
+
+@pytest.mark.parametrize("family", ["Bart", "T5"])
+def test_a_classifier_that_reads_the_end_token_takes_any_batch(tmp_path, family):
+    sizes = T5 | {"decoder_start_token_id": 0} if family == "T5" else BART
+    config = getattr(transformers, f"{family}Config")(**sizes, eos_token_id=2, use_cache=False)
+    original = getattr(transformers, f"{family}ForSequenceClassification")(config).eval()
+    original.save_pretrained(tmp_path)
+    ids = torch.tensor([[5, 9, 2, 2, 7, 2], [5, 8, 2, 1, 1, 1]])  # A pair, and a padded text.
+    with load.open_model(load.Source(f"hf:{tmp_path}")) as loaded:
+        together = loaded.model(ids, ids != 1)
+    for row, length in enumerate((6, 3)):
+        alone = original(ids[row : row + 1, :length])
+        assert list(alone) == list(together)
+        torch.testing.assert_close(together["logits"][row], alone.logits[0])
 
 
 def test_a_folder_without_a_tokenizer_converts_and_can_be_given_one(tmp_path, caplog):
