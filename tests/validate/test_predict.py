@@ -102,7 +102,7 @@ def test_a_row_is_typed_or_picked_by_the_name_that_a_report_gives_it(tmp_path):
         ({"image": path}, r"holds 2 samples(.|\n)*rows.csv:2"),
         ({"image": f"{path}:3"}, "from rows.csv:2 to rows.csv:4"),
         ({"row": "age=41,income=5,5"}, "point for decimals"),
-        ({"row": "age=old,income=5"}, "--row.*'age'"),
+        ({"row": "age=old,income=5"}, "^--row.*'age'"),
         ({"text": "Hello"}, "no text"),
         ({"image": "A sentence. " * 40}, "after --text"),
         ({"image": path, "row": "1,2"}, "given 2 of those"),

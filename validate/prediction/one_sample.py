@@ -10,8 +10,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from triton_parity.core import files
+from triton_parity.core import files, tasks
 from triton_parity.core.datasets import non_finite
+from triton_parity.core.datasets.audio import front_end
 from triton_parity.core.datasets.batches import NO_LABEL, DataSpec
 from triton_parity.core.datasets.readers import open_data, require_data
 from triton_parity.core.datasets.rows import formats
@@ -80,9 +81,7 @@ def read(request: Request, data_spec: DataSpec) -> Sample:
     if request.texts:
         return _of_texts(request.texts, data_spec)
     if request.row:
-        if encoding.takes_text(data_spec):
-            raise InputError("The model takes text, and no row of numbers.", "Pass --text.")
-        return Sample(next(non_finite.refuse(open_table(request.row, data_spec)).read()).inputs)
+        return _of_row(request.row, data_spec)
     assert request.path is not None
     path = Path(request.path)
     has_lines = path.suffix.lower() == ".txt" or formats.has_rows(path)
@@ -134,14 +133,15 @@ def _checked_texts(text: str | Sequence[str]) -> tuple[str, ...]:
 
 def _of_texts(texts: tuple[str, ...], data_spec: DataSpec) -> Sample:
     inputs = data_spec.signature.inputs
-    is_for_audio = data_spec.processor and data_spec.processor.has_feature_extractor
     may_take_text = encoding.takes_text(data_spec) or any(map(roles.holds_tokens, inputs))
-    if is_for_audio or not may_take_text:
+    if front_end.takes_audio(data_spec) or not may_take_text:
         message = f"The model takes {listing(inputs)}, and no text."
         raise InputError(message, "Give it a file in place of --text.")
     wanted = headings.texts_wanted(data_spec)
-    if wanted == 2 and len(texts) == 1:
+    if len(texts) == 1 and (wanted == 2 or data_spec.task == tasks.QUESTION_ANSWERING):
         raise InputError("The model takes a pair of texts.", "Give --text twice.")
+    if len(texts) == 2 and wanted == 1:
+        raise InputError("The model takes one text, and not a pair.", "Give --text once.")
     notes: dict[str, str] = {}
     given = [samples.TextSample("the sample", texts, NO_LABEL)]
     batch = next(samples.batches(given, data_spec, notes), None)
@@ -152,6 +152,18 @@ def _of_texts(texts: tuple[str, ...], data_spec: DataSpec) -> Sample:
         limit = encoding.Encoder(data_spec).max_length
         cut = (f"The {'pair' if len(texts) == 2 else 'text'} was cut to {limit} tokens.",)
     return Sample(batch.inputs, texts=texts, notes=cut)
+
+
+def _of_row(row: RowFile, data_spec: DataSpec) -> Sample:
+    if encoding.takes_text(data_spec):
+        raise InputError("The model takes text, and no row of numbers.", "Pass --text.")
+    if data_spec.processor or front_end.takes_audio(data_spec):
+        message = f"The model takes {listing(data_spec.signature.inputs)}, and no row of numbers."
+        raise InputError(message, "Give it a file in place of --row.")
+    try:
+        return Sample(next(non_finite.refuse(open_table(row, data_spec)).read()).inputs)
+    except InputError as error:
+        raise InputError(error.message.removeprefix("Line 1 of "), error.hint) from None
 
 
 def _as_file(row: str | Mapping[str, float] | Sequence[float]) -> RowFile:
