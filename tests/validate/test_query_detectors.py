@@ -10,7 +10,7 @@ from helpers import failed
 from triton_parity import validate
 from triton_parity.core import Signature, TensorSpec
 from triton_parity.validate import Identity, Policy
-from triton_parity.validate.kinds import layout
+from triton_parity.validate.kinds import layout, values
 
 QUERIES, CLASSES, OBJECTS = 20, 6, 3
 NAMES = ("logits", "pred_boxes", "last_hidden_state")
@@ -179,3 +179,11 @@ def test_boxes_in_pixels_are_a_dense_head_unless_the_kind_is_given():
     _, (found,) = layout.detected(model.signature, answer, 0, {"pred_boxes": "detections"})
     assert sorted(found.labels) == sorted(rows[0, :OBJECTS, :CLASSES].argmax(1))
     assert list(found.scores) == sorted(found.scores, reverse=True)
+
+
+@pytest.mark.parametrize(("answer", "faults"), [(np.inf, 0), (65504, 0), (3, 1), (np.nan, 1)])
+def test_the_largest_float_marks_an_unused_anchor(answer, faults):
+    expected = np.array([[1, np.finfo("f4").max]], "f4")
+    aligned = values.align(expected, np.array([[1, answer]], "f4"))
+    assert not aligned.errors.any()
+    assert aligned.mask_faults.tolist() == [faults]

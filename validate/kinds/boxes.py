@@ -219,7 +219,7 @@ def _separate(answers: Sequence[Arrays], boxes: str, names: list[str]) -> Detect
 def _packed(answers: Sequence[Arrays], name: str) -> DetectionLayout | None:
     """Read rows such as (x1, y1, x2, y2, score, class), or (image, class, score, x1, ...)."""
     width = answers[0][name].shape[2]
-    if not 4 < width <= _MAX_PACKED_COLUMNS:
+    if not 4 < width <= _MAX_PACKED_COLUMNS or _is_named(name, "logit"):
         return None
     columns = [_column(answers, name, index) for index in range(width)]
     if not any(map(len, columns[0])):

@@ -56,12 +56,14 @@ def align(expected: Array, actual: Array, real: Array | None = None) -> Aligned:
     with np.errstate(all="ignore"):
         errors = actual - expected
     is_mask = masked_outputs.find_masks(expected)
-    is_infinite = np.isposinf(expected)
+    # FP32's largest number stands for infinity, as at RT-DETR's anchors outside the image.
+    is_largest = expected == np.finfo("f4").max
+    is_infinite = np.isposinf(expected) | is_largest
     if real is None and is_mask is None and not is_infinite.any():
         return Aligned(expected, errors)
 
     real = np.ones(expected.shape, bool) if real is None else real
-    agreed = is_infinite & (actual == expected)
+    agreed = (is_infinite & (actual == expected)) | (is_largest & (actual >= np.finfo("f2").max))
     required = real & is_infinite
     if is_mask is not None:
         # A mask on the padding keeps a later argmax or softmax off it, so it is required there too.
