@@ -20,7 +20,8 @@ NO_DELIMITER = "\0"
 # How much of a file's start decides its delimiter.
 _SNIFF_CHARACTERS = 200_000
 _SNIFF_LINES = 200
-_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_CELL = r' *+(?:"(?:[^"]|"")*+" *|[^"\t][^\t]*|)'
+_WELL_QUOTED = re.compile(rf"{_CELL}(?:\t{_CELL})*+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,17 +105,23 @@ class Table:
         """Return whether a line's quotes are part of its text, as in the TSV files of GLUE."""
         if self.delimiter not in ("\t", NO_DELIMITER):
             return False
-        cells = [cell.strip() for cell in line.split(self.delimiter)]
-        odd = [cell for cell in cells if cell.startswith('"') and not _QUOTED.fullmatch(cell)]
-        if not all(_QUOTED.fullmatch(cell + '"') for cell in odd):
+        text = line.rstrip("\n")
+        if self.delimiter == NO_DELIMITER:
+            text = text.replace("\t", " ")
+        is_whole_row = text.count("\t") == self._usual_tabs and self.delimiter == "\t"
+        if _WELL_QUOTED.fullmatch(text):  # Unless one cell's quote is closed by another's.
+            return is_whole_row and len(split_line(text, "\t")) <= self._usual_tabs
+        if not _WELL_QUOTED.fullmatch(text + '"'):
             return True  # Text goes on after the closing quote.
         # A quote stays open. Its cell goes on, unless this line and the next are whole rows.
-        tabs = {text.count("\t") for text in (line, following) if text}
-        return bool(odd) and self.delimiter == "\t" and tabs == {self._usual_tabs}
+        return is_whole_row and (not following or following.count("\t") == self._usual_tabs)
 
     @cached_property
     def _usual_tabs(self) -> int:
-        counts = Counter(line.count("\t") for line in self.head if "\t" in line)
+        """The tabs between a row's cells. A line with quotes may have more, inside a cell."""
+        lines = [line for line in self.head if "\t" in line]
+        plain = [line for line in lines if '"' not in line]
+        counts = Counter(line.count("\t") for line in lines[:1] + plain)
         return max(counts, key=counts.__getitem__, default=-1)
 
     def _parse(self, number: int, line: str, below: Iterator[str]) -> tuple[list[str], int]:

@@ -7,7 +7,7 @@ import tracemalloc
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from triton_parity.core import files
@@ -50,6 +50,8 @@ def cells(file):
     ending=st.sampled_from(["\n", "\r\n"]),
 )
 def test_a_csv_gives_back_any_texts(folder, texts, delimiter, order, quoting, encoding, ending):
+    # In a TSV, such a text can look just like two rows with a bare quote each.
+    assume(delimiter != "\t" or not any("\t" in text and "\n" in text for text in texts))
     rows = [
         [{"text": t, "id": str(n), "label": "1"}[key] for key in order] for n, t in enumerate(texts)
     ]
@@ -95,6 +97,11 @@ def test_any_file_is_read_or_refused(folder, content, name):
         assert {len(row.cells) for row in file.rows()} == {len(file.headings)}
     except InputError as error:
         assert f"any.{name}" in error.message
+
+
+def test_a_quoted_cell_of_a_tsv_may_hold_tabs_and_lines(tmp_path):
+    file = opened(tmp_path / "d.tsv", 'text\tlabel\n"a\t""b"\t1\n"c\td"\t0\n"e\nf"\t1\n')
+    assert cells(file) == [['a\t"b', "1"], ["c\td", "0"], ["e\nf", "1"]]
 
 
 def test_bare_quotes_in_a_tsv_are_text_and_swallow_no_rows(tmp_path):
