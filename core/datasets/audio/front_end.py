@@ -210,7 +210,7 @@ def _extractor_lengths(extractor: Any, spec: TensorSpec, short: Array, long: Arr
             return range(min(rate // 10, longest), longest + 1)
     # The extractor pads or cuts to a fixed size itself, as those of Whisper, CLAP and AST do.
     window = getattr(extractor, "n_samples", None) or getattr(extractor, "nb_max_samples", None)
-    frames = getattr(extractor, "max_length", None)
+    frames = getattr(extractor, "max_length", 0)
     if not window and frames in short.shape:
         window = (15 + 10 * frames) * rate // 1000  # Kaldi's frames: 25 ms long, and 10 ms apart.
     return range(rate // 10, (window or MAX_SECONDS * rate) + 1)
