@@ -21,7 +21,7 @@ _BATCH = 3  # An unusual size, so that a dimension of this size can be taken for
 
 def full_path(whole: nn.Module, path: str) -> str:
     """Return the dotted path of a part. Its last words will do, if only one part is nearest."""
-    known = [name for name, _ in whole.named_modules(remove_duplicate=False) if name]
+    known = [str(name) for name, _ in whole.named_modules(remove_duplicate=False) if name]
     if path in known:
         return path
     endings = [name for name in known if name.endswith(f".{path}")]

@@ -150,4 +150,5 @@ def _as_a_whole(
     problem = f"hf:{name} generates its answer token by token, and that is out of scope."
     note = f"{problem} What is converted is one forward pass. {hint}"
     notes = {**loaded.notes, "generation": note} if model.can_generate() else loaded.notes
-    return replace(loaded, notes=notes, refusal=InputError(problem, hint))
+    refusal = InputError(problem, hint) if config.is_encoder_decoder else None
+    return replace(loaded, notes=notes, refusal=refusal)

@@ -65,10 +65,10 @@ def add_embedding(loaded: LoadedModel, name: str, location: Mapping[str, Any]) -
         general = repository.json("config_sentence_transformers.json")
         embedder = _embedder(repository, modules, general.get("truncate_dim"))
         processors = tuple(_as_configured(each, repository) for each in loaded.processors)
-    except (InputError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+    except (InputError, LookupError, TypeError, AttributeError, RuntimeError, OSError) as error:
         problem = first_line(error).rstrip(".")
         if not isinstance(error, InputError):
-            problem = f"its modules' files are damaged ({type(error).__name__}: {problem})"
+            problem = f"its modules' files cannot be read ({type(error).__name__}: {problem})"
         note = (
             f"hf:{name} gets no {OUTPUT}, because {problem}. Its other outputs are not what "
             "sentence-transformers returns. For that, trace a module that wraps its model."
