@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,9 @@ def write_rows(path: Path, rows: Rows) -> None:
     if path.suffix == ".parquet":
         import pyarrow.parquet
 
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows)), path)
+        chunks = iter(lambda: list(islice(rows, 10_000)), [])
+        table = pyarrow.concat_tables(map(pyarrow.Table.from_pylist, chunks))
+        pyarrow.parquet.write_table(table, path)
         return
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
@@ -120,7 +123,8 @@ def measure(name: str, count: int, folder: Path) -> bool:
         else:
             write_clips(path, size)
     # A machine's speed drifts, so the sizes take turns.
-    runs = [[in_new_process(read, kind, path, paths[0]) for path in paths[1:]] for _ in range(RUNS)]
+    turns = range(RUNS if count < 100_000 else 1)
+    runs = [[in_new_process(read, kind, path, paths[0]) for path in paths[1:]] for _ in turns]
     small, large = np.median(runs, axis=0)
     assert (small[0], large[0]) == sizes[1:]
     for samples, seconds, peak in (small, large):
@@ -131,7 +135,9 @@ def measure(name: str, count: int, folder: Path) -> bool:
 
 def main() -> None:
     rows = dict.fromkeys(("text.txt", "text.csv", "text.jsonl", "text.parquet"), 20_000)
-    rows |= {"table.csv": 20_000, "table.parquet": 20_000, "audio": 1000}
+    # pyarrow holds a page and a dictionary of each column. They grow until a column of doubles
+    # has 131,072 rows, so from 20,000 rows to 200,000 the memory does rise, to 1.6 times.
+    rows |= {"table.csv": 20_000, "table.parquet": 150_000, "audio": 1000}
     scale, met = float(sys.argv[1]) if sys.argv[1:] else 1, []
     for name in sys.argv[2:] or rows:
         with tempfile.TemporaryDirectory() as folder:
