@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from triton_parity.core import tasks
 from triton_parity.core.datasets.preprocessing import Preprocessing
+from triton_parity.core.errors import InputError
 from triton_parity.core.signature import TensorSpec
+from triton_parity.runtime.jit import script_io
 from triton_parity.runtime.sources.hubs import LoadedModel
 
 _PACKAGE = "torchvision.models.detection."
@@ -36,9 +38,10 @@ class Detector(nn.Module):
         return outputs
 
     def _detect(self, image: Tensor) -> dict[str, Tensor]:
-        if torch.jit.is_scripting():  # A scripted detector returns its losses first.
-            return self.model([image])[1][0]
-        return self.model([image])[0]
+        # A scripted detector returns its losses first.
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return self.model([image])[1][0]  # type: ignore[no-any-return]
+        return self.model([image])[0]  # type: ignore[no-any-return]
 
     def _padded(self, rows: Tensor) -> Tensor:
         shape = list(rows.shape)
@@ -48,6 +51,10 @@ class Detector(nn.Module):
 
 def is_detector(model: Any) -> bool:
     """A subclass counts too, unless it has a forward() of its own."""
+    if isinstance(model, torch.jit.ScriptModule):
+        transform = getattr(getattr(model, "transform", None), "original_name", None)
+        kinds = [each.kind for each in script_io.arguments(model)] if transform else []
+        return transform == "GeneralizedRCNNTransform" and kinds[:1] == ["ListType"]
     forward = getattr(type(model), "forward", None) if isinstance(model, nn.Module) else None
     is_theirs = str(getattr(forward, "__module__", "")).startswith(_PACKAGE)
     return is_theirs and hasattr(model, "transform")
@@ -56,6 +63,12 @@ def is_detector(model: Any) -> bool:
 def adapt(loaded: LoadedModel) -> LoadedModel:
     """Give a detector tensors in and out. It resizes and normalises its images itself."""
     model = loaded.model
+    if isinstance(model, torch.jit.ScriptModule):
+        raise InputError(
+            "This is a scripted torchvision detector. It takes a list of images and returns a list "
+            "of dicts, and Triton passes only tensors.",
+            "Save its state_dict(), and run: convert trace torchvision:NAME --weights FILE",
+        )
     transform = model.transform
     width, height = transform.fixed_size or (transform.min_size[-1],) * 2
     most = getattr(model, "roi_heads", model).detections_per_img

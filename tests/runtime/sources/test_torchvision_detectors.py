@@ -1,12 +1,14 @@
 """torchvision's detectors are served with tensors in and out, and give their own boxes."""
 
 import numpy as np
+import pytest
 import torch
 from torchvision.models.detection import FCOS
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import batched_nms
 
 from triton_parity import convert
+from triton_parity.core.errors import InputError
 from triton_parity.runtime.local import open_runner
 from triton_parity.runtime.simulation import simulate
 
@@ -40,6 +42,9 @@ def test_a_detector_is_padded_to_its_limit_and_resizes_as_in_python(tmp_path):
         for name, values in expected.items():
             np.testing.assert_allclose(answer[name][row, :count], values, atol=1e-4)
             assert not answer[name][row, count:].any()
+
+    with pytest.raises(InputError, match="scripted torchvision detector"):
+        convert.trace(torch.jit.script(model), repo=tmp_path)
 
 
 class Suppress(torch.nn.Module):
