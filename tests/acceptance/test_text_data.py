@@ -64,6 +64,7 @@ def compare(cli, real_server, tmp_path, monkeypatch):
         assert done.code == 1, done.err
         report = json.loads((tmp_path / "report.json").read_text(encoding="utf-8"))
         assert [each["verdict"] for each in report["candidates"]] == ["pass", "fail"]
+        assert not any("padded" in each for each in report["warnings"])
         return report, done.out
 
     return run
