@@ -119,7 +119,12 @@ def call_signature(parent: Artifact) -> Signature:
 
 def derive_manifest(parent: Artifact, kind: str, signature: Signature, **fields: Any) -> Manifest:
     """Return a variant's manifest: `fields`, and what it inherits from its parent."""
+    from triton_parity.validate.measure import match_tensors
+
     inherited = parent.manifest
+    kinds = inherited.output_kinds if inherited else {}
+    # An AOTI package or an added file has its own names for the outputs.
+    outputs = match_tensors.pair(parent.signature.outputs, signature.outputs) if kinds else []
     return Manifest(
         kind,
         signature,
@@ -128,7 +133,7 @@ def derive_manifest(parent: Artifact, kind: str, signature: Signature, **fields:
         preprocessing=inherited.preprocessing if inherited else None,
         labels=parent.labels,
         task=inherited.task if inherited else None,
-        output_kinds=inherited.output_kinds if inherited else {},
+        output_kinds={own.name: kinds[spec.name] for spec, own in outputs if spec.name in kinds},
         **fields,
     )
 

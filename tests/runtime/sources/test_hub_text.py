@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from text_models import save_bert
 
 from triton_parity import convert, validate
+from triton_parity.convert import variants
 from triton_parity.core import InputError
 from triton_parity.runtime.sources import load
 from triton_parity.validate import Location
@@ -103,6 +105,13 @@ def test_an_embedder_gains_its_output_and_keeps_the_rest(tmp_path):
     expected = torch.tanh(hidden[:, 0] @ weight.T + bias)
     torch.testing.assert_close(embedding, expected / expected.norm(dim=1, keepdim=True))
     convert.fp16(keep_fp32=["encoder.layer.0", "sentence_embedding"], repo=artifact.repo.path)
+
+    specs = enumerate(artifact.signature.outputs)
+    renamed = tuple(replace(spec, name=f"OUTPUT__{index}") for index, spec in specs)
+    variant = variants.derive_manifest(
+        artifact, "aoti", replace(artifact.signature, outputs=renamed)
+    )
+    assert variant.output_kinds == {"OUTPUT__2": "embedding"}
 
 
 @pytest.mark.parametrize(
