@@ -91,6 +91,12 @@ class TraceSettings:
             has_no_more = len(inputs) <= max(len(loaded.inputs), 1)
             if loaded.refusal and has_no_more and (error.__cause__ or not loaded.inputs):
                 raise loaded.refusal from error
+            if manifest and _stored_inputs(manifest) and not given.inputs:
+                if usual and manifest.source.get("name") != source.title:
+                    log.info("The inputs of %s do not fit, so its settings are not kept.", previous)
+                    return cls.resolve(given, None, source, loaded)
+                if error.__cause__:
+                    error.hint = f"Those inputs are kept from {previous}. {error.hint}"
             raise
 
         steps = _preprocessing(given.preprocessing, manifest, loaded, call)

@@ -66,7 +66,10 @@ def save(
         earlier = previous.manifest.options.get("tokenizer")
         old, new = previous.manifest.signature.inputs[0], inputs[0]
         fits = (old.is_float, len(old.shape)) == (new.is_float, len(new.shape))
-        if previous.processor and fits and (earlier or not (loaded.processors or loaded.inputs)):
+        # What came with a hub model is that model's alone.
+        came_with_it = previous.manifest.source.get("name", "").startswith("hf:")
+        is_wanted = earlier or not (came_with_it or loaded.processors or loaded.inputs)
+        if previous.processor and fits and is_wanted:
             if remembered.is_stored(previous.processor):
                 log.info("The columns of %s are kept, unless --data replaces them.", previous)
             else:

@@ -110,6 +110,18 @@ def test_the_next_version_keeps_them_until_told_otherwise():
     assert (len(outputs_of(another)), another.processor) == (3, None)
 
 
+def test_a_hub_models_inputs_and_tokenizer_do_not_pass_to_another_source():
+    convert.trace(f"hf:{text_models.save_bert(Path('bert'))}", input_shape="4")
+    with pytest.raises(InputError) as error:
+        convert.trace("net.py:Text")
+    assert error.value.hint.startswith("Those inputs are kept from pt:1.")
+    given = convert.trace("net.py:Text", tokenizer="words")
+    assert [spec.name for spec in given.signature.inputs] == ["ids", "mask"]
+
+    convert.trace("hf:bert", input_shape="4")
+    assert convert.trace("net.py:Text", input_shape=["4:int64", "4:int64"]).processor is None
+
+
 def test_unnamed_outputs_of_a_torchscript_file_are_numbered_anew():
     file = convert.trace(WHOLE, submodule="three", input_shape="2", name="all").path
     picked = convert.trace(file, input_shape="2", outputs=["output__2", "output__0"])
