@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from triton_parity.core.datasets import to_inputs
+from triton_parity.core.datasets.audio.front_end import takes_audio
 from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.rows.row_file import Row, RowFile
 from triton_parity.core.errors import InputError
@@ -19,7 +20,7 @@ def as_rows(data: object, data_spec: DataSpec) -> RowFile | None:
     first: Mapping[Any, Any] = data[0]
     specs = data_spec.signature.inputs
     is_flat = all(value is None or isinstance(value, Number | str) for value in first.values())
-    if not is_flat or not any(spec.is_float for spec in specs):
+    if not is_flat or takes_audio(data_spec) or not any(spec.is_float for spec in specs):
         return None
     try:
         keys = to_inputs.choose_keys(list(map(str, first)), data_spec, "")
