@@ -117,13 +117,13 @@ def compare(
         dataset = model_data.open_for_reference(models[0], data, data_spec)
         _require_usable(models, dataset, policy)
         kinds = {**model_data.stated_output_kinds(models), **policy.output_kinds}
-        policy = replace(policy, output_kinds=kinds)
+        given_policy, policy = policy, replace(policy, output_kinds=kinds)
         sample = None
         if stale_replicas.has_replicas(models):
             first_batches, dataset = common_sample.take(dataset)
             sample = CommonSample(tuple(first_batches), len(data_spec.classes), policy)
             models = stale_replicas.leave_out(models, sample)
-        record = save_verdicts.prepare(models, location, policy)
+        record = save_verdicts.prepare(models, location, given_policy)
 
         job = _Job(
             data_spec,

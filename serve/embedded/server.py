@@ -206,9 +206,12 @@ class EmbeddedServer:
         # The kernel signals when the parent *thread* ends, so only the main thread may ask.
         if threading.current_thread() is threading.main_thread():
             command = [sys.executable, "-ISc", _DIE_WITH_PARENT, *command]
+        # The stub imports our backend as `model`, and looks for that in the current folder first.
+        hides_backend = Path("model.py").exists() or Path("model", "__init__.py").exists()
         with self._log_path.open("wb") as output:
             self._process = subprocess.Popen(
                 command,
+                cwd=scratch if hides_backend else None,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

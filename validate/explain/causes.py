@@ -99,7 +99,7 @@ def _by_output(
 
 
 def of_text(reference: Runner, run: CandidateRun, name: str) -> str | None:
-    return text_causes.recognise(reference, run.worst_samples, name, _explains)
+    return text_causes.recognise(reference, run, name, _explains)
 
 
 def _failed_on(output: str, checks: Sequence[Check]) -> set[str]:
@@ -235,6 +235,8 @@ def _sigmoid(expected: Array, actual: Array) -> str | None:
 
 
 def _reordered(expected: Array, actual: Array) -> str | None:
+    if expected.shape[-1] <= 2:  # Two logits are often opposites, which any changed class swaps.
+        return None
     # Sorting brings any two similar rows closer, so only an error as small as rounding counts.
     left_over = np.linalg.norm(np.sort(actual) - np.sort(expected))
     if left_over < _MAX_LEFT_OVER**2 * np.linalg.norm(actual - expected):

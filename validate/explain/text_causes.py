@@ -1,7 +1,6 @@
 """Recognising a text model that ignores its mask or its token types, or that cuts its texts."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -12,36 +11,43 @@ from triton_parity.core.errors import InputError, ParityError
 from triton_parity.core.signature import Array, Arrays, Signature
 from triton_parity.runtime.runner import Runner
 from triton_parity.validate.kinds import padding
+from triton_parity.validate.measure.data_pass import CandidateRun
 from triton_parity.validate.reports.report import SampleResult
 
 _USUAL_LIMITS = (128, 256, 64, 384, 512, 32, 1024, 2048)
-_SAMPLES = 2
+_WORST = 2
+_OTHERS = 16
 
 
 def recognise(
-    reference: Runner,
-    worst: Sequence[SampleResult],
-    name: str,
-    explains: Callable[[Array, Array], bool],
+    reference: Runner, run: CandidateRun, name: str, explains: Callable[[Array, Array], bool]
 ) -> str | None:
     """Return the fault with which the reference, too, would give the candidate's answers."""
-    samples = [each for each in worst if name in each.actual][:_SAMPLES]
-    if not samples:
+    worst = [each for each in run.worst_samples if name in each.actual][:_WORST]
+    if not worst:
         return None
-    candidates = [dict(_faults(reference.signature, each.sample.inputs)) for each in samples]
+    # A confident classifier has few answers, so any two faults can agree on the worst samples.
+    others = [each for each in run.first_samples if name in each.actual][:_OTHERS]
 
-    def is_reproduced(sample: SampleResult, inputs: Arrays | None) -> bool:
-        with suppress(ParityError):
-            actual = sample.actual[name]
-            answer = reference.run(inputs)[name] if inputs else None
-            if answer is not None and answer.shape == actual.shape == sample.expected[name].shape:
-                error = output_diff.errors(sample.expected[name], actual)
-                return explains(error, output_diff.errors(answer, actual))
-        return False
+    def errors(sample: SampleResult, cause: str) -> tuple[Array, Array] | None:
+        """Return the candidate's error, and what is left of it against a reference with `cause`."""
+        expected, actual = sample.expected[name], sample.actual[name]
+        inputs = dict(_faults(reference.signature, sample.sample.inputs)).get(cause)
+        try:
+            answer = reference.run(inputs)[name] if inputs else expected
+        except ParityError:
+            return None
+        if not answer.shape == actual.shape == expected.shape:
+            return None
+        return output_diff.errors(expected, actual), output_diff.errors(answer, actual)
 
-    for cause in candidates[0]:
-        pairs = zip(samples, candidates, strict=True)
-        if all(is_reproduced(sample, faults.get(cause)) for sample, faults in pairs):
+    for cause, _ in _faults(reference.signature, worst[0].sample.inputs):
+        found = [errors(sample, cause) for sample in worst]
+        if not all(pair and explains(*pair) for pair in found):
+            continue
+        found += [errors(sample, cause) for sample in others]
+        pooled = zip(*filter(None, found), strict=True)
+        if explains(*(np.concatenate(side, axis=None) for side in pooled)):
             return cause
     return None
 

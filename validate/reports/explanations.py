@@ -58,7 +58,7 @@ EXPLANATIONS = {
     ),
     "preprocessing": Explanation(
         "Whether both models state the same mean, std, resize, crop and interpolation.",
-        "The models state different preprocessing, so one image would become two different inputs",
+        "The models state different preprocessing, so one sample would become two different inputs",
         "publish the one that is wrong again, with the other's settings",
     ),
     "range-width": Explanation(

@@ -79,3 +79,17 @@ def test_torch_is_imported_meanwhile_only_for_a_simulation_that_cannot_be_cached
         runners.open_models(["pt"], location, will_simulate=will_simulate),
     ):
         pass
+
+
+def test_a_model_py_in_the_current_folder_does_not_hide_the_backend(
+    real_server, tmp_path, monkeypatch
+):
+    put(tmp_path / "models", "plain", constant_model(1), config(batch=4))
+    (tmp_path / "model.py").write_text("class Net: ...")
+    monkeypatch.chdir(tmp_path)
+    with (
+        EmbeddedServer("models", models=["plain"], log_file="server.log") as server,
+        connect("plain", server.url, repo="models") as model,
+    ):
+        (answer,) = model.run({"x": np.zeros((1, 4), "f4")}).values()
+    assert answer.tolist() == [[1] * 4]
