@@ -25,7 +25,7 @@ lint: $(VENV)/test.stamp
 	for each in $(PACKAGES); do ln -sfn ../../../$$each $(VENV)/typing/triton_parity/$$each; done
 	cd $(VENV)/typing && ../bin/mypy --config-file ../../pyproject.toml -p triton_parity
 
-acceptance: $(VENV)/test.stamp
+acceptance: $(VENV)/acceptance.stamp
 	$(BIN)/pytest $(PARALLEL) -m acceptance
 
 # With NGC_IMAGES=26.10, it uses this machine's Docker and NVIDIA's images of that tag.
@@ -59,6 +59,11 @@ $(VENV)/demo.stamp: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/test.stamp: $(VENV)/demo.stamp
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,timm,hf,audio,parquet,sagemaker,pack,$(TRT_CHECK)]'
+	touch $@
+
+# Acceptance checks embeddings against the first, and takes photographs from the second.
+$(VENV)/acceptance.stamp: $(VENV)/test.stamp
+	$(BIN)/python -m pip install --quiet -c constraints.txt sentence-transformers scikit-image
 	touch $@
 
 $(VENV)/tools/bin/actionlint: | $(BIN)/python

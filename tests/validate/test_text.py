@@ -16,6 +16,8 @@ from triton_parity import convert, validate
 from triton_parity.core.datasets import processor_traits
 from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.errors import InputError
+from triton_parity.core.repository import results
+from triton_parity.core.repository.store import Repository
 from triton_parity.validate import DataOptions, Location, Policy
 from triton_parity.validate.checks import processors
 from triton_parity.validate.measure.statements import Statements
@@ -84,6 +86,31 @@ def test_a_fault_is_named_and_can_be_replayed(text, tmp_path, fault, cause):
     assert result.verdict == "fail" and cause in result.causes[0]
     replayed = validate.compare(worst, [Bag(fault), "fp16"], location=text.here)
     assert [each.verdict for each in replayed.candidates] == ["fail", "pass"]
+
+
+def test_a_cause_must_fit_the_ordinary_samples_too(text):
+    class BlindOnlyWherePaddedMost(Bag):
+        def forward(self, input_ids, attention_mask, token_type_ids):
+            sound = super().forward(input_ids, attention_mask, token_type_ids)
+            blind = super().forward(input_ids, torch.ones_like(attention_mask), token_type_ids)
+            is_short = attention_mask.sum(1, keepdim=True) <= 3
+            return torch.where(is_short, blind, sound + 0.02)
+
+    data = ["good", "bad", *(f"good bad {each}" for each in TEXTS[:5]), LONG]
+    report = validate.compare("pt", BlindOnlyWherePaddedMost(), data=data, location=text.here)
+    (result,) = report.candidates
+    assert result.verdict == "fail"
+    assert not any("Mask ignored" in cause for cause in result.causes)
+
+
+def test_a_kind_that_the_manifest_states_is_not_recorded_as_given(text, tmp_path):
+    repo = shutil.copytree(text.repo, tmp_path / "models")
+    path = repo / "pt" / "1" / "manifest.json"
+    stated = {"output_kinds": {"output__0": "values"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | stated))
+    report = validate.compare("pt", "fp16", data=TEXTS, location=Location(repo, "local"))
+    assert "Judged output__0 as values" in report.candidates[0].notes[0]
+    assert results.read(Repository(repo)).verdicts[-1].tolerances == ()
 
 
 def test_short_texts_try_the_whole_of_a_fixed_length(text, tmp_path):
