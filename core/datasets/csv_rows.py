@@ -44,7 +44,8 @@ class Table:
 
     A quoted cell may span lines. So does a cell with an unclosed quote, which swallows the rows
     below it. To tell the two apart, `is_row` is given the parts of each line of such a cell, and
-    returns whether they look like a row of this table.
+    returns whether they look like a row of this table. With `refuse_escapes`, a quote that is
+    written with a backslash is an error.
     """
 
     def __init__(
@@ -53,9 +54,11 @@ class Table:
         what: str,
         limit: int | None,
         is_row: Callable[[Sequence[str]], bool] = lambda _: False,
+        *,
+        refuse_escapes: bool = False,
     ) -> None:
         self.path = path
-        self._is_row = is_row
+        self._is_row, self._refuse_escapes = is_row, refuse_escapes
         self._file = files.TextFile(files.require_size(path, what, limit) if limit else path, what)
         self.head = _head(self._file)
         first = self.head[0] if self.head else ""
@@ -91,6 +94,8 @@ class Table:
         ahead = next(lines, None)
         while ahead:
             (number, line), ahead = ahead, next(lines, None)
+            if self._refuse_escapes and '\\"' in line:
+                self._check_escapes(number, line)
             if '"' not in line or self._has_bare_quotes(line, ahead[1] if ahead else ""):
                 cells = line.split(self.delimiter)
             else:
@@ -100,6 +105,15 @@ class Table:
                     ahead = next(lines, None)
             if trimmed := _trimmed(cells):
                 yield Row(number, trimmed)
+
+    def _check_escapes(self, number: int, line: str) -> None:
+        mark = re.escape(self.delimiter)
+        # A backslash may also stand last in a cell, or before a doubled quote.
+        if re.search(rf'(?:^|{mark}) *"[^"]*\\"(?!"| *(?:{mark}|$))', line):
+            raise InputError(
+                f'Line {number} of {self.path} writes a quote as \\", and a CSV has "" for that.',
+                "Save it with doubled quotes (in Spark, escape='\"'), or as JSON Lines or Parquet.",
+            )
 
     def _has_bare_quotes(self, line: str, following: str) -> bool:
         """Return whether a line's quotes are part of its text, as in the TSV files of GLUE."""

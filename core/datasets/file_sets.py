@@ -11,12 +11,15 @@ from pathlib import Path
 
 from triton_parity.core.datasets import labels
 from triton_parity.core.datasets.batches import NO_LABEL, Batch, Dataset, DataSpec
+from triton_parity.core.datasets.rows.columns import NO_COLUMN
 from triton_parity.core.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
 # This many unreadable files are left out even if they are more than a tenth of the data.
 _ALWAYS_TOLERATED = 3
+# Where Hugging Face's imagefolder and audiofolder keep their labels.
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,8 @@ def open_files(
 ) -> Dataset:
     """Open files as batches of one. `found` is gone through several times, and is not kept."""
     counts = Counter(file.label for file in found)
-    names = {label for label in counts if isinstance(label, str) and label and data_spec.labelled}
+    labelled = data_spec.labelled and (data_spec.label_column or "").lower() != NO_COLUMN
+    names = {label for label in counts if isinstance(label, str) and label and labelled}
     classes = labels.match_classes(names, data_spec.classes, data_spec.class_count, where) or {}
     total = counts.total()
     if data_spec.limit is not None and data_spec.limit < total:
@@ -151,4 +155,9 @@ def open_files(
                 continue
             yield sample
 
-    return Dataset(str(where), total, read, skipped=skipped)
+    notes = {
+        name: f"{name} was not read. To use its labels, pass --data {where / name}."
+        for name in _METADATA
+        if labelled and (where / name).is_file()
+    }
+    return Dataset(str(where), total, read, skipped=skipped, notes=notes)

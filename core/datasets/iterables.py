@@ -47,6 +47,10 @@ def open_iterable(data: Iterable[Any], data_spec: DataSpec) -> Dataset:
                 arrays = {spec.name: _as_array(v) for spec, v in zip(specs, values, strict=True)}
                 if all(to_inputs.is_one_sample(arrays[spec.name].shape, spec) for spec in specs):
                     arrays = {name: array[None] for name, array in arrays.items()}
+                for spec, value in zip(specs, values, strict=True):
+                    if not arrays[spec.name].ndim:
+                        found = f"data[{done}] has one {type(value).__name__}"
+                        raise InputError(f"{found}, and the model takes an array: {spec}.")
                 inputs = to_model_inputs(arrays)
             count = len(inputs[specs[0].name])
             batch = Batch.unlabelled(inputs, (f"data[{done + row}]" for row in range(count)))

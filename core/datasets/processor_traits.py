@@ -10,6 +10,7 @@ from typing import Any
 
 from triton_parity.core import files
 from triton_parity.core.datasets.processor import Processor
+from triton_parity.core.datasets.tables import remembered
 
 _PROBES = {
     "a plain text": ("the film was good",),
@@ -33,6 +34,7 @@ class Traits:
     sha256: str = ""  # Of the files. If two are equal, there is no need to load either.
     tokenizer: dict[str, str] = field(default_factory=dict)
     feature_extractor: dict[str, str] = field(default_factory=dict)
+    columns: tuple[str, ...] = ()  # The headings that feed a table model's inputs, in order.
 
 
 def sha256(processor: Processor) -> str:
@@ -44,6 +46,7 @@ def of(processor: Processor) -> Traits:
         sha256(processor),
         _of_tokenizer(processor.tokenizer) if processor.has_tokenizer else {},
         _of_extractor(processor.feature_extractor) if processor.has_feature_extractor else {},
+        tuple(each for feed in remembered.load(processor).inputs.values() for each in feed),
     )
 
 

@@ -17,6 +17,7 @@ from triton_parity.core.datasets import (
     unsupported,
 )
 from triton_parity.core.datasets.audio import reader as audio
+from triton_parity.core.datasets.audio.front_end import takes_audio
 from triton_parity.core.datasets.batches import Dataset, DataSpec
 from triton_parity.core.datasets.rows import formats
 from triton_parity.core.datasets.tables import python_data as python_tables
@@ -48,6 +49,7 @@ def open_data(data: Data | None, data_spec: DataSpec, *, allow_non_finite: bool 
         raise InputError(f"--limit must be at least 1, not {data_spec.limit}.")
     if data is None:
         return synthetic.generated(data_spec)
+    may_be_table = not (takes_text(data_spec) or takes_audio(data_spec))
     if isinstance(data, str | os.PathLike):
         path = files.as_path(data, "data")
         if data == "cifar10" and not path.exists():
@@ -55,7 +57,7 @@ def open_data(data: Data | None, data_spec: DataSpec, *, allow_non_finite: bool 
         dataset = _open_path(path, data_spec)
         if dataset.size == 0:
             raise InputError(f"{path} holds no samples.")
-    elif not takes_text(data_spec) and (rows := python_tables.as_rows(data, data_spec)):
+    elif may_be_table and (rows := python_tables.as_rows(data, data_spec)):
         dataset = tables.open_table(rows, data_spec)
     else:
         dataset = iterables.open_iterable(data, data_spec)

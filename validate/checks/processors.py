@@ -1,7 +1,9 @@
-"""The part of the `preprocessing` check that compares tokenizers and feature extractors."""
+"""The part of the `preprocessing` check that compares tokenizers, extractors and columns."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
+from triton_parity.core.datasets import csv_rows
 from triton_parity.core.datasets.processor_traits import LENGTH_LIMIT
 from triton_parity.core.signature import TensorSpec
 from triton_parity.validate.measure.statements import Statements
@@ -11,7 +13,7 @@ _MOST_SHOWN = 3
 
 
 def check(reference: Statements, candidate: Statements, *, retrained: bool) -> Check | None:
-    """Return None unless both models have a tokenizer, or both have a feature extractor."""
+    """Return None unless both models have a tokenizer, a feature extractor or stored columns."""
     ours, theirs = reference.traits, candidate.traits
     if ours is None or theirs is None:
         return None
@@ -34,8 +36,25 @@ def check(reference: Statements, candidate: Statements, *, retrained: bool) -> C
             detail = f"{'; '.join(differences[:_MOST_SHOWN])}. {advice}"
             return Check("preprocessing", "fail", detail=detail)
     if not shared:
-        return None
+        return _columns(reference.model, ours.columns, candidate.model, theirs.columns)
     return Check("preprocessing", "pass", detail=f"the same {' and '.join(shared)}")
+
+
+def _columns(
+    reference: str, ours: tuple[str, ...], candidate: str, theirs: tuple[str, ...]
+) -> Check | None:
+    """Tables with no heading in common say nothing of each other's order."""
+    if set(map(csv_rows.heading, ours)).isdisjoint(map(csv_rows.heading, theirs)):
+        return None
+    for place, (own, other) in enumerate(zip_longest(ours, theirs, fillvalue=""), 1):
+        is_moved = own in theirs or other in ours
+        if own != other and (is_moved or csv_rows.heading(own) != csv_rows.heading(other)):
+            detail = (
+                f"column {place} of the input is {other!r} for {candidate}, and {own!r} for "
+                f"{reference}. Trace the one that is wrong again, with the other's --column"
+            )
+            return Check("preprocessing", "fail", detail=detail)
+    return Check("preprocessing", "pass", detail="the same columns")
 
 
 def _differences(

@@ -237,7 +237,9 @@ def _add_reference(
             raise InputError(
                 f"{batch.names[int(batch.labels.argmax())]} has the label {batch.labels.max()}, "
                 f"and the model has {run.class_count} classes, counted from 0.",
-                "Check that these are this model's data. For a regression, pass --output-kind.",
+                "Check that these are this model's data. In a folder, a subfolder's name is the "
+                "label; --label-column none reads no labels from a folder or a file of rows. "
+                "For a regression, pass --output-kind.",
             )
     decisions = output_kinds.decisions(expected[deciding])
     if len(decisions) != len(batch):  # It was a list, of one item in the first samples.

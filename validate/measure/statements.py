@@ -12,6 +12,7 @@ from triton_parity.core.datasets.labels import clean
 from triton_parity.core.datasets.preprocessing import Preprocessing
 from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.datasets.processor_traits import Traits
+from triton_parity.core.datasets.tables import remembered
 from triton_parity.core.errors import ParityError
 from triton_parity.core.repository import store
 from triton_parity.core.signature import TensorSpec
@@ -72,7 +73,11 @@ def _compared_processor(identity: Identity) -> Processor | None:
     """What an image processor does is stated in the model's `Preprocessing`."""
     # A model that states its own meaning has only borrowed any processor, to read the data with.
     processor = None if identity.stated_meaning else identity.provenance.processor
-    is_compared = processor and (processor.has_tokenizer or processor.has_feature_extractor)
+    is_compared = processor and (
+        processor.has_tokenizer
+        or processor.has_feature_extractor
+        or remembered.is_stored(processor)
+    )
     return processor if is_compared else None
 
 

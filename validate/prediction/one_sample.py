@@ -157,7 +157,8 @@ def _of_texts(texts: tuple[str, ...], data_spec: DataSpec) -> Sample:
 def _of_row(row: RowFile, data_spec: DataSpec) -> Sample:
     if encoding.takes_text(data_spec):
         raise InputError("The model takes text, and no row of numbers.", "Pass --text.")
-    if data_spec.processor or front_end.takes_audio(data_spec):
+    takes_images = data_spec.processor and data_spec.processor.has_image_processor
+    if takes_images or front_end.takes_audio(data_spec):
         message = f"The model takes {listing(data_spec.signature.inputs)}, and no row of numbers."
         raise InputError(message, "Give it a file in place of --row.")
     try:

@@ -61,6 +61,21 @@ def read_clip(path: Path, rate: int, longest: int, channels: int = 1) -> Clip:
         return Clip(np.concatenate(parts)[:longest], count > longest, file.samplerate != rate)
 
 
+def from_array(
+    sound: Any, own_rate: Any, name: str, rate: int, longest: int, channels: int
+) -> Clip:
+    """Return decoded sound of one channel as `read_clip` would."""
+    sound = np.asarray(sound)
+    if sound.ndim != 1 or not sound.size or sound.dtype.kind != "f" or own_rate not in SAMPLE_RATES:
+        raise InputError(
+            f"{name} has {sound.dtype} {list(sound.shape)} at the rate {own_rate!r}.",
+            "Give 'array' the floats of one channel, and 'sampling_rate' their rate in Hz.",
+        )
+    block = np.repeat(sound.astype(np.float32)[:, None], channels, 1)
+    whole = np.concatenate(list(_resampled(iter([block]), int(own_rate), rate, channels)))
+    return Clip(whole[:longest], len(whole) > longest, own_rate != rate)
+
+
 def _unreadable(path: Path, cause: str, hint: str = "") -> UnreadableClipError:
     return UnreadableClipError(f"Cannot read the clip {path}: {cause}.", hint)
 

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from triton_parity.core import tasks
-from triton_parity.core.datasets import file_sets, images, labels
+from triton_parity.core.datasets import file_sets, images
 from triton_parity.core.datasets.audio import clips
 from triton_parity.core.datasets.audio.front_end import takes_audio
 from triton_parity.core.datasets.audio.samples import ClipReader
@@ -54,19 +54,21 @@ def open_audio(path: Path, data_spec: DataSpec) -> Dataset:
     """Open a clip, a folder of clips, or a file of rows or lines that names clips."""
     data_spec = for_labels(data_spec)
     found: Iterable[SampleFile]
+    notes: dict[str, str] = {}
     if path.is_dir():
         found = file_sets.list_folder(path, CLIPS)
     elif formats.has_rows(path):
-        found = _open_list(path, data_spec)
+        found = listed = _open_list(path, data_spec)
+        notes.update(listed.file.notes)
     else:
         found = [SampleFile(path, path.name)]
-    notes: dict[str, str] = {}
     reader = ClipReader(data_spec, path, notes)
 
     def to_sample(file: SampleFile, label: int) -> Batch:
         return reader.sample(file.path, file.name, label)
 
     dataset = file_sets.open_files(found, CLIPS, to_sample, data_spec, path)
+    notes.update(dataset.notes)
 
     def read() -> Iterator[Batch]:
         reader.start_pass()
@@ -101,8 +103,9 @@ class _ClipList:
             path = file_sets.locate(cell, self.file.path.parent)
             if path is None:
                 problem = f"there is no file {shorten(cell)!r}" if cell else "the path is missing"
+                column = self.column if len(self.file.headings) > 1 else None
                 raise InputError(
-                    f"{self.file.where(row, self.column)}: {problem}.",
+                    f"{self.file.where(row, column)}: {problem}.",
                     "Paths are taken from the list's own folder. Correct the line, or remove it.",
                 )
             yield SampleFile(path, shorten(cell.replace("\\", "/")), self.label_of(row))
@@ -156,16 +159,11 @@ def _label_column(file: RowFile, data_spec: DataSpec, path_column: int) -> int |
     if headed is not None or data_spec.label_column is not None:
         return headed
     others = columns.others(file, [path_column])
-    cells = {column: {row.text(column).strip() for row in file.first} - {""} for column in others}
-    named = [
-        column
-        for column, names in cells.items()
-        if len(labels.match_by_name(names, data_spec.classes)) == len(names)
-    ]
+    named = [column for column in others if columns.holds_classes(file, column, data_spec)]
     if len(named) == 1:
         return named[0]
     is_pair = len(others) == 1 and not file.has_headings
-    if is_pair and all(len(cell.split()) <= 2 for cell in cells[others[0]]):
+    if is_pair and all(len(cell.split()) <= 2 for cell in columns.values(file, others[0])):
         return others[0]  # `path,label`, and not a transcript.
     if others:
         message = "No column of %s is headed as labels. To measure accuracy, pass --label-column."

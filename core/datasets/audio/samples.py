@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,15 @@ class ClipReader:
     def sample(self, path: Path, name: str, label: int) -> Batch:
         front = self._front
         clip = clips.read_clip(path, front.rate, front.lengths[-1], front.channels)
+        return self._of_clip(clip, name, label)
+
+    def of_array(self, sound: Any, rate: Any, name: str, label: int) -> Batch:
+        front = self._front
+        clip = clips.from_array(sound, rate, name, front.rate, front.lengths[-1], front.channels)
+        return self._of_clip(clip, name, label)
+
+    def _of_clip(self, clip: clips.Clip, name: str, label: int) -> Batch:
+        front = self._front
         self._note(clip)
         with np.errstate(over="ignore", invalid="ignore"):  # The caller refuses what is not finite.
             inputs = front.to_inputs(clip.sound)

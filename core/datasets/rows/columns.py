@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
-from triton_parity.core.datasets import csv_rows
+from triton_parity.core.datasets import csv_rows, labels
 from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.rows.row_file import RowFile
 from triton_parity.core.errors import InputError, listing
@@ -13,6 +13,9 @@ LABEL_HEADINGS = (
     "label", "class", "target", "category", "classname", "labelname", "classid", "labelid",
     "classindex", "labels", "y",
 )  # fmt: skip
+# These head the labels of texts, but may head a feature in a table.
+TEXT_LABEL_HEADINGS = ("gold_label", "sentiment", "polarity", "intent", "emotion", "topic")
+_NO_CLASS_NAME = re.compile(r"(?i)[-+\d.,e]+|true|false|yes|no")
 # What pandas, R and databases call a column that only numbers the rows.
 _ROW_NUMBERS = re.compile(
     r"|unnamed\d+|indexlevel\d+|level0|index|idx|id|uu?id|guid|row(id|names?|number)?"
@@ -84,7 +87,38 @@ def label_column(file: RowFile, data_spec: DataSpec, used: Collection[int] = ())
     same = [column for column in matching(file, file.headings[found[0]]) if column not in used]
     if len(same) > 1:
         raise repeated_error(file, same, "--label-column")
-    return found[0]
+    return _against_class_names(file, data_spec, found[0], used)
+
+
+def _against_class_names(
+    file: RowFile, data_spec: DataSpec, column: int, used: Collection[int]
+) -> int:
+    """Settle between a column that is headed as labels, and one that has the model's classes."""
+    names = values(file, column)
+    if any(map(_NO_CLASS_NAME.fullmatch, names)) or labels.match_by_name(names, data_spec.classes):
+        return column
+    rivals = [each for each in others(file, used) if holds_classes(file, each, data_spec)]
+    for each in headed(file, (*LABEL_HEADINGS, *TEXT_LABEL_HEADINGS)):
+        if each in rivals:
+            return each
+    if rivals and names and data_spec.labelled:
+        raise InputError(
+            f"In {file.path}, column {file.title(column)} is headed as labels, but the model's "
+            f"class names are in {titles(file, rivals)}.",
+            "Pass --label-column with the right one, or with none.",
+        )
+    return column
+
+
+def values(file: RowFile, column: int) -> set[str]:
+    """Return what a column holds in the first rows."""
+    return {row.text(column).strip() for row in file.first} - {""}
+
+
+def holds_classes(file: RowFile, column: int, data_spec: DataSpec) -> bool:
+    """Return whether a column holds only the model's class names."""
+    names = values(file, column)
+    return bool(names) and len(labels.match_by_name(names, data_spec.classes)) == len(names)
 
 
 def is_row_number(file: RowFile, column: int) -> bool:

@@ -1,6 +1,5 @@
 """Reading a CSV or TSV file as rows under headings: finding the headings, below any title."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -12,8 +11,6 @@ from triton_parity.core.datasets import csv_rows
 from triton_parity.core.datasets.csv_rows import NO_DELIMITER, Table
 from triton_parity.core.datasets.rows.row_file import Row, RowFile, numbered, shorten
 from triton_parity.core.errors import InputError
-
-log = logging.getLogger(__name__)
 
 # The headings are looked for in this many rows.
 _TOP_ROWS = 50
@@ -27,7 +24,7 @@ def open_delimited(
     path: Path, known: Collection[str], classes: Collection[str], *, comments: bool
 ) -> RowFile:
     """Open a file whose headings may be among `known`. With `comments`, `#` begins a comment."""
-    table = Table(path, "data", None)
+    table = Table(path, "data", None, refuse_escapes=True)
     words = {csv_rows.heading(word) for word in known} - {""}
     _settle_delimiter(table, words)
 
@@ -46,12 +43,6 @@ def open_delimited(
     else:
         start, repeated = top[at].line + 1, top[at].cells
         headings = _headings(top[at].cells, top[at + 1 :])
-        if at:
-            log.info(
-                "In %s, the headings are on line %d. What is above is left out.", path, start - 1
-            )
-        elif not _are_known(repeated, words) and not any(map(_has_number, top)):
-            log.info("The first row of %s is taken for headings: %r.", path, repeated)
     width = len(headings)
 
     def read() -> Iterator[Row]:
@@ -64,7 +55,36 @@ def open_delimited(
                 raise _too_wide_error(table, row, width)
             yield Row(row.line, cells + [""] * (width - len(cells)))
 
-    return RowFile(path, headings, read, at is not None, delimiter=table.delimiter)
+    return RowFile(
+        path,
+        headings,
+        read,
+        has_headings=at is not None,
+        delimiter=table.delimiter,
+        notes=_notes(table, top, at, words),
+        may_be_sentences=width > 1 and _is_punctuation(table.head, table.delimiter),
+    )
+
+
+def _notes(
+    table: Table, top: Sequence[csv_rows.Row], at: int | None, words: Collection[str]
+) -> dict[str, str]:
+    """Say how the first rows were read, unless the very first is plainly headings."""
+    row = top[at or 0]
+    line = (
+        f"Line {row.line} of {table.path.name}, {shorten(table.delimiter.join(row.cells), 60)!r},"
+    )
+    if at is None:
+        note = f"{table.path.name} was read as having no headings."
+        if not _is_comment(row.cells):
+            note = f"{line} was read as a sample. If it holds headings, remove it."
+    elif at:
+        note = f"{line} was read as headings, and what is above it was left out."
+    elif _are_known(row.cells, words) or (not _has_number(row) and any(map(_has_number, top))):
+        return {}
+    else:
+        note = f"{line} was read as headings. If it is a sample, put headings above it."
+    return {"headings": note}
 
 
 def _is_comment(cells: Sequence[str]) -> bool:
@@ -89,11 +109,17 @@ def _settle_delimiter(table: Table, words: Collection[str]) -> None:
         table.delimiter = NO_DELIMITER
 
 
+def _is_punctuation(lines: Sequence[str], delimiter: str) -> bool:
+    """Return whether, in most lines that have it, the delimiter stands as in a sentence."""
+    mark = re.escape(delimiter)
+    separates = re.compile(rf'^"[^"]*"{mark}|{mark}(?! |\d{{3}}\b)|\d{mark} [-\d]')
+    found = [bool(separates.search(line.strip())) for line in lines if delimiter in line]
+    return delimiter != "\t" and 2 * sum(found) < max(len(found), 1)
+
+
 def _is_prose(lines: Sequence[str], delimiter: str) -> bool:
     """Return whether lines are whole sentences: a space follows each comma, and widths differ."""
-    mark = re.escape(delimiter)
-    separates = re.compile(rf'^"|{mark}(?! |\d{{3}}\b)|\d{mark} [-\d]')
-    if delimiter == "\t" or any(separates.search(line.strip()) for line in lines):
+    if any(line.startswith('"') or not _is_punctuation([line], delimiter) for line in lines):
         return False
     widths = Counter(line.count(delimiter) for line in lines)
     return 2 * max(widths.values(), default=0) <= len(lines) or 2 * widths[0] > len(lines)
@@ -167,8 +193,12 @@ def _differs_from_data(
 ) -> bool:
     """Return whether a row, none of whose cells is a known heading, is headings all the same."""
     named = [cell for cell in cells if cell]
-    if len(named) > 2 and named == [str(number) for number in range(len(named))]:
-        return True  # What pandas writes for columns that have no names.
+    # pandas numbers the columns that have no names. `0` or `0,1` could be a row of numbers.
+    is_text = not any(_NUMBER.fullmatch(row.cell(cells.index(named[0]))) for row in below)
+    if named == [str(number) for number in range(len(named))] and (
+        len(named) > 2 or not cells[0] or (below and is_text)
+    ):
+        return True
     filled = [
         (cell, [row.cell(column) for row in below if row.cell(column)])
         for column, cell in enumerate(cells)

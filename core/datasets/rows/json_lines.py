@@ -21,6 +21,11 @@ def open_json_lines(path: Path) -> RowFile:
     keys: dict[str, None] = {}
     width = 0
     for number, value in islice(_values(file), _HEADING_LINES):
+        if _is_whole_frame(value):
+            raise InputError(
+                f"Line {number} of {path} is a whole table, as pandas' to_json() writes it.",
+                'Save it with to_json(FILE, orient="records", lines=True).',
+            )
         if isinstance(value, dict):
             keys.update(dict.fromkeys(value))
         elif isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
@@ -43,6 +48,17 @@ def open_json_lines(path: Path) -> RowFile:
             yield Row(number, cells)
 
     return RowFile(path, tuple(keys) or numbered(width), read, has_headings=bool(keys))
+
+
+def _is_whole_frame(value: Any) -> bool:
+    """Return whether a value is a DataFrame in the orient columns, index, split or table."""
+    if not isinstance(value, dict) or not value:
+        return False
+    if value.keys() in ({"columns", "index", "data"}, {"columns", "data"}, {"schema", "data"}):
+        return True
+    if not all(isinstance(part, dict) and part for part in value.values()):
+        return False
+    return any(all(map(str.isdecimal, keys)) for keys in (value, next(iter(value.values()))))
 
 
 def _values(file: files.TextFile) -> Iterator[tuple[int, Any]]:

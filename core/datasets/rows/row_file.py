@@ -1,7 +1,7 @@
 """A file of rows under headings, whatever its format."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -45,6 +45,8 @@ class RowFile:
         unit: What a row's number counts, for messages.
         delimiter: What separates the cells of a CSV. Empty for other formats.
         class_names: By heading, the names that the file gives to a column's class numbers.
+        notes: By topic, how a part of the file was read that could be read in another way.
+        may_be_sentences: Whether a space follows the delimiters, as it does in a sentence.
     """
 
     path: Path
@@ -54,6 +56,8 @@ class RowFile:
     unit: str = "Line"
     delimiter: str = ""
     class_names: dict[str, list[str]] | None = None
+    notes: dict[str, str] = field(default_factory=dict)
+    may_be_sentences: bool = False
 
     def __post_init__(self) -> None:
         if len(self.headings) > MAX_COLUMNS:

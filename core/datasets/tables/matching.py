@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from triton_parity.core.datasets import csv_rows, labels
+from triton_parity.core.datasets import csv_rows
 from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.rows import columns
 from triton_parity.core.datasets.rows.row_file import RowFile
@@ -151,9 +151,7 @@ def _label_column(
     if (headed := columns.label_column(file, data_spec, used)) is not None:
         return headed
     for column in columns.others(file, used) if data_spec.classes else ():
-        names = {row.text(column) for row in file.first} - {""}
-        is_text = not holds_numbers(file, column)
-        if is_text and len(labels.match_by_name(names, data_spec.classes)) == len(names):
+        if not holds_numbers(file, column) and columns.holds_classes(file, column, data_spec):
             return column
     return None
 

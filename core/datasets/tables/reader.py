@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 # About what a cell takes as a Python string or number.
 _CELL_BYTES = 100
 _CELLS_IN_NAME = 16
+_ID = re.compile(r"[\W_](?i:id)$|[a-z]I[Dd]$")
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|average):?")
 
 
@@ -184,11 +185,16 @@ def _notes(file: RowFile, match: Match) -> dict[str, str]:
     taken = {*match.used, match.label}
     every = range(len(file.headings))
     unused = [n for n in every if n not in taken and not columns.is_row_number(file, n)]
-    notes = {}
+    notes = dict(file.notes)
     for name in match.in_order if file.has_headings else ():
         if len(feed := match.feeds[name]) > 1:
             order = listing(map(file.title, feed))
             notes["order"] = f"The input '{name}' takes the columns in the file's order: {order}."
+        if ids := [column for column in feed if _ID.search(file.headings[column])]:
+            notes["ids"] = (
+                f"{columns.titles(file, ids)} fed the input '{name}', though headed as an id. "
+                "If it is no feature, the file lacks one."
+            )
     if unused:
         notes["unused"] = f"These columns feed no input: {columns.titles(file, unused)}."
     return notes

@@ -15,7 +15,10 @@ from triton_parity.core.errors import InputError, suggest
 
 _FIRST_ITEMS = 200
 _RAW_INPUTS = (["text"], ["text", "text_pair"])
-_FORMS = "Yield strings, pairs of strings, either of them with a label, or dicts by heading."
+_FORMS = (
+    "Yield strings, pairs of strings, either of them with a label, or dicts by heading. "
+    'A list of strings is not taken for a batch: yield {"text": batch}.'
+)
 
 
 def is_text(item: Any, data_spec: DataSpec) -> bool:
@@ -44,12 +47,14 @@ def batches(items: Iterable[Any], data_spec: DataSpec, notes: dict[str, str]) ->
     first = list(islice(singles, _FIRST_ITEMS))
     stream = islice(chain(first, singles), data_spec.limit)
     if all(isinstance(item, Mapping) for item in first):
-        split = _by_headings(first, stream, data_spec)
+        split = _by_headings(first, stream, data_spec, notes)
     else:
         split = (_by_position(item, data_spec) for item in stream)
     has_classes = headings.has_classes(data_spec)
     found = (
-        TextSample(f"data[{n}]", texts, class_of(label, n, data_spec) if has_classes else NO_LABEL)
+        TextSample(
+            f"data[{n}]", texts, class_of(label, n, data_spec, _FORMS) if has_classes else NO_LABEL
+        )
         for n, (texts, label) in enumerate(split)
     )
     return samples.batches(found, data_spec, notes)
@@ -78,7 +83,7 @@ def _plain(value: Any) -> Any:
 
 
 def _by_headings(
-    first: list[Any], items: Iterable[Any], data_spec: DataSpec
+    first: list[Any], items: Iterable[Any], data_spec: DataSpec, notes: dict[str, str]
 ) -> Iterator[tuple[Texts, Any]]:
     keys = list(dict.fromkeys(key for item in first for key in item))
 
@@ -90,6 +95,7 @@ def _by_headings(
 
     file = RowFile(Path("the data"), tuple(map(str, keys)), lambda: rows(first), unit="Item")
     chosen = headings.choose(file, data_spec)
+    notes.update(chosen.notes)
     for row in rows(items):
         texts = tuple(reader.text_of(file, row, column) for column in chosen.texts)
         yield texts, None if chosen.label is None else row.cells[chosen.label]
@@ -112,7 +118,7 @@ def _by_position(item: Any, data_spec: DataSpec) -> tuple[Texts, Any]:
     return tuple(map(str, parts)), _plain(label)
 
 
-def class_of(label: Any, number: int, data_spec: DataSpec) -> int:
+def class_of(label: Any, number: int, data_spec: DataSpec, hint: str = "") -> int:
     if label is None or label == "":
         return NO_LABEL
     text = str(int(label) if isinstance(label, bool) else label)
@@ -121,7 +127,7 @@ def class_of(label: Any, number: int, data_spec: DataSpec) -> int:
     index = csv_rows.whole_number(text)
     if index is None and isinstance(label, str) and data_spec.classes:
         message = f"data[{number}]: no one class of the model is called {shorten(text, 60)!r}."
-        raise InputError(message, suggest(text, data_spec.classes))
+        raise InputError(message, f"{suggest(text, data_spec.classes)} {hint}".strip())
     # A model with one output may be given scores, which are no classes.
     is_score = index is not None and index > 1 and data_spec.class_count == 1
     return NO_LABEL if index is None or is_score else max(index, NO_LABEL)

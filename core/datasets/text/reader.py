@@ -21,7 +21,7 @@ def open_texts(path: Path, data_spec: DataSpec) -> Dataset:
     file = open_file(path, data_spec)
     chosen = headings.choose(file, data_spec)
     label_of = _labels(file, chosen.label, data_spec)
-    notes: dict[str, str] = {}
+    notes = dict(chosen.notes)
 
     def sample(row: Row) -> TextSample:
         texts = tuple(text_of(file, row, column) for column in chosen.texts)

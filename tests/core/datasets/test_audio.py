@@ -286,3 +286,21 @@ def test_an_extractor_that_does_not_fit_the_model_is_refused(clips, tmp_path):
         open_data(clips, data_spec)
     with pytest.raises(InputError, match="feature extractor takes 16000 Hz"):
         open_data(clips, replace(data_spec, preprocessing=Preprocessing(sample_rate=8000)))
+
+
+def test_decoded_sound_gives_what_its_file_does(tmp_path):
+    write(path := tmp_path / "a.wav", tone(0.2))
+    sound = read_clip(path, RATE, RATE).sound[:, 0]
+    decoded = {"array": sound, "sampling_rate": RATE, "path": "gone.wav"}
+    items = [{"audio": decoded, "label": 1}, decoded | {"sampling_rate": RATE // 2}]
+    same, slower = open_data(items, spec_of()).read()
+    assert (same.inputs["wave"].tolist(), same.labels[0]) == ([sound.tolist()], 1)
+    assert slower.inputs["wave"].shape == (1, 2 * len(sound))
+    with pytest.raises(InputError, match=r"data\[0\] has one dict"):
+        summary([{"audio": {"array": sound}}], spec_of())
+
+
+def test_a_folders_labels_can_be_turned_off_and_its_metadata_is_pointed_to(clips):
+    assert [label for _, label in summary(clips, spec_of(label_column="none"))] == [-1] * 3
+    (clips / "metadata.csv").write_text("file_name,label\nno/a.wav,yes\n")
+    assert f"--data {clips / 'metadata.csv'}" in open_data(clips, spec_of()).notes["metadata.csv"]

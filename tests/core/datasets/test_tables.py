@@ -274,3 +274,30 @@ def test_modules_are_compared_on_a_table_or_on_dicts(tmp_path):
     for model, data in ((Mixed(), tmp_path / "d.csv"), (torch.nn.Linear(2, 2), records)):
         report = validate.compare(model.eval(), [model], data=data)
         assert (report.passed, report.samples) == (True, 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "topic", "words"),
+    [
+        ("2021,2022,2023\n1.5,2.5,3.5\n", "headings", "'2021,2022,2023', was read as a sample"),
+        ("customer_id,a,paid,label\n1001,1,2,0\n", "ids", "'customer_id' fed the input 'x'"),
+    ],
+)
+def test_numbers_that_may_be_no_features_are_noted(tmp_path, content, topic, words):
+    (tmp_path / "d.csv").write_text(content)
+    assert words in open_data(tmp_path / "d.csv", spec_of("x=3")).notes[topic]
+
+
+def test_stored_columns_serve_a_typed_row_and_must_agree(tmp_path):
+    model, local = torch.nn.Linear(2, 2, bias=False), Location(tmp_path / "models", "local")
+    torch.nn.init.eye_(model.weight)
+    (path := tmp_path / "d.csv").write_text("a,b,label\n1,2,1\n4,3,0\n")
+    for name, order in (("pt", "a,b"), ("swapped", "b,a")):
+        settings = {"name": name, "columns": [order], "repo": tmp_path / "models", "export": False}
+        convert.trace(model, input_shape="2", data=path, **settings)
+    for name, row, best in (("pt", "1,9", 1), ("pt", "b=9,a=1", 1), ("swapped", "b=9,a=1", 0)):
+        assert validate.predict(name, row=row, location=local).guesses[0].index == best
+    report = validate.compare("pt", ["swapped"], data=path, location=local)
+    (failed,) = [check for check in report.candidates[0].checks if check.failed]
+    assert failed.name == "preprocessing"
+    assert "column 1 of the input is 'b' for swapped" in failed.detail

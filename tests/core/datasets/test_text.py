@@ -284,3 +284,54 @@ def test_a_stored_tokenizers_own_code_is_not_run(tmp_path):
     with pytest.raises(InputError, match="needs code of its own"):
         _ = Processor(tmp_path).tokenizer
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "texts", "note"),
+    [
+        ("text,label\ngood film,1\n", ["good film"], ""),
+        ("title\nGood | BBC\nBad | CNN\n", ["Good | BBC", "Bad | CNN"], ""),
+        ("text\nWell, good\nNo, bad\n", ["Well, good", "No, bad"], ""),
+        ("Good film, 1\nBad film, 0\n", ["Good film", "Bad film"], "from column 1 of 2"),
+        ("0\ngood film\nbad\n", ["good film", "bad"], "'0', was read as headings"),
+        (",0\n0,good film\n1,bad\n", ["good film", "bad"], "',0', was read as headings"),
+        ("Avis\ngood film\n", ["Avis", "good film"], "'Avis', was read as a sample"),
+        ("Awful\nit was a bad film\n", ["it was a bad film"], "'Awful', was read as headings"),
+        ("Export\ntext,label\ngood,1\n", ["good"], "above it was left out"),
+    ],
+)
+def test_a_reading_that_is_in_doubt_is_noted(spec_of, tmp_path, content, texts, note):
+    (path := tmp_path / "a.csv").write_text(content)
+    assert [name for name, _ in read(path, spec_of())] == [f'"{text}"' for text in texts]
+    notes = " ".join(open_data(path, spec_of()).notes.values())
+    assert note in notes if note else not notes
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("Well, it was good\nNo, it was bad\n", r"(?s)Line 1 .* ',' is part of the text.*\.txt"),
+        ("It was good; I stayed\nIt was bad; I left\n", "';' is part of the text"),
+        ("Titel\nGood news | BBC\nBad news | CNN\n", r"Line 2 .* '\|' is part of the text"),
+        ("label\nspam\nham\n", "only a column of labels"),
+        ("positive\nnegative\n", "only a column of labels"),
+        ("1\n0\n", "only a column of labels"),
+        ("text,class,guess\ngood,pos,positive\n", "class names are in 'guess'"),
+    ],
+)
+def test_no_text_is_cut_or_made_up_by_a_guess(spec_of, tmp_path, content, words):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(InputError, match=words):
+        read(tmp_path / "a.csv", spec_of())
+
+
+def test_of_two_columns_of_labels_the_one_with_the_class_names_is_taken(spec_of, tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,category,sentiment\ngood film,books,positive\n")
+    assert read(path, spec_of()) == [(ONE, 1)]
+    assert "'sentiment'" in open_data(path, spec_of()).notes["labels"]
+
+
+def test_a_list_of_texts_is_told_how_to_be_a_batch(spec_of):
+    with pytest.raises(InputError, match=r'yield \{"text": batch\}'):
+        read([["good film", "bad", "plot"]], spec_of())
+    assert read([{"text": ["good film"] * 3}], spec_of()) == [(ONE, -1)] * 3
