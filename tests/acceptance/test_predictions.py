@@ -79,7 +79,7 @@ def test_a_classifier_and_its_ensemble(real_server, run, predict, tmp_path):
     with EmbeddedServer(tmp_path / "models", models=["classify"]) as server:
         for bad, message in (
             (b"caf\xe9", r"text\[1\] is not UTF-8"),
-            (b" ", r"text\[1\] is empty"),
+            (b"a " * 60_000, r"text\[1\] has 120000 characters"),
         ):
             with pytest.raises(InferenceServerException, match=message):
                 send(server, "classify", text=[b"Fine.", bad])

@@ -57,7 +57,7 @@ EXPLANATIONS = {
         "correct whichever list is wrong",
     ),
     "preprocessing": Explanation(
-        "Whether both models state the same mean, std, resize, crop and interpolation.",
+        "Whether both models state the same way to turn an image, text, clip or row into inputs.",
         "The models state different preprocessing, so one sample would become two different inputs",
         "publish the one that is wrong again, with the other's settings",
     ),

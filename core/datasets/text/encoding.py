@@ -104,7 +104,7 @@ class Encoder:
                 f"{special} of its own to each text.",
                 "Convert the model with a longer --input-shape.",
             )
-        encoded = []
+        encoded, samples = [], [self._shortened(texts) for texts in samples]
         outputs = self._tokenise(samples, self.max_length)
         for row, ids in enumerate(outputs[Role.IDS]):
             self._require_known(max(ids, default=0), names[row])
@@ -117,6 +117,29 @@ class Encoder:
 
     def is_empty(self, encoded: Encoded) -> bool:
         return not encoded.inputs[self._ids.name].size
+
+    def _shortened(self, texts: Texts) -> Texts:
+        """Drop most of what would be cut from a pair of long texts anyway.
+
+        The library pairs each piece that it cuts off one text with each that it cuts off the
+        other, which takes gigabytes for two texts of 10,000 tokens.
+        """
+        limit, tokenizer = self.max_length, self.tokenizer
+        if len(texts) == 1 or limit is None or not tokenizer.is_fast:
+            return texts
+        if min(map(len, texts)) <= 3 * limit:
+            return texts
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        offsets = tokenizer(list(texts), **options)["offset_mapping"]
+        if min(map(len, offsets)) <= 3 * limit:
+            return texts
+        # The longer text stays the longer, since it gets the odd token.
+        is_first_longer = len(offsets[0]) > len(offsets[1])
+        counts = (3 * limit, 2 * limit) if is_first_longer else (2 * limit, 3 * limit)
+        parts = zip(texts, offsets, counts, strict=True)
+        if tokenizer.truncation_side == "left":
+            return tuple(text[spans[-count][0] :] for text, spans, count in parts)
+        return tuple(text[: spans[count][1]] for text, spans, count in parts)
 
     def _tokenise(self, samples: Sequence[Texts], limit: int | None) -> Any:
         columns = map(list, zip(*samples, strict=True))

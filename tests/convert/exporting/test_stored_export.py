@@ -149,10 +149,10 @@ def test_an_export_is_used_only_as_it_was_audited(exported, caplog):
 def test_a_disk_with_no_room_for_the_export_still_gets_the_trace(tmp_path, monkeypatch):
     publish = publishing.publish
 
-    def on_a_small_disk(*arguments, beside=()):
+    def on_a_small_disk(*arguments, beside=(), **options):
         if beside:
             raise UnavailableError("No space left on device.")
-        return publish(*arguments)
+        return publish(*arguments, **options)
 
     monkeypatch.setattr(publishing, "publish", on_a_small_disk)
     assert not has_export(trace(networks.Plain(), tmp_path))

@@ -18,6 +18,7 @@ from triton_parity.core.datasets import sample_hashes
 from triton_parity.core.datasets.batches import DataSpec
 from triton_parity.core.datasets.processor import Processor
 from triton_parity.core.datasets.readers import open_data
+from triton_parity.core.datasets.text.encoding import Encoder
 from triton_parity.core.errors import InputError
 from triton_parity.core.signature import Signature, TensorSpec
 
@@ -335,3 +336,19 @@ def test_a_list_of_texts_is_told_how_to_be_a_batch(spec_of):
     with pytest.raises(InputError, match=r'yield \{"text": batch\}'):
         read([["good film", "bad", "plot"]], spec_of())
     assert read([{"text": ["good film"] * 3}], spec_of()) == [(ONE, -1)] * 3
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("counts", [(70, 90), (90, 70), (80, 80), (49, 49)])
+def test_a_pair_of_long_texts_is_shortened_and_gives_the_tokenizers_ids(spec_of, side, counts):
+    tokenizer = text_models.tokenizer()
+    tokenizer.truncation_side = side
+    words = text_models.WORDS * 20
+    pair = (" ".join(words[: counts[0]]), " ".join(words[5 : 5 + counts[1]]))
+    spec = spec_of(tokenizer=tokenizer)
+    dataset = open_data([pair], spec)
+    (batch,) = dataset.read()
+    expected = tokenizer(*pair, truncation=True, max_length=16)
+    assert batch.inputs["input_ids"].tolist() == [expected["input_ids"]]
+    assert "cut" in dataset.notes
+    assert len("".join(Encoder(spec)._shortened(pair))) < len("".join(pair))

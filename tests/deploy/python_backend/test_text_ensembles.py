@@ -123,7 +123,12 @@ def test_texts_become_what_the_data_reader_makes(
         }
 
     check()
-    for bad, message in ((b"\xff", "not UTF-8"), (b"", "empty"), (b"a " * 60_000, "the limit is")):
+    if pairs:
+        (expected,) = open_data([("a", "")], data_spec).batches(limit)
+        actual = tokenise(encoded("a"), encoded(""))
+        for name, array in expected.inputs.items():
+            assert actual[name].tolist() == array.astype(int).tolist()
+    for bad, message in ((b"\xff", "not UTF-8"), (b"a " * 60_000, "the limit is")):
         with pytest.raises(ValueError, match=rf"text\[0\].*{message}"):
             tokenise(*[np.array([[bad]], object)] * (1 + pairs))
 
