@@ -54,9 +54,9 @@ def fp16(
             )
         elif change > _WARN_ABOVE_RELATIVE_RMS:
             log.warning(
-                "On random inputs FP16 changes this model's outputs by %.0f%%. That is harmless if "
-                "near-ties only reorder a detector's boxes, which `validate compare` allows for. "
-                "Otherwise, to find the module, run: validate diagnose %s",
+                "On random inputs FP16 changes this model's outputs by %.0f%%. That may be "
+                "harmless, as when near-ties change places: `validate compare` on your data tells. "
+                "If that fails, to find the module, run: validate diagnose %s",
                 100 * change,
                 original.name,
             )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from triton_parity.core import masked_outputs, output_diff
-from triton_parity.core.datasets.batches import Batch, rebatch
+from triton_parity.core.datasets.batches import NO_LABEL, Batch, rebatch
 from triton_parity.core.errors import InputError
 from triton_parity.core.precision import FP16
 from triton_parity.core.repository.manifest import Manifest
@@ -133,7 +133,8 @@ def open_unsaved(artifact: Artifact) -> Runner:
 
 def compare_unsaved(reference: Runner, candidate: Runner, batches: Sequence[Batch]) -> Report:
     """Run the real `compare` on models from `open_unsaved`."""
-    data = [batch.inputs for batch in batches]
+    # Whole batches keep their padding, by which `compare` knows texts when it tries other sizes.
+    data = [replace(batch, labels=np.full(len(batch), NO_LABEL)) for batch in batches]
     return compare(reference, [candidate], data=data, data_options=DataOptions(preprocessed=True))
 
 

@@ -25,7 +25,9 @@ def open_iterable(data: Iterable[Any], data_spec: DataSpec) -> Dataset:
     def read() -> Iterator[Batch]:
         rest = iter(_items(data))
         first = list(islice(rest, 1))
-        if first and python_clips.is_audio(first[0], data_spec):
+        if first and isinstance(first[0], Batch):  # Samples that another command has read.
+            yield from chain(first, rest)
+        elif first and python_clips.is_audio(first[0], data_spec):
             yield from python_clips.batches(chain(first, rest), data_spec, notes)
         elif first and python_data.is_text(first[0], data_spec):
             yield from python_data.batches(chain(first, rest), data_spec, notes)

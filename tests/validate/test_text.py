@@ -20,6 +20,7 @@ from triton_parity.core.repository import results
 from triton_parity.core.repository.store import Repository
 from triton_parity.validate import DataOptions, Location, Policy
 from triton_parity.validate.checks import processors
+from triton_parity.validate.measure import edge_inputs, edge_texts
 from triton_parity.validate.measure.statements import Statements
 
 TEXTS = text_models.sentences(40)
@@ -101,6 +102,22 @@ def test_a_cause_must_fit_the_ordinary_samples_too(text):
     (result,) = report.candidates
     assert result.verdict == "fail"
     assert not any("Mask ignored" in cause for cause in result.causes)
+
+
+def test_diagnose_tries_the_same_long_texts_as_compare(text, monkeypatch):
+    tried = []
+    run_together = edge_texts.run_together
+
+    def recording(*arguments):
+        inputs = run_together(*arguments)
+        tried.append(inputs["input_ids"].tolist())
+        return inputs
+
+    monkeypatch.setattr(edge_inputs, "run_together", recording)
+    validate.compare("pt", "fp16", data=TEXTS, location=text.here)
+    by_compare, tried[:] = max(tried, key=lambda ids: len(ids[0])), []
+    assert validate.diagnose(data=TEXTS, repo=text.repo).keep_fp32 == ()
+    assert by_compare in tried
 
 
 def test_a_kind_that_the_manifest_states_is_not_recorded_as_given(text, tmp_path):
