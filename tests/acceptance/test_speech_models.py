@@ -44,7 +44,7 @@ def publish(cli, *source):
     for words in (("trace", *source, "--no-export"), ("fp16",)):
         done = cli("convert", *words, "--repo", "models")
         assert done.code == 0, done.err
-        assert "random weights" not in done.err
+        assert "random weights" not in done.err.lower()
     original = Repository("models").get("pt")
     noisy = original.folder.parent.with_name("noisy")
     (noisy / "1").mkdir(parents=True)
