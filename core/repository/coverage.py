@@ -60,7 +60,10 @@ def _behaviour_hash(artifact: Artifact, hashes: Coverage) -> str:
     config.max_batch_size = min(config.max_batch_size, 1)  # 0 gives the tensors other shapes.
     parts = {**hashes, CONFIG: configs.render(config), manifests.FILE: None}
     if artifact.manifest:
-        parts[manifests.FILE] = artifact.manifest.to_json()["preprocessing"]
+        steps = artifact.manifest.to_json()["preprocessing"]
+        if steps and steps["sample_rate"] is None:  # Stored failures have hashes without this key.
+            del steps["sample_rate"]
+        parts[manifests.FILE] = steps
     return _text_hash(json.dumps(parts, sort_keys=True))
 
 

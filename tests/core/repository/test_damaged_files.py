@@ -193,9 +193,9 @@ def test_reading_a_released_manifest_changes_no_field(model):
     path = STORED / model / "1" / "manifest.json"
     again = json.loads(Manifest.read(path).render())
     for place in list(places(again)):
-        if place[-1] == "steps":
+        if place[-1] in ("steps", "task", "output_kinds", "sample_rate"):  # Added since.
             again = changed(again, place, REMOVED)
-    assert again == {"task": None, "output_kinds": {}} | json.loads(path.read_text())
+    assert again == json.loads(path.read_text())
 
 
 def test_steps_bf16_and_the_options_of_a_trace_are_stored():
