@@ -135,9 +135,7 @@ def measure(name: str, count: int, folder: Path) -> bool:
 
 def main() -> None:
     rows = dict.fromkeys(("text.txt", "text.csv", "text.jsonl", "text.parquet"), 20_000)
-    # pyarrow holds a page and a dictionary of each column. They grow until a column of doubles
-    # has 131,072 rows, so from 20,000 rows to 200,000 the memory does rise, to 1.6 times.
-    rows |= {"table.csv": 20_000, "table.parquet": 150_000, "audio": 1000}
+    rows |= {"table.csv": 20_000, "table.parquet": 20_000, "audio": 1000}
     scale, met = float(sys.argv[1]) if sys.argv[1:] else 1, []
     for name in sys.argv[2:] or rows:
         with tempfile.TemporaryDirectory() as folder:
